@@ -1,0 +1,45 @@
+"""Secateur: make a PyTorch model smaller and faster, with the evidence."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from secateur.spec.errors import SecateurError
+
+if TYPE_CHECKING:
+    from secateur.data.dataset import Dataset
+    from secateur.data.loading import load_dataset
+    from secateur.model.loading import capture, load_model
+    from secateur.model.module import Model
+    from secateur.pipeline import Result, run
+
+__all__ = [
+    "Dataset",
+    "Model",
+    "Result",
+    "SecateurError",
+    "capture",
+    "load_dataset",
+    "load_model",
+    "run",
+]
+
+# Imported on first use, so that the API process and the client never pay for torch.
+_HOMES = {
+    "Dataset": "secateur.data.dataset",
+    "Model": "secateur.model.module",
+    "Result": "secateur.pipeline",
+    "capture": "secateur.model.loading",
+    "load_dataset": "secateur.data.loading",
+    "load_model": "secateur.model.loading",
+    "run": "secateur.pipeline",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'secateur' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Which channels are tied together, and cutting them."""

@@ -1,0 +1,1 @@
+"""A model as a graph and its tensors: capturing, storing and exporting it."""

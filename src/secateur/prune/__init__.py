@@ -1,0 +1,1 @@
+"""Choosing the channels and weights to remove."""

@@ -1,0 +1,78 @@
+"""The bases of every request and result, and validation errors in plain words."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from secateur.spec.errors import InvalidRequestError
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+
+
+class Spec(BaseModel):
+    """Something that a user asks for: frozen, finite, and with no unknown fields."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_fields(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for name in data:
+                if name not in cls.model_fields:
+                    raise ValueError(f"unknown field {name!r}; {suggest(name, cls.model_fields)}")
+        return data
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        """Validate `data`, raising Secateur's own error rather than pydantic's."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            raise InvalidRequestError(describe(error.errors())) from None
+
+
+class StepSpec(Spec):
+    """One step of a job."""
+
+    changes_model: ClassVar[bool] = True
+
+    @property
+    def needs_data(self) -> bool:
+        """Whether a job without a dataset must be refused."""
+        return False
+
+
+class Record(BaseModel):
+    """Something that Secateur reports. Fields added by a later release are ignored on reading."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class StepRecord(Record):
+    """What one step did."""
+
+    seconds: float = 0.0
+    """Wall time of the step."""
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """The fix for a name that is not among `choices`: the nearest one, or else the first few."""
+    known = list(choices)
+    if nearest := get_close_matches(str(name), known, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(known[:24])}{', ...' if len(known) > 24 else ''}"
+
+
+def describe(errors: Iterable[Mapping[str, Any]]) -> str:
+    """Pydantic's errors as `steps[0].prune.budget.macs: what is wrong`, joined in one line."""
+    lines = []
+    for error in errors:
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
+        message = error["msg"].removeprefix("Value error, ")
+        lines.append(f"{path.lstrip('.')}: {message}" if path else message)
+    return "; ".join(lines)

@@ -1,0 +1,95 @@
+"""What a running job tells its caller, all through one callback.
+
+The callback runs in the job's own thread, and stops the job by raising.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+
+@dataclass(frozen=True)
+class Log:
+    step: int | None
+    """The step's place in the job, or None outside the steps."""
+    message: str
+    level: Literal["info", "warning"] = "info"
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int | None
+    phase: str
+    fraction: float
+    """How much of the whole job is done, from 0 to 1."""
+    eta_seconds: float | None
+
+
+@dataclass(frozen=True)
+class Point:
+    """Values of a step's series. A resumed job repeats the points made after its snapshot."""
+
+    step: int
+    iteration: int
+    values: Mapping[str, float]
+
+
+class Savable(Protocol):
+    def save(self, path: str | Path) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model in mid-training that the user asked to keep. Valid only during the callback."""
+
+    step: int
+    iteration: int
+    model: Savable
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A moment from which the job could resume. Valid only during the callback.
+
+    One is offered after every optimiser step and every finished step, and costs nothing unless
+    it is saved. The caller keeps the clock.
+    """
+
+    iterations: int
+    """Optimiser steps taken so far, over all of the job's steps."""
+    step_finished: bool
+    save: Callable[[Path], None]
+    """Writes one file, for `resume`."""
+
+
+Event = Log | Progress | Point | Checkpoint | Snapshot
+
+
+class Reporter:
+    """What a method reports to. This one discards everything; the pipeline's sends events."""
+
+    def log(self, message: str) -> None:
+        """Say what is happening."""
+
+    def warn(self, message: str) -> None:
+        """Say something that the user should also find in the result's notes."""
+
+    def progress(self, phase: str, fraction: float) -> None:
+        """Say how much of this step is done, from 0 to 1. Also the job's sign of life."""
+
+    def point(self, iteration: int, **values: float) -> None:
+        """Add to this step's series."""
+
+    def checkpoint(self, iteration: int, model: Savable) -> None:
+        """Hand over a model to keep."""
+
+    def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
+        """Offer the state, in tensors and plain values, from which this step could go on.
+
+        A resumed step is called with the same input model as at first, and with this state.
+        """
+
+    def resumed(self) -> dict[str, Any] | None:
+        """The state to go on from, where this step was interrupted."""
+        return None

@@ -1,0 +1,151 @@
+"""The `prune` and `analyze` steps."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from secateur.spec.base import Record, Spec, StepRecord, StepSpec
+
+
+def _remaining(share: float) -> float:
+    if not 0 < share <= 1:
+        example = f"{share / 100:g} for {share:g}%" if 1 < share <= 100 else "0.5 for half"
+        raise ValueError(
+            f"a budget is the fraction that may remain, above 0 and at most 1; write {example}"
+        )
+    return share
+
+
+Remaining = Annotated[float, Field(strict=True, allow_inf_nan=True), AfterValidator(_remaining)]
+
+
+class Budget(Spec):
+    """What may remain, as fractions of the step's input model. Every limit given must hold."""
+
+    macs: Remaining | None = None
+    params: Remaining | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_a_unit(cls, data: object) -> object:
+        if isinstance(data, int | float):
+            raise ValueError('a budget needs its unit; write {"macs": 0.5} for half the compute')
+        return data
+
+    @model_validator(mode="after")
+    def _needs_a_limit(self) -> Self:
+        if not self.limits():
+            raise ValueError('a budget needs a limit; write {"macs": 0.5} for half the compute')
+        return self
+
+    def limits(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
+
+
+class Scope(StepSpec):
+    """Which channels may go, and in what steps."""
+
+    align: int = Field(default=1, ge=1, le=1024)
+    """Leave every pruned width a multiple of this."""
+    include: tuple[str, ...] | None = None
+    """Narrow only the outputs of layers that match these patterns."""
+    exclude: tuple[str, ...] = ()
+    """Keep every output channel of the layers that match these patterns."""
+
+
+class Prune(Scope):
+    """Remove channels until the budget holds."""
+
+    type: Literal["prune"] = "prune"
+    budget: Budget | None = None
+    """Required, except by the method `dead`."""
+    method: Literal["refit", "magnitude", "taylor", "dead"] | None = None
+    """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
+    images: int | None = Field(default=None, ge=1, le=1_000_000)
+    """Training images to calibrate on. By default 1,024 small images or 256 large ones."""
+
+    @model_validator(mode="after")
+    def _needs_a_goal(self) -> Self:
+        if self.budget is None and self.method != "dead":
+            raise ValueError(
+                'budget is missing; write "budget": {"macs": 0.5} for half the compute, '
+                'or "method": "dead" to cut only the channels that nothing reads'
+            )
+        return self
+
+    @property
+    def needs_data(self) -> bool:
+        return self.method in ("refit", "taylor")
+
+
+class Analyze(Scope):
+    """Say what can be pruned and how far, without changing the model."""
+
+    type: Literal["analyze"] = "analyze"
+
+    changes_model: ClassVar[bool] = False
+
+
+class Columns(Record):
+    """A layer's columns: for each input channel, all the weights that read it."""
+
+    width: int
+    live: int
+    """Columns whose squared norm is not zero."""
+    min_norm: float
+    """The least squared L2 norm."""
+    mean_norm: float
+    max_norm: float
+
+
+class LayerReport(Record):
+    name: str
+    operator: str
+    in_channels: int
+    out_channels: int
+    macs: int
+    params: int
+    columns: Columns
+
+
+class GroupReport(Record):
+    """Channels that several layers share, and that are cut in all of them or in none."""
+
+    layers: tuple[str, ...]
+    """The layers that write these channels."""
+    readers: tuple[str, ...]
+    width: int
+    """Channels in the first of `layers`."""
+    macs_share: float
+    """The share of the model's MACs spent writing or reading them. Shares overlap."""
+    params_share: float
+    frozen: str | None = None
+    """Why they cannot be cut, where they cannot."""
+
+
+class AnalyzeResult(StepRecord):
+    type: Literal["analyze"] = "analyze"
+    layers: tuple[LayerReport, ...]
+    groups: tuple[GroupReport, ...]
+    frozen_macs: float
+    """The share of MACs in layers that cannot be narrowed on either side."""
+    smallest_budget: dict[str, float]
+    """The least `macs` and `params` that `prune` can reach with the same options."""
+
+
+class Width(Record):
+    """A layer's output channels."""
+
+    layer: str
+    before: int
+    after: int
+
+
+class PruneResult(StepRecord):
+    type: Literal["prune"] = "prune"
+    method: str
+    remaining: dict[str, float]
+    """The fractions of `macs` and `params` that are left."""
+    widths: tuple[Width, ...]
+    frozen: tuple[GroupReport, ...]
+    """The groups that were left whole, each with its reason."""

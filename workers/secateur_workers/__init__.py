@@ -1,0 +1,1 @@
+"""The Celery worker and the processes that run jobs."""
