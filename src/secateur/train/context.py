@@ -1,0 +1,40 @@
+"""What every step is given besides its model and its own options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.events import Reporter
+
+if TYPE_CHECKING:
+    from secateur.data.feed import Feed
+    from secateur.model.module import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """The inputs of a job, and where it computes and reports."""
+
+    source: Model
+    """The job's input model."""
+    feed: Feed | None = None
+    seed: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    devices: int = 1
+    reporter: Reporter = field(default_factory=Reporter)
+    teachers: Mapping[str, Model] = field(default_factory=dict)
+    """The models that steps name as their `teacher`."""
+    ancestor: Model | None = None
+    """The model that `source` was compressed from, where an earlier job made `source`."""
+
+    @property
+    def data(self) -> Feed:
+        """The feed, for a step that cannot do without."""
+        if self.feed is None:
+            raise InvalidRequestError("dataset: this step needs data; give some as `dataset`")
+        return self.feed
