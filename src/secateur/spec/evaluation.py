@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+from pydantic import Field
+
 from secateur.spec.base import Record, StepRecord, StepSpec
 
 
@@ -9,6 +11,10 @@ class Evaluate(StepSpec):
     """Score the model."""
 
     type: Literal["evaluate"] = "evaluate"
+    split: str | None = None
+    """By default the one that the job's report is scored on."""
+    images: int | None = Field(default=None, ge=1)
+    """Score a seeded subset of this many images."""
 
     changes_model: ClassVar[bool] = False
 
@@ -21,12 +27,41 @@ class Measures(Record):
     """A model's size and, where there are labelled images, its scores."""
 
     macs: int
-    """Multiply-accumulates for one input."""
+    """Multiply-accumulates for one input. Zeros count like any other weight."""
     params: int
+    sparsity: float = 0.0
+    """The share of zeros in the weights of two or more dimensions."""
+    split: str | None = None
+    images: int | None = None
     top1: float | None = None
     top5: float | None = None
+    miou: float | None = None
+    pixel_accuracy: float | None = None
     loss: float | None = None
+    """Plain cross-entropy, averaged over images or counted pixels."""
+    interval: tuple[float, float] | None = None
+    """The 95% confidence interval of `top1` or `miou`."""
+    agreement: float | None = None
+    """The share of images or pixels given the same class as by the job's input model."""
+
+
+class ClassScore(Record):
+    """One class's scores. A ratio is None where there is nothing to take it over."""
+
+    index: int
+    """The model's output."""
+    name: str
+    support: int
+    """Images or pixels with this label."""
+    precision: float | None
+    recall: float | None
+    f1: float | None
+    iou: float | None
 
 
 class EvaluateResult(Measures, StepRecord):
     type: Literal["evaluate"] = "evaluate"
+    per_class: tuple[ClassScore, ...] = ()
+    """Every class; of more than 256, only those that occur as a label or a prediction."""
+    confusion: tuple[tuple[int, ...], ...] | None = None
+    """Counts by label (row) and prediction, ordered as `per_class`; for up to 1,024 classes."""

@@ -1,14 +1,89 @@
 """The steps that train, and the options that they share."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from secateur.spec.base import StepRecord, StepSpec
+from pydantic import Field, model_validator
+
+from secateur.spec.base import Record, Spec, StepRecord, StepSpec
+
+Optimizer = Literal["adamw", "adam", "sgd"]
+Precision = Literal["float32", "bfloat16", "float16"]
+Layout = Literal["contiguous", "channels_last"]
+Criterion = Literal["score", "divergence"]
+
+Epochs = Annotated[float, Field(gt=0, le=100_000)]
+Factor = Annotated[float, Field(ge=0, le=1e30)]
+
+
+class Freeze(Spec):
+    """The first layers of the model, held still with their batch-norm statistics."""
+
+    through: str
+    """A layer pattern. Every layer up to and including its last match is frozen."""
+    steps: int | None = Field(default=None, ge=1)
+    """Release them after this many optimiser steps. By default they stay frozen."""
 
 
 class Training(StepSpec):
-    """Options of every step that trains."""
+    """Options of every step that trains. Those left out are chosen from the model and the data."""
 
-    epochs: float = 1
+    epochs: Epochs | None = None
+    """Passes over the images; may be a fraction. By default 20 from random weights, else 2."""
+    images: int | None = Field(default=None, ge=2)
+    """Train on a seeded subset of this many images."""
+    batch_size: int | None = Field(default=None, ge=1, le=65_536)
+    """Images in one batch, over all devices."""
+    accumulate: int = Field(default=1, ge=1, le=4096)
+    """Batches whose gradients make one optimiser step."""
+
+    optimizer: Optimizer = "adamw"
+    lr: float | None = Field(default=None, gt=0, le=1e30)
+    """The peak learning rate."""
+    layer_lr: dict[str, Factor] = Field(default_factory=dict)
+    """Peak rates by layer pattern, in place of `lr`. The last pattern that matches wins."""
+    momentum: float = Field(default=0.9, ge=0, lt=1)
+    """SGD's momentum, or Adam's first beta."""
+    weight_decay: Factor | None = None
+    """Applies to weights of two or more dimensions."""
+    clip_grad_norm: float | None = Field(default=None, gt=0)
+    freeze: Freeze | None = None
+
+    schedule: Literal["cosine", "step", "constant"] = "cosine"
+    warmup: float = Field(default=0.05, ge=0, lt=1)
+    """The share of the run over which the rate rises from zero."""
+    milestones: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.5, 0.75)
+    """The shares of the run at which the `step` schedule multiplies the rate by `gamma`."""
+    gamma: float = Field(default=0.1, gt=0, le=1)
+
+    augment: bool = True
+    dropout: bool = True
+    mixup: float = Field(default=0, ge=0, le=100)
+    """The alpha of mixup's Beta distribution; 0 is off."""
+    label_smoothing: float = Field(default=0, ge=0, lt=1)
+    class_weights: Literal["auto", "none"] | tuple[Factor, ...] | dict[str, Factor] | None = None
+    """One for each class, or by name, or `auto` for 1 / ln(1.02 + frequency).
+
+    By default `auto` for segmentation and `none` for classification.
+    """
+    precision: Precision | Literal["auto"] = "auto"
+    """Of the forward pass; weights stay float32. `float16` comes with loss scaling."""
+
+    keep: Literal["best", "last"] = "best"
+    """Which epoch to deliver. `best` is judged on the holdout."""
+    patience: int | None = Field(default=None, ge=1)
+    """Stop after this many epochs with no gain on the holdout."""
+    checkpoint_every: Epochs | None = None
+    """Keep a copy of the model every so many epochs; may be a fraction."""
+
+    @model_validator(mode="after")
+    def _decay_needs_its_schedule(self) -> Self:
+        for name in ("milestones", "gamma"):
+            if (
+                self.schedule != "step"
+                and getattr(self, name) != Training.model_fields[name].default
+            ):
+                raise ValueError(f'{name} belongs to the step schedule; add "schedule": "step"')
+        return self
 
     @property
     def needs_data(self) -> bool:
@@ -22,11 +97,52 @@ class Train(Training):
 
 
 class Distill(Training):
-    """Train against a teacher's outputs."""
+    """Train against a teacher's outputs, and on labels where there are some."""
 
     type: Literal["distill"] = "distill"
-    teacher: str | None = None
+    teacher: str | None = Field(default=None, min_length=1)
+    """A stored model. By default the job's input model, or the one it was compressed from."""
+    teacher_weight: float | None = Field(default=None, ge=0, le=1)
+    """The teacher term's share of the loss. By default 0.9, or 1 without labels."""
+    loss: Literal["kl", "mse"] = "kl"
+    """The teacher term: KL divergence at `temperature`, or the squared difference of logits."""
+    temperature: float = Field(default=4, ge=0.01, le=1000)
+
+
+class Review(Record):
+    """How the model did on the holdout at one moment of training."""
+
+    iteration: int
+    score: float | None = None
+    """Top-1 accuracy, or a segmenter's mIoU."""
+    loss: float | None = None
+    divergence: float | None = None
+    """Mean KL divergence from the teacher, or from the uncompressed model."""
 
 
 class TrainResult(StepRecord):
     type: Literal["train", "distill"]
+    epochs: float
+    """Passes made, which early stopping may leave below those asked for."""
+    iterations: int
+    """Optimiser steps taken."""
+    stopped_early: bool
+    loss: float
+    """The last value of the `loss` series."""
+    chosen_by: Criterion | None
+    """What chose the delivered weights; None where they are simply the last."""
+    start: Review | None
+    """The holdout before training."""
+    kept: Review | None
+    """The holdout for the delivered weights."""
+    images: int
+    batch_size: int
+    """Images in one pass, which is less than was asked for if memory ran out."""
+    accumulate: int
+    lr: float
+    weight_decay: float
+    precision: Precision
+    layout: Layout
+    teacher: str | None = None
+    """The name that was given, or `input` or `ancestor`."""
+    teacher_weight: float = 0.0
