@@ -1,14 +1,63 @@
-"""How a dataset is loaded, and what it reports about itself."""
+"""How a dataset is loaded and augmented, and what it reports about itself."""
 
-from secateur.spec.base import Record, Spec
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.models import Task
+
+Source = Literal["mnist", "fashion_mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet"]
+Layout = Literal[
+    "arrays", "idx", "cifar", "svhn", "tiny_imagenet", "cityscapes", "masks", "csv", "folders",
+    "unlabelled",
+]  # fmt: skip
+MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
 
 
 class DatasetOptions(Spec):
     """The options of `load_dataset` and of a dataset upload."""
 
-    source: str | None = None
+    source: Source | None = None
     """A public dataset to download by name, where there is no file."""
+    layout: Layout | None = None
+    """How the files are arranged. By default it is recognised from them."""
+    classes: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Names for labels that are numbers, from 0 up; or the order of labels that are names."""
+    ignore_label: int | None = None
+    """The value of mask pixels that count in neither losses nor scores."""
+    mask_values: Annotated[tuple[MaskValue, ...], Field(min_length=1)] | None = None
+    """The value that stands for each class in masks, such as [0, 255]. By default 0, 1, 2..."""
+    label_column: str | None = None
+    """The heading of the labels in a CSV file, where it is not plain."""
+    normalized: bool | None = None
+    """Whether float images are a model's inputs already. By default, if any value is negative."""
+    test_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share held out for reports where there is no test or validation split."""
+    balanced: bool = True
+    """Whether held-out images keep each class's share, or are drawn at random."""
+    seed: Seed = 0
+    """Chooses the images held out for reports."""
+
+    @field_validator("classes", "mask_values")
+    @classmethod
+    def _distinct(cls, values: tuple[object, ...] | None) -> tuple[object, ...] | None:
+        if values and len(set(values)) < len(values):
+            raise ValueError("each may be given only once")
+        return values
+
+
+class Augmentation(Spec):
+    """Random changes to training images. What is left unset is chosen to suit the data."""
+
+    flip: bool | None = None
+    """Mirror half of the images, left to right."""
+    shift: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """Move the image by up to this share of its side."""
+    area: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Enlarge a random crop that keeps at least this share of the area. 1 turns cropping off."""
+    color: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Change brightness, contrast and saturation by up to this share."""
 
 
 class DatasetSummary(Record):
@@ -19,4 +68,16 @@ class DatasetSummary(Record):
     classes: tuple[str, ...]
     splits: dict[str, int]
     """The count of images in each split."""
+    layout: str | None = None
+    shape: tuple[int, ...] | None = None
+    """Of one sample, as (channels, height, width) for an image. None where sizes are mixed."""
+    class_counts: dict[str, tuple[int, ...]] = Field(default_factory=dict)
+    """For each labelled split, the images of each class; for masks, the pixels."""
+    mean: tuple[float, ...] = ()
+    """Per channel, with pixels in 0..1, estimated on a sample of the training split."""
+    std: tuple[float, ...] = ()
+    skipped: dict[str, int] = Field(default_factory=dict)
+    """The count of files left out, by reason."""
+    unreadable: tuple[str, ...] = ()
+    """The first hundred images that could not be read, each with the reason."""
     notes: tuple[str, ...] = ()

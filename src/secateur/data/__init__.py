@@ -1,0 +1,1 @@
+"""Datasets as people save them, and batches as models need them."""

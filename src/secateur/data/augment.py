@@ -1,0 +1,94 @@
+"""Random changes to a batch of training images, and to their masks alike."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secateur.data.dataset import IGNORE
+from secateur.data.frame import Floats, Frame
+from secateur.spec.datasets import Augmentation
+
+# A mirror changes the meaning of digits, letters and directions. Bare numbers could be any of them.
+_SYMBOL = re.compile(
+    r"((digit|letter|class|label)\W?_?)?(\d+|[a-z]|zero|one|two|three|four|five|six|seven|eight|nine)",
+    re.IGNORECASE,
+)
+_DIRECTION = re.compile(r"(?<![a-z])(left|right)(?![a-z])", re.IGNORECASE)
+_MAX_ASPECT = 4 / 3
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """An `Augmentation` with nothing left unset.
+
+    Every image has a row of `DRAWS` uniform numbers that decides its changes, so the result does
+    not depend on which process or thread prepares it.
+    """
+
+    DRAWS = 10
+
+    flip: bool
+    shift: float
+    area: float
+    color: float
+
+    @classmethod
+    def choose(
+        cls, wanted: Augmentation, frame: Frame, classes: Sequence[str], *, masks: bool
+    ) -> Self:
+        symbols = not masks and all(_SYMBOL.fullmatch(name) for name in classes)
+        flip = not symbols and not any(_DIRECTION.search(name) for name in classes)
+        if masks:
+            shift, area = 0.0, 0.5
+        elif frame.small or symbols:  # A crop could cut away what tells two symbols apart.
+            shift, area = 0.125 if frame.channels > 1 else 0.0625, 1.0
+        else:
+            shift, area = 0.0, 0.35
+        defaults = {"flip": flip, "shift": shift, "area": area}
+        return cls(**defaults | wanted.model_dump(exclude_none=True))
+
+    def crops(self, draws: Floats) -> Floats | None:
+        """(N, 4): the area, aspect, x and y of each crop, which is taken while decoding."""
+        if self.area == 1:
+            return None
+        area = self.area + (1 - self.area) * draws[:, 0]
+        aspect = _MAX_ASPECT ** (2 * draws[:, 1] - 1)
+        return np.column_stack([area, aspect, draws[:, 2:4]])
+
+    def apply(
+        self, images: Tensor, masks: Tensor | None, draws: Floats
+    ) -> tuple[Tensor, Tensor | None]:
+        """Everything but the crop. Float (N, C, H, W), and (N, H, W) labels."""
+        chance = torch.from_numpy(draws).float().to(images.device)
+        if self.color:
+            images = _jitter(images, 1 + self.color * (2 * chance[:, 7:10] - 1))
+        if masks is not None:
+            masks = self._move(masks[:, None], chance[:, 4:7], IGNORE)[:, 0]
+        return self._move(images, chance[:, 4:7], 0), masks
+
+    def _move(self, images: Tensor, chance: Tensor, fill: int) -> Tensor:
+        count, _, height, width = images.shape
+        if self.shift:
+            down, across = round(self.shift * height), round(self.shift * width)
+            padded = F.pad(images, (across, across, down, down), value=fill)
+            windows = padded.unfold(2, height, 1).unfold(3, width, 1)  # (N, C, tops, lefts, H, W)
+            top = (chance[:, 0] * (2 * down + 1)).long().clamp(max=2 * down)
+            left = (chance[:, 1] * (2 * across + 1)).long().clamp(max=2 * across)
+            images = windows[torch.arange(count, device=images.device), :, top, left]
+        if self.flip:
+            images = torch.where(chance[:, 2, None, None, None] < 0.5, images.flip(3), images)
+        return images
+
+
+def _jitter(images: Tensor, factors: Tensor) -> Tensor:
+    brightness, contrast, saturation = factors.T[..., None, None, None]
+    images = images * brightness
+    images = torch.lerp(images.mean(dim=(1, 2, 3), keepdim=True), images, contrast)
+    images = torch.lerp(images.mean(dim=1, keepdim=True), images, saturation)
+    return images.clamp(0, 1)

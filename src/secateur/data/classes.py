@@ -1,0 +1,155 @@
+"""Class names: one list for all splits, and the output of a model that each name stands for."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from secateur.data import imagenet
+from secateur.spec.base import suggest
+from secateur.spec.errors import InvalidDatasetError, MismatchError
+from secateur.spec.models import Card
+
+
+def fold(name: str) -> str:
+    """What two spellings of a name have in common."""
+    if name.isdecimal():
+        return str(int(name))
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFC", name).casefold())
+
+
+def are_numbers(names: Collection[str]) -> bool:
+    return bool(names) and all(name.isdecimal() for name in names)
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def unite(
+    splits: Iterable[Collection[str]], given: Sequence[str] | None
+) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The classes of all splits, and the position among them of every spelling.
+
+    Spellings that differ only in case or separators are one class, unless one split has both.
+    """
+    spelling: dict[str, str] = {}
+    first: dict[str, str] = {}
+    for names in splits:
+        known = dict(first)
+        taken = {spelling[name] for name in names if name in spelling}
+        for name in sorted(set(names) - set(spelling)):
+            earlier = known.pop(fold(name), name)
+            spelling[name] = name if earlier in taken else earlier
+            first.setdefault(fold(name), name)
+    found = set(spelling.values())
+    classes = sorted(sorted(found), key=int) if are_numbers(found) else sorted(found)
+    places = _place_among(classes, given) if given else range(len(classes))
+    position = dict(zip(classes, places, strict=True))
+    return tuple(given or classes), {name: position[same] for name, same in spelling.items()}
+
+
+def _place_among(classes: Sequence[str], given: Sequence[str]) -> list[int]:
+    places = _by_name(classes, given)
+    if len(places) < len(classes) and are_numbers(classes) and not are_numbers(given):
+        places = {name: int(name) for name in classes if int(name) < len(given)}
+    if missing := [name for name in classes if name not in places]:
+        raise InvalidDatasetError(
+            f"the labels {listed(missing)} are not among the {len(given)} `classes` given; "
+            "name every class, or leave the option out"
+        )
+    return [places[name] for name in classes]
+
+
+def _by_name(wanted: Sequence[str], offered: Sequence[str]) -> dict[str, int]:
+    """The position in `offered` of each name that means exactly one of them."""
+    exact, folded = defaultdict(list), defaultdict(list)
+    for position, name in enumerate(offered):
+        exact[name].append(position)
+        folded[fold(name)].append(position)
+    found = {name: exact.get(name) or folded.get(fold(name), []) for name in wanted}
+    return {name: positions[0] for name, positions in found.items() if len(positions) == 1}
+
+
+class Match(NamedTuple):
+    outputs: list[int]
+    """For each class of the dataset, its position among the model's classes."""
+    names: tuple[str, ...]
+    """The model's classes, named from the data where it had no names."""
+    note: str | None = None
+
+
+def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Match:
+    """Match a dataset's classes to a model's. `examples` names a mask for each class."""
+    assert card.num_classes is not None
+    width = card.num_classes - card.class_offset
+    names = card.classes
+    if names is None and width == imagenet.CLASSES and imagenet.are_ids(classes):
+        names = imagenet.ids()
+    if names is None:
+        return _match_unnamed(classes, width, examples)
+
+    found = _by_name(classes, names)
+    if len(found) < len(classes) and not are_numbers(classes) and not are_numbers(names):
+        found = imagenet.by_meaning(classes, names) | found
+    if len(found) == len(classes):
+        return Match([found[name] for name in classes], names)
+    # Names that are mere positions, or that no training stands behind, bind nothing.
+    if names == numbered(width) or (card.weights == "random" and width == len(classes)):
+        return _match_unnamed(classes, width, examples)
+    if are_numbers(classes) and not are_numbers(names):
+        _check_range(classes, width, examples)
+        note = "The labels are numbers, so each is taken as a position in the model's classes."
+        return Match([int(name) for name in classes], names, note)
+    missing = [name for name in classes if name not in found]
+    raise MismatchError(
+        f"the model has no class for the dataset's {listed(missing)} "
+        f"({suggest(missing[0], names)}); load the model with `classes` that match the dataset, "
+        f"or with num_classes={len(classes)} to train a new head"
+    )
+
+
+def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, str]) -> Match:
+    numbers = are_numbers(classes)
+    if len(classes) == width:
+        outputs, names = list(range(width)), tuple(classes)
+    elif numbers:
+        _check_range(classes, width, examples)
+        outputs, names = [int(name) for name in classes], numbered(width)
+    else:
+        shifted = width == len(classes) + 1 or width == imagenet.CLASSES + 1
+        raise MismatchError(
+            f"the dataset has {len(classes)} classes, and the model has {width} outputs with no "
+            "names; load the model with `classes` to name its outputs, "
+            + ("with class_offset=1 if the first is a background class, " if shifted else "")
+            + f"or with num_classes={len(classes)} to train a new head"
+        )
+    note = None
+    if not numbers:
+        note = f"The model names no classes, so its outputs are taken as {listed(classes)}."
+    elif not examples and list(classes) != sorted(classes):
+        note = (
+            "The model names no classes, so numbered classes go in numeric order (2 before 10). "
+            "torchvision's ImageFolder sorts them as text (10 before 2): if the model was trained "
+            "that way, load it with `classes` in that order."
+        )
+    return Match(outputs, names, note)
+
+
+def _check_range(classes: Sequence[str], width: int, examples: Mapping[int, str]) -> None:
+    top = max(map(int, classes))
+    if top < width:
+        return
+    mask = examples.get(len(classes) - 1)
+    raise MismatchError(
+        f"{mask or 'the dataset'} has the label {top}, and the model's {width} classes end at "
+        f"{width - 1}; "
+        + (f"load the dataset with ignore_label={top} if it means unlabelled, or " if mask else "")
+        + f"load the model with num_classes={top + 1}"
+    )

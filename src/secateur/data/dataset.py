@@ -1,0 +1,53 @@
+"""A dataset: splits of samples that share one list of classes."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from secateur.data.samples import Ints, Samples
+from secateur.spec.datasets import DatasetSummary
+
+IGNORE = -100
+"""The label of pixels that count in no loss or score. It is torch's default `ignore_index`."""
+
+
+@dataclass(frozen=True)
+class Legend:
+    """What the values in masks mean."""
+
+    labels: Ints
+    """For each value, a position in the dataset's classes, or `IGNORE`."""
+    examples: dict[int, str]
+    """For each class that occurs, a mask that has it."""
+
+
+@dataclass
+class Contents:
+    """What a layout found."""
+
+    splits: dict[str, Samples]
+    classes: tuple[str, ...] = ()
+    legend: Legend | None = None
+
+
+@dataclass
+class Remarks:
+    """What was left out or assumed on the way."""
+
+    skipped: Counter[str] = field(default_factory=Counter)
+    unreadable: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Dataset:
+    """Made by `load_dataset`. Its files must stay in place for as long as it is used."""
+
+    splits: dict[str, Samples]
+    summary: DatasetSummary
+    legend: Legend | None = None
+    balanced: bool = True
+    """Whether a holdout keeps each class's share."""
+
+    def __repr__(self) -> str:
+        summary = self.summary
+        return f"Dataset({summary.task}, {len(summary.classes)} classes, splits={summary.splits})"

@@ -1,0 +1,282 @@
+"""A dataset bound to a model: the roles of its splits, and batches that the model can take."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secateur.data.augment import Recipe
+from secateur.data.classes import match
+from secateur.data.dataset import IGNORE, Dataset, Legend
+from secateur.data.frame import (
+    Floats,
+    Frame,
+    as_float,
+    check_channels,
+    check_reshape,
+    convert,
+    normalize,
+)
+from secateur.data.samples import Ints, Samples
+from secateur.data.splits import hold_out, split_named
+from secateur.spec.base import suggest
+from secateur.spec.datasets import Augmentation
+from secateur.spec.errors import InvalidRequestError, MismatchError
+from secateur.spec.models import Card, Task
+
+__all__ = ["IGNORE", "Batch", "Feed", "Split", "convert"]
+
+# A pretrained model loses these images from its training, so they are few.
+HOLDOUT_SHARE = 0.04
+HOLDOUT_RANGE = 32, 1000
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    """(N, *card.input_size), normalised."""
+    labels: Tensor | None
+    """(N,) or (N, H, W): indices of the model's outputs, or `IGNORE`."""
+
+
+Loaded = tuple[Tensor, Tensor | None, Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Some of a dataset's samples, as one model takes them."""
+
+    name: str
+    samples: Samples
+    indices: Ints
+    card: Card
+    frame: Frame | None
+    outputs: Tensor | None
+    """The model's output for each class of the dataset. None where there are no labels to use."""
+    legend: Legend | None
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def labelled(self) -> bool:
+        return self.outputs is not None
+
+    def subset(self, count: int, seed: int) -> Self:
+        """At most `count` samples, drawn at random."""
+        if count >= len(self):
+            return self
+        chosen = np.random.default_rng(seed).permutation(self.indices)[:count]
+        return replace(self, indices=np.sort(chosen))
+
+    def class_counts(self) -> Tensor:
+        """The samples, or for masks the pixels, that belong to each output of the model."""
+        assert self.outputs is not None and self.card.num_classes is not None
+        counts = torch.zeros(self.card.num_classes, dtype=torch.long)
+        found = torch.from_numpy(self.samples.class_counts(self.indices, len(self.outputs)))
+        return counts.index_add_(0, self.outputs, found)
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        seed: int | None = None,
+        augment: bool | Augmentation = False,
+        start: int = 0,
+        shard: tuple[int, int] = (0, 1),
+        device: torch.device | str = "cpu",
+    ) -> Iterator[Batch]:
+        """One pass, shuffled if there is a seed.
+
+        Batch i is a pure function of (seed, i), so `start=i` resumes a pass exactly. With
+        `shard=(rank, world)` the ranks' slices, some perhaps empty, join to make that same batch.
+        """
+        rank, world = shard
+        recipe = self._recipe(augment)
+        order = self.indices
+        if seed is not None:
+            order = np.random.default_rng(seed).permutation(order)
+
+        def load(number: int) -> Loaded:
+            indices = order[number * batch_size : (number + 1) * batch_size]
+            draws = np.random.default_rng([seed or 0, number, 1]).random(
+                (len(indices), Recipe.DRAWS)
+            )
+            return self._load(indices[rank::world], draws[rank::world], recipe)
+
+        numbers = range(start, -(-len(order) // batch_size))
+        loads = (partial(load, number) for number in numbers)
+        for loaded in _read_ahead(loads, self.samples.loader_workers(self.frame)):
+            yield self._finish(loaded, recipe, device)
+
+    @cached_property
+    def _lookup(self) -> Tensor:
+        """The model's output for each label, or for each value of a mask."""
+        assert self.outputs is not None
+        if self.legend is None:
+            return self.outputs
+        labels = torch.from_numpy(self.legend.labels)
+        return torch.where(labels == IGNORE, IGNORE, self.outputs[labels.clamp(min=0)])
+
+    def _recipe(self, augment: bool | Augmentation) -> Recipe | None:
+        if augment is False or self.frame is None or len(self.card.input_size) != 3:
+            return None
+        wanted = Augmentation() if augment is True else augment
+        masks = self.card.task == "segmentation"
+        recipe = Recipe.choose(wanted, self.frame, self.card.classes or (), masks=masks)
+        # Brightness has no meaning once the pixels' own scale is gone.
+        return replace(recipe, color=0) if self.samples.normalized else recipe
+
+    def _load(self, indices: Ints, draws: Floats, recipe: Recipe | None) -> Loaded:
+        """The part that waits for files and decoders, and so may run in a thread."""
+        if len(indices) == 0:
+            images, labels, _ = self._load(self.indices[:1], draws, None)
+            return images[:0], None if labels is None else labels[:0], draws
+        images, labels = self.samples.read(indices, self.frame, recipe and recipe.crops(draws))
+        if self.samples.labels is not None:
+            labels = torch.from_numpy(self.samples.labels[indices])
+        return images, labels, draws
+
+    def _finish(self, loaded: Loaded, recipe: Recipe | None, device: torch.device | str) -> Batch:
+        images, values, draws = loaded
+        images = as_float(images.to(device))
+        labels = None
+        if self.outputs is not None and values is not None:
+            labels = self._lookup.to(device)[values.to(device)]
+        if recipe and self.samples.masks is None:
+            images, _ = recipe.apply(images, None, draws)
+        elif recipe:
+            images, labels = recipe.apply(images, labels, draws)
+        images = images.reshape(len(images), *self.card.input_size)
+        if not self.samples.normalized:
+            images = normalize(images, self.card)
+        return Batch(images.contiguous(), labels)
+
+
+class Feed:
+    """`train` is learnt from, `holdout` may steer, and `report` is only ever scored."""
+
+    def __init__(self, dataset: Dataset, card: Card, seed: int = 0) -> None:
+        self.dataset, self.card, self.seed = dataset, card, seed
+        self.notes: tuple[str, ...] = ()
+        self.task: Task | None = dataset.summary.task if card.task else None
+        self._outputs = self._match_classes()
+        self._choose_normalization()
+        self._splits = {name: self._view(name) for name in dataset.splits}
+        usable = [
+            name
+            for name, samples in dataset.splits.items()
+            if samples.labelled or dataset.summary.task is None
+        ]
+        # Where only the training images have labels, loading has held some out already.
+        self.report = self._splits["test" if "test" in usable else "val"]
+        self._spare = [name for name in self._splits if name != self.report.name and name != "test"]
+
+    @property
+    def trainable(self) -> bool:
+        """Whether there is anything besides the report split."""
+        return bool(self._spare)
+
+    @property
+    def train(self) -> Split:
+        return self._roles[0]
+
+    @property
+    def holdout(self) -> Split:
+        return self._roles[1]
+
+    def split(self, name: str) -> Split:
+        """A whole split of the dataset, or the `holdout`."""
+        if name == "holdout":
+            return self.holdout
+        if (found := self._splits.get(split_named(name) or name)) is None:
+            choices = suggest(name, [*self._splits, "holdout"])
+            raise InvalidRequestError(f"the dataset has no split {name!r}; {choices}")
+        return found
+
+    @cached_property
+    def _roles(self) -> tuple[Split, Split]:
+        if not self.trainable:
+            raise InvalidRequestError(
+                f"the dataset has only a {self.report.name!r} split, which is kept for scoring; "
+                "add a 'train' split, or give the images with no split folder to have them divided"
+            )
+        whole, *others = (self._splits[name] for name in self._spare)
+        if others and others[0].labelled >= whole.labelled:
+            return whole, others[0]
+        least, most = HOLDOUT_RANGE
+        count = max(round(HOLDOUT_SHARE * len(whole)), min(least, len(whole) // 10), 1)
+        kept, held = hold_out(
+            whole.samples, min(count, most), self.seed, balanced=self.dataset.balanced
+        )
+        train = replace(whole, indices=kept if len(kept) else held)
+        return train, replace(whole, name="holdout", indices=held)
+
+    def _match_classes(self) -> Tensor | None:
+        summary, card, legend = self.dataset.summary, self.card, self.dataset.legend
+        if self.task is None:
+            if summary.task is not None:
+                self.notes += ("The model's output is not class scores, so labels go unused.",)
+            return None
+        if summary.task != card.task:
+            raise MismatchError(
+                f"the model does {card.task}, and the dataset is labelled for {summary.task}; "
+                "to use only its images, load it with layout='unlabelled'"
+            )
+        found = match(summary.classes, card, legend.examples if legend else {})
+        self.card = card.model_copy(update={"classes": found.names})
+        self.notes += (found.note,) if found.note else ()
+        return torch.tensor(found.outputs) + card.class_offset
+
+    def _choose_normalization(self) -> None:
+        """Random weights have no habits yet, so they get the data's own statistics."""
+        card, summary = self.card, self.dataset.summary
+        samples = next(iter(self.dataset.splits.values()))
+        if card.weights != "random" or card.mean is not None or card.std is not None:
+            return
+        if len(card.input_size) != 3 or not samples.are_images or samples.normalized:
+            return
+        mean, std = summary.mean, tuple(value or 1.0 for value in summary.std)
+        if len(mean) != (channels := card.input_size[0]):
+            mean, std = ((sum(values) / len(values),) * channels for values in (mean, std))
+        self.card = card.model_copy(update={"mean": mean, "std": std})
+
+    def _view(self, name: str) -> Split:
+        samples = self.dataset.splits[name]
+        outputs = self._outputs if samples.labelled else None
+        indices, frame = np.arange(len(samples)), _frame(samples, self.card)
+        return Split(name, samples, indices, self.card, frame, outputs, self.dataset.legend)
+
+
+def _frame(samples: Samples, card: Card) -> Frame | None:
+    shape = samples.shape
+    if samples.are_images and len(card.input_size) == 3:
+        check_channels(shape[0] if shape else 3, card.input_size[0])
+        # A crop would leave pixels of a mask unscored, or cut images that are prepared already.
+        prepared = shape is not None and shape[1:] == card.input_size[1:]
+        return Frame.of(card, crop=card.task != "segmentation" and not prepared)
+    check_reshape(shape, card.input_size)
+    return Frame(shape[0], shape[1], shape[2]) if shape and samples.are_images else None
+
+
+def _read_ahead(loads: Iterable[Callable[[], Loaded]], workers: int) -> Iterator[Loaded]:
+    """In order, with one batch in flight for each worker. Decoders release the interpreter lock."""
+    if workers == 0:
+        yield from (load() for load in loads)
+        return
+    pending: deque[Future[Loaded]] = deque()
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
+    try:
+        for load in loads:
+            pending.append(pool.submit(load))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

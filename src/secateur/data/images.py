@@ -1,0 +1,101 @@
+"""Checking and decoding one image file."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import numpy.typing as npt
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from secateur.data.tree import Tree
+from secateur.spec.errors import InvalidDatasetError
+
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
+    ".ppm", ".pgm", ".pbm", ".pnm",
+)  # fmt: skip
+# Content decides among these. Pillow's full list has formats that start other programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_JPEG = ("JPEG", "MPO")
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_QUARTER_TURNS = (5, 6, 7, 8)
+
+
+def probe(tree: Tree, file: int) -> tuple[int, int, int]:
+    """The (channels, height, width) of an image that is whole, decoding it only if in doubt."""
+    with _opened(tree, file) as (image, data):
+        channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        if image.format == "PNG" and b"eXIf" not in data:
+            image.verify()
+            return channels, image.height, image.width
+        # An embedded thumbnail has an end marker too, but before the last start of scan.
+        if image.format not in _JPEG or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
+            image.load()
+        if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+            return channels, image.width, image.height
+        return channels, image.height, image.width
+
+
+def decode(tree: Tree, file: int, channels: int, enough: int) -> Image.Image:
+    """Upright, in 8-bit grey or RGB. A large JPEG is decoded to no less than `enough` a side."""
+    with _opened(tree, file) as (image, _):
+        image.draft(None, (enough, enough))
+        image.load()
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):
+            image = _to_eight_bits(image)
+        elif image.mode == "P":  # Straight to RGB, Pillow warns about transparent entries.
+            image = image.convert("RGBA")
+        return image.convert("L" if channels == 1 else "RGB")
+
+
+def decode_mask(tree: Tree, file: int) -> npt.NDArray[np.uint16]:
+    """(H, W) values: a palette's indices, or grey levels."""
+    with _opened(tree, file) as (image, _):
+        lossy = image.format in _JPEG
+        values = np.asarray(ImageOps.exif_transpose(image))
+    name = tree.names[file]
+    if lossy:
+        raise InvalidDatasetError(
+            f"the mask {name} is a JPEG, whose compression changes labels; "
+            "export the masks again as PNG"
+        )
+    if values.ndim == 3:
+        if values.shape[2] > 2 and (values[..., 1:3] != values[..., :1]).any():
+            raise InvalidDatasetError(
+                f"the mask {name} holds colours, not labels; save it as a palette or grey PNG"
+            )
+        values = values[..., 0]
+    labels = values.astype(np.uint16)
+    if not np.can_cast(values.dtype, np.uint16) and (labels != values).any():
+        raise InvalidDatasetError(f"the mask {name} must hold whole numbers from 0 to 65,535")
+    return labels
+
+
+@contextmanager
+def _opened(tree: Tree, file: int) -> Iterator[tuple[Image.Image, bytes]]:
+    name, limit = tree.names[file], tree.settings.max_image_pixels
+    too_large = f"it is past the limit of {limit:,} pixels (SECATEUR_MAX_IMAGE_PIXELS)"
+    data = tree.read(file)
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > limit:
+            raise ValueError(too_large)
+        yield image, data
+    except Image.DecompressionBombError:
+        raise InvalidDatasetError(f"{name} cannot be read: {too_large}") from None
+    except UnidentifiedImageError:
+        reason = "it is not an image" if data else "it is empty"
+        raise InvalidDatasetError(f"{name} cannot be read: {reason}") from None
+    except _DAMAGE as error:
+        raise InvalidDatasetError(f"{name} cannot be read: {error}") from None
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

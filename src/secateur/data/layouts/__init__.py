@@ -1,0 +1,1 @@
+"""The arrangements of files that are recognised, one family to a module."""

@@ -1,0 +1,215 @@
+"""Named arrays: in memory, in an .npz, or in .npy files."""
+
+import io
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from secateur.data.classes import listed, unite
+from secateur.data.dataset import Contents, Remarks
+from secateur.data.legend import MAX_VALUE, Census
+from secateur.data.samples import Array, Arrays, Samples
+from secateur.data.splits import ORDER, split_named
+from secateur.data.survey import Survey
+from secateur.data.tree import check_file_size
+from secateur.spec.datasets import DatasetOptions
+from secateur.spec.errors import InvalidDatasetError
+
+# In order of precedence: `label_names` are classes, and `data_labels` are labels.
+_ROLES = {
+    "classes": r"classes|names",
+    "y": r"ys?|labels?|targets?|masks?",
+    "x": r"xs?|images?|imgs?|inputs?|data|features|signals?|samples",
+}
+_UNNAMED = {"arr_0": "x", "arr_1": "y"}
+
+
+def read_arrays(survey: Survey) -> Contents | None:
+    names = [name for name in survey.others if name.lower().endswith((".npy", ".npz"))]
+    # A stray mean.npy does not make a folder of images into arrays.
+    if not names or (len(survey.images) > len(names) and survey.options.layout is None):
+        return None
+    arrays = {}
+    for name in names:
+        arrays |= _load(name, survey)
+    return from_arrays(arrays, survey.options, survey.remarks)
+
+
+def _load(name: str, survey: Survey) -> dict[str, Array]:
+    stream, stem = io.BytesIO(survey.read(name)), name[: -len(".npy")]
+    try:
+        if name.lower().endswith(".npy"):
+            return {stem: np.lib.format.read_array(stream, allow_pickle=False)}
+        with np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
+            assert archive.zip is not None
+            size = sum(entry.file_size for entry in archive.zip.infolist())
+            check_file_size(name, size, survey.tree.settings)
+            return {f"{stem}/{key}": archive[key] for key in archive}
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidDatasetError(
+            f"{name} cannot be read ({error}); save plain arrays of numbers or strings, "
+            "not of Python objects"
+        ) from None
+
+
+def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Remarks) -> Contents:
+    """Arrays named like `x_train` and `y_train`, `test_images`, or just `x` and `y`."""
+    groups = _group(arrays, remarks)
+    names = [group["classes"] for group in groups.values() if "classes" in group]
+    if names and options.classes is None:
+        classes = tuple(_as_text(names[0].ravel()))
+        options = DatasetOptions.parse(options.model_dump() | {"classes": classes})
+    inputs = {split: groups[split]["x"] for split in ORDER if "x" in groups.get(split, {})}
+    if not inputs:
+        raise InvalidDatasetError(
+            f"no inputs among the arrays {listed(list(arrays))}; "
+            "name them x and y, or x_train, y_train, x_test and y_test"
+        )
+    targets = {split: group["y"] for split, group in groups.items() if "y" in group}
+    if options.layout == "unlabelled":
+        targets = {}
+    for split, target in targets.items():
+        if target.shape[:1] != (count := len(inputs.get(split, ())),):
+            raise InvalidDatasetError(
+                f"the {split} split has {count} inputs, and labels of shape {target.shape}; "
+                "give one label for each input"
+            )
+    masked = any(sum(side > 1 for side in y.shape[1:]) > 1 for y in targets.values())
+    splits = _samples(inputs, options, remarks, masked=masked)
+    if masked:
+        for split, target in targets.items():
+            splits[split] = _with_masks(splits[split], target, split)
+        return Census(splits).interpret(options, remarks)
+    return _with_labels(splits, targets, options)
+
+
+def _group(arrays: Mapping[str, Any], remarks: Remarks) -> dict[str, dict[str, Array]]:
+    groups: dict[str, dict[str, Array]] = defaultdict(dict)
+    for key, value in arrays.items():
+        stem = PurePosixPath(key).name
+        words = re.split(r"[\W_]+", _UNNAMED.get(stem, stem).lower())
+        roles = (r for r, known in _ROLES.items() if any(re.fullmatch(known, w) for w in words))
+        if (role := next(roles, None)) is None:
+            remarks.notes.append(f"The array {key!r} was left out: its name says nothing known.")
+            continue
+        named = filter(None, map(split_named, reversed(re.split(r"[\W_]+", key))))
+        split = next(named, "train")
+        if role in groups[split]:
+            raise InvalidDatasetError(
+                f"{key!r} is a second array for {role!r} of the {split} split; keep only one"
+            )
+        groups[split][role] = _as_array(key, value)
+    return dict(groups)
+
+
+def _as_array(key: str, value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InvalidDatasetError(f"the samples in {key!r} must all have one shape") from None
+
+
+def _samples(
+    inputs: Mapping[str, Array], options: DatasetOptions, remarks: Remarks, *, masked: bool
+) -> dict[str, Samples]:
+    arranged = {split: _arrange(split, x, masked) for split, x in inputs.items()}
+    # One scale for all splits, or a dark test split would be read differently.
+    low = min(x.min() for x in arranged.values())
+    high = max(x.max() for x in arranged.values())
+    if not np.isfinite([low, high]).all():
+        raise InvalidDatasetError("the inputs hold NaN or infinite values; fill or drop those")
+    first = next(iter(arranged.values()))
+    normalized = options.normalized
+    if normalized is None and (normalized := bool(first.ndim == 4 and low < 0)):
+        remarks.notes.append("The images have negative values, so they are taken as normalised.")
+    white = 1
+    if first.ndim == 4 and not normalized and high > 2:  # Resizing overshoots 1 a little.
+        white = 255 if high < 2**9 else 2**16 - 1
+    splits: dict[str, Samples] = {}
+    for split, x in arranged.items():
+        if x.dtype != np.uint8 or x.ndim != 4 or normalized:
+            x = x.astype(np.float32, copy=False)
+            x = x / np.float32(white) if white > 1 else x
+        splits[split] = Arrays(inputs=x, shape=x.shape[1:], normalized=normalized)
+    return splits
+
+
+def _arrange(split: str, x: Array, masked: bool) -> Array:
+    """Images become (N, C, H, W). Vectors (N, D) and signals (N, C, L) stay as they are."""
+    if x.dtype.kind not in "buif" or x.ndim < 2 or x.size == 0:
+        raise InvalidDatasetError(
+            f"the {split} inputs are {x.dtype} of shape {x.shape}; "
+            "give numbers, with one sample along the first axis"
+        )
+    if x.ndim == 3 and (masked or x.dtype == np.uint8 or x.shape[1] == x.shape[2] >= 8):
+        return x[:, None]
+    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
+        return x.transpose(0, 3, 1, 2)
+    return x
+
+
+def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
+    assert samples.shape is not None
+    size = samples.shape[1:]
+    if masks.shape[1:] not in (size, (1, *size), (*size, 1)) or not samples.are_images:
+        raise InvalidDatasetError(
+            f"the {split} masks have shape {masks.shape[1:]}, and their images {samples.shape}; "
+            "give one label for each pixel"
+        )
+    whole = _whole(masks, split).reshape(len(masks), *size)
+    if whole.max() > MAX_VALUE:
+        raise InvalidDatasetError(f"the {split} masks have labels above {MAX_VALUE:,}")
+    return replace(samples, masks=whole.astype(np.uint16))
+
+
+def _with_labels(
+    splits: dict[str, Samples], targets: Mapping[str, Array], options: DatasetOptions
+) -> Contents:
+    if not targets:
+        return Contents(splits)
+    found = {
+        split: np.unique(_labels(y, split), return_inverse=True) for split, y in targets.items()
+    }
+    names = {split: _as_text(values) for split, (values, _) in found.items()}
+    classes, position = unite(names.values(), options.classes)
+    for split, (_, inverse) in found.items():
+        labels = np.array([position[name] for name in names[split]])[inverse]
+        splits[split] = replace(splits[split], labels=labels)
+    return Contents(splits, classes)
+
+
+def _labels(y: Array, split: str) -> Array:
+    """(N,) whole numbers or names, from those or from one-hot rows."""
+    y = y.reshape(len(y), -1)
+    if y.shape[1] == 1:
+        return y[:, 0] if y.dtype.kind in "USO" else _whole(y[:, 0], split)
+    if y.dtype.kind in "buif" and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        return y.argmax(axis=1)
+    raise InvalidDatasetError(
+        f"the {split} labels have shape {y.shape} and are not one-hot; give one class a sample"
+    )
+
+
+def _whole(y: Array, split: str) -> Array:
+    if y.dtype.kind in "ui":
+        return y
+    if y.dtype.kind == "b" or (y.dtype.kind == "f" and np.isfinite(y).all() and not (y % 1).any()):
+        return y.astype(np.int64)
+    raise InvalidDatasetError(
+        f"the {split} labels are not whole numbers; give classes, as regression is not supported"
+    )
+
+
+def _as_text(values: Array) -> list[str]:
+    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values.tolist()]

@@ -1,0 +1,113 @@
+"""Opening a dataset: finding its layout, and making sure that there is a split to score."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from secateur.data.archives import Archive
+from secateur.data.classes import listed
+from secateur.data.dataset import Contents, Dataset, Remarks
+from secateur.data.layouts import arrays, folders
+from secateur.data.samples import Samples
+from secateur.data.settings import Settings, read_settings
+from secateur.data.splits import ORDER, hold_out
+from secateur.data.summary import summarize
+from secateur.data.survey import Survey
+from secateur.data.tree import Folder, Tree, is_clutter
+from secateur.spec.datasets import DatasetOptions, Layout
+from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
+
+TEST_SHARE = 0.2
+MAX_TEST = 10_000
+
+# From the most particular to the most general. A reader gives None for files that are not its own.
+_READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
+    "arrays": arrays.read_arrays,
+    "folders": folders.read_folders,
+    "unlabelled": folders.read_unlabelled,
+}
+_PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+
+def load_dataset(
+    path: str | os.PathLike[str] | Mapping[str, Any] | None = None, **options: Any
+) -> Dataset:
+    """Open a folder, a zip, a tar, an .npz or a mapping of arrays; or download a `source`.
+
+    The options are the fields of `secateur.spec.datasets.DatasetOptions`.
+    """
+    wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
+    if (path is None) == (wanted.source is None):
+        raise InvalidRequestError("give either a dataset's path, or a `source` to download")
+    if isinstance(path, Mapping):
+        layout, contents = "arrays", arrays.from_arrays(path, wanted, remarks)
+    else:
+        assert path is not None
+        layout, contents = _read(Survey(_open(Path(path), settings), wanted, remarks))
+    _ensure_report_split(contents, wanted, remarks)
+    summary = summarize(contents, layout, remarks)
+    return Dataset(contents.splits, summary, contents.legend, wanted.balanced)
+
+
+def _open(path: Path, settings: Settings) -> Tree:
+    path = path.expanduser()
+    try:
+        if not path.is_dir():
+            return Archive(path, settings)
+        folder = Folder(path, settings)
+        match [name for name in folder.names if not is_clutter(name)]:
+            case [only] if only.lower().endswith(_PACKED):  # As a download leaves it.
+                return Archive(path / only, settings)
+        return folder
+    except OSError as error:
+        reason = f"{error.filename}: {error.strerror}" if error.filename else error
+        raise InvalidDatasetError(f"the dataset cannot be opened ({reason})") from None
+
+
+def _read(survey: Survey) -> tuple[str, Contents]:
+    stated = survey.options.layout
+    for layout, reader in _READERS.items():
+        if stated in (None, layout) and (contents := reader(survey)):
+            survey.close()
+            return layout, contents
+    names = [*survey.images, *survey.others]
+    found = f"it holds {listed(names, 3)}" if names else "it is empty"
+    if stated:
+        raise InvalidDatasetError(
+            f"the dataset is not in the layout {stated!r} ({found}); leave `layout` out"
+        )
+    if any(name.lower().endswith(_PACKED) for name in names):
+        raise InvalidDatasetError(f"the dataset holds only archives ({found}); unpack those first")
+    raise InvalidDatasetError(
+        f"the dataset has no images or arrays ({found}); put images in a folder for each class"
+    )
+
+
+def _ensure_report_split(contents: Contents, options: DatasetOptions, remarks: Remarks) -> None:
+    """Done once here, not for each job, so that chained jobs are scored on the same images."""
+    splits = {name: samples for name, samples in contents.splits.items() if len(samples)}
+    scorable = [name for name in splits if splits[name].labelled or not contents.classes]
+    if scorable == ["train"]:
+        name = "val" if "test" in splits else "test"
+        splits |= _divide(splits.pop("train"), name, options, remarks)
+    contents.splits = {name: splits[name] for name in ORDER if name in splits}
+
+
+def _divide(
+    whole: Samples, name: str, options: DatasetOptions, remarks: Remarks
+) -> dict[str, Samples]:
+    share = options.test_share or min(TEST_SHARE, MAX_TEST / len(whole))
+    if share == 1 or len(whole) == 1:
+        return {name: whole}
+    classes = len(np.unique(whole.labels)) if options.balanced and whole.labels is not None else 0
+    count = min(max(round(share * len(whole)), classes, 1), len(whole) - 1)
+    kept, held = hold_out(whole, count, options.seed, balanced=options.balanced)
+    remarks.notes.append(
+        f"There is no test or validation split to score, so a holdout of {len(held):,} of the "
+        f"{len(whole):,} samples serves as {name!r} "
+        f"({'class-balanced' if classes else 'random'}, seed {options.seed})."
+    )
+    return {"train": whole.take(kept), name: whole.take(held)}

@@ -1,0 +1,172 @@
+"""Inputs with their labels: image files that are decoded on demand, or arrays in memory."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from PIL import Image
+from torch import Tensor
+
+from secateur.data.cache import RowCache
+from secateur.data.frame import Floats, Frame, as_float
+from secateur.data.images import decode, decode_mask
+from secateur.data.tree import Tree
+
+Ints = npt.NDArray[np.int64]
+Array = npt.NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Samples(ABC):
+    inputs: Array
+    """One entry for each sample."""
+    labels: Ints | None = None
+    """(N,) positions in the dataset's classes."""
+    masks: Array | None = None
+    pixels: Ints | None = None
+    """(N, classes): how much of each mask belongs to each class."""
+    shape: tuple[int, ...] | None = None
+    """Of every sample, or None where sizes are mixed. Three axes make it an image."""
+    normalized: bool = False
+    """Whether the values are a model's inputs already."""
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels is not None or self.masks is not None
+
+    @property
+    def are_images(self) -> bool:
+        return self.shape is None or len(self.shape) == 3
+
+    def take(self, indices: Ints) -> Self:
+        return replace(
+            self,
+            inputs=self.inputs[indices],
+            labels=None if self.labels is None else self.labels[indices],
+            masks=None if self.masks is None else self.masks[indices],
+            pixels=None if self.pixels is None else self.pixels[indices],
+        )
+
+    def class_counts(self, indices: Ints, classes: int) -> Ints:
+        """The samples of each class; for masks, the pixels."""
+        if self.labels is not None:
+            return np.bincount(self.labels[indices], minlength=classes)
+        assert self.pixels is not None
+        return self.pixels[indices].sum(axis=0)
+
+    def loader_workers(self, frame: Frame | None) -> int:
+        """How many threads should read ahead."""
+        return 0
+
+    @abstractmethod
+    def read(
+        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Images (N, C, H, W) in `frame`, as bytes or floats, and the values of masks (N, H, W).
+
+        Samples that are not images take no frame, and keep their shape.
+        """
+
+    @abstractmethod
+    def mask(self, index: int) -> tuple[str, Array]:
+        """What to call one mask in a message, and its values at full size."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Arrays(Samples):
+    def read(
+        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        images = as_float(torch.from_numpy(self.inputs[indices]))
+        if frame is None:
+            return images, None
+        masks = None
+        if self.masks is not None:
+            masks = frame.fit_masks(torch.from_numpy(self.masks[indices]))
+        return _enlarge(frame.fit_batch(images), masks, frame, crops)
+
+    def mask(self, index: int) -> tuple[str, Array]:
+        assert self.masks is not None
+        return f"number {index}", self.masks[index]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Files(Samples):
+    """`inputs` and `masks` are files of `tree`.
+
+    For a small frame each image is decoded once, and batches are then cut from the cache. Larger
+    ones are decoded every time, so that a random crop is taken at the full resolution.
+    """
+
+    tree: Tree
+    _caches: dict[Frame, RowCache] = field(default_factory=dict, init=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_caches": {}}
+
+    def loader_workers(self, frame: Frame | None) -> int:
+        return 0 if frame and frame.small else self.tree.settings.loader_workers
+
+    def read(
+        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        assert frame is not None
+        if frame.small:
+            cache = self._cache(frame)
+            rows = [
+                cache.get(int(self.inputs[index]), partial(self._row, index, frame))
+                for index in indices.tolist()
+            ]
+            return _enlarge(*self._unpack(rows, frame), frame, crops)
+        rows = [
+            self._row(index, frame, None if crops is None else crops[position])
+            for position, index in enumerate(indices.tolist())
+        ]
+        return self._unpack(rows, frame)
+
+    def mask(self, index: int) -> tuple[str, Array]:
+        assert self.masks is not None
+        return self.tree.names[self.masks[index]], decode_mask(self.tree, self.masks[index])
+
+    def _cache(self, frame: Frame) -> RowCache:
+        if frame not in self._caches:
+            width = (frame.channels + 2 * (self.masks is not None)) * frame.height * frame.width
+            self._caches[frame] = RowCache(self.tree, f"{frame} {width}", width)
+        return self._caches[frame]
+
+    def _row(self, index: int, frame: Frame, crop: Floats | None = None) -> bytes:
+        """An image as (C, H, W) bytes, followed by its mask in 16 bits."""
+        enough = 4 * max(frame.height, frame.width)
+        image = decode(self.tree, self.inputs[index], frame.channels, enough)
+        row = b"".join(band.tobytes() for band in frame.fit_image(image, crop).split())
+        if self.masks is None:
+            return row
+        mask = Image.fromarray(self.mask(index)[1].astype(np.int32))
+        return row + np.asarray(frame.fit_image(mask, crop, mask=True), np.uint16).tobytes()
+
+    def _unpack(self, rows: list[bytes], frame: Frame) -> tuple[Tensor, Tensor | None]:
+        shape = len(rows), frame.channels, frame.height, frame.width
+        table = np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(rows), -1)
+        pixels, rest = np.hsplit(table, [frame.channels * frame.height * frame.width])
+        images = torch.from_numpy(pixels.reshape(shape))
+        if self.masks is None:
+            return images, None
+        masks = rest.view(np.uint16).astype(np.int64)
+        return images, torch.from_numpy(masks.reshape(-1, frame.height, frame.width))
+
+
+def _enlarge(
+    images: Tensor, masks: Tensor | None, frame: Frame, crops: Floats | None
+) -> tuple[Tensor, Tensor | None]:
+    if crops is None:
+        return images, masks
+    if masks is not None:
+        masks = frame.enlarge(masks, crops, mask=True)
+    return frame.enlarge(images, crops), masks

@@ -1,0 +1,35 @@
+"""What the operator of a machine decides about datasets, through `SECATEUR_*` variables."""
+
+import os
+from pathlib import Path
+
+from pydantic import ByteSize, NonNegativeInt, PositiveInt, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from secateur.spec.base import describe
+from secateur.spec.errors import InvalidRequestError
+
+GIB = 2**30
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SECATEUR_", env_ignore_empty=True, frozen=True)
+
+    max_dataset_bytes: ByteSize = ByteSize(64 * GIB)
+    """What an archive may expand to."""
+    max_dataset_files: PositiveInt = 5_000_000
+    max_file_bytes: ByteSize = ByteSize(4 * GIB)
+    """What is read into memory in one piece, such as an array."""
+    max_image_pixels: PositiveInt = 80_000_000
+    loader_workers: NonNegativeInt = min(8, os.cpu_count() or 1)
+    cache_dir: Path | None = None
+    """Where decoded images outlive the process, and where downloads go."""
+    cache_bytes: ByteSize = ByteSize(8 * GIB)
+
+
+def read_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as error:
+        problem = describe(error.errors())
+        raise InvalidRequestError(f"a SECATEUR_* variable is invalid: {problem}") from None

@@ -1,0 +1,53 @@
+"""The names of splits, and holding samples out of one."""
+
+import re
+
+import numpy as np
+
+from secateur.data.samples import Ints, Samples
+
+ORDER = ("train", "val", "test")
+
+_SPELLINGS = {
+    "train": r"train(ing)?",
+    "val": r"val|valid|validate|validation|dev|eval|evaluation",
+    "test": r"test(ing)?|t10k",
+}
+
+
+def split_named(word: str) -> str | None:
+    """`train`, `val` or `test`, for any usual spelling of one."""
+    for split, spelling in _SPELLINGS.items():
+        if re.fullmatch(rf"({spelling})[ _-]?(set|data|images)?[ _-]?\d*", word, re.IGNORECASE):
+            return split
+    return None
+
+
+def split_within(name: str) -> str | None:
+    """The one split that a longer name mentions, as `seg_train` and `x_test` do."""
+    found = {split_named(word) for word in re.split(r"[\W_]+", name)} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def hold_out(samples: Samples, count: int, seed: int, *, balanced: bool) -> tuple[Ints, Ints]:
+    """The indices that stay, and about `count` that are held out."""
+    order = np.random.default_rng(seed).permutation(len(samples))
+    if balanced and samples.labels is not None:
+        order, spare = _interleave(order, samples.labels)
+        count = min(count, spare) or count
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def _interleave(order: Ints, labels: Ints) -> tuple[Ints, int]:
+    """Reorder so that every prefix keeps the classes' shares, and count what can be spared.
+
+    One sample of each class leads, so that rare classes are held out too. Another comes last, so
+    that no class is taken whole.
+    """
+    labels = labels[order]
+    sizes = np.bincount(labels)
+    rank = np.empty(len(order))
+    rank[np.argsort(labels, kind="stable")] = np.concatenate([np.arange(size) for size in sizes])
+    place = np.where(rank == 0, 0, (rank + 0.5) / sizes[labels])
+    last = rank == sizes[labels] - 1
+    return order[np.argsort(np.where(last, 1, place), kind="stable")], int((~last).sum())

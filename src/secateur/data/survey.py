@@ -1,0 +1,107 @@
+"""A first look at a tree of files, which every layout starts from."""
+
+import struct
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from secateur.data import images
+from secateur.data.cache import RowCache
+from secateur.data.classes import unite
+from secateur.data.dataset import Contents, Remarks
+from secateur.data.samples import Files, Samples
+from secateur.data.splits import ORDER
+from secateur.data.tree import Tree, is_clutter
+from secateur.spec.datasets import DatasetOptions
+from secateur.spec.errors import InvalidDatasetError
+
+MAX_UNREADABLE = 0.01
+_SHAPE = struct.Struct("<3I")
+
+Shape = tuple[int, int, int]
+
+
+class Survey:
+    """Sorts files into images and others, and keeps account of those that are left out."""
+
+    def __init__(self, tree: Tree, options: DatasetOptions, remarks: Remarks) -> None:
+        self.tree, self.options, self.remarks = tree, options, remarks
+        self.images: dict[str, int] = {}
+        self.others: dict[str, int] = {}
+        for file, name in enumerate(tree.names):
+            if is_clutter(name):
+                remarks.skipped["hidden or system files"] += 1
+            else:
+                (self.images if name.lower().endswith(images.SUFFIXES) else self.others)[name] = (
+                    file
+                )
+        self._unread = set(self.others.values())
+        self._shapes: dict[Shape, Shape] = {}
+
+    def read(self, name: str) -> bytes:
+        """One of the other files, which then does not count as skipped."""
+        self._unread.discard(self.others[name])
+        return self.tree.read(self.others[name])
+
+    def skip(self, reason: str, count: int) -> None:
+        if count:
+            self.remarks.skipped[reason] += count
+
+    def close(self) -> None:
+        self.skip("other files", len(self._unread))
+
+    def measure(self, files: Collection[int]) -> dict[int, Shape]:
+        """The shape of each image that can be read. A few that cannot are named and skipped."""
+        limit = self.tree.settings.max_image_pixels
+        cache = RowCache(self.tree, f"shapes up to {limit}", _SHAPE.size)
+        shapes: dict[int, Shape] = {}
+        for file in files:
+            try:
+                row = cache.get(file, lambda: _SHAPE.pack(*images.probe(self.tree, file)))  # noqa: B023
+            except InvalidDatasetError as error:
+                self._note_unreadable(str(error), len(files))
+            else:
+                shape = _SHAPE.unpack(row)
+                shapes[file] = self._shapes.setdefault(shape, shape)
+        return shapes
+
+    def _note_unreadable(self, problem: str, total: int) -> None:
+        unreadable = self.remarks.unreadable
+        unreadable.append(problem)
+        self.skip("unreadable images", 1)
+        if len(unreadable) > MAX_UNREADABLE * total:
+            raise InvalidDatasetError(
+                f"more than {MAX_UNREADABLE:.0%} of the {total:,} images are unreadable; "
+                f"repair or remove them. {'. '.join(unreadable[:5])}"
+            )
+
+    def files(self, files: Sequence[int], shapes: Mapping[int, Shape]) -> Files:
+        inputs = np.array(files, dtype=np.int64)
+        return Files(tree=self.tree, inputs=inputs, shape=_common(shapes[file] for file in files))
+
+    def classified(self, splits: Mapping[str, Mapping[int, str | None]]) -> Contents:
+        """Contents from each split's images and their class names, or None for no label."""
+        shapes = self.measure([file for split in splits.values() for file in split])
+        readable = {
+            split: {file: name for file, name in sorted(splits[split].items()) if file in shapes}
+            for split in ORDER
+            if split in splits
+        }
+        names = [{name for name in split.values() if name} for split in readable.values()]
+        classes, position = unite(names, self.options.classes) if any(names) else ((), {})
+        found: dict[str, Samples] = {}
+        for split, members in readable.items():
+            labels = {file: position[name] for file, name in members.items() if name}
+            samples = self.files(list(labels or members), shapes)
+            if labels:
+                self.skip("images with no label", len(members) - len(labels))
+                samples = replace(samples, labels=np.array(list(labels.values())))
+            found[split] = samples
+        return Contents(found, classes)
+
+
+def _common(shapes: Iterable[Shape]) -> Shape | None:
+    """Grey images among coloured ones of the same size count as coloured."""
+    distinct = set(shapes)
+    return max(distinct) if len({shape[1:] for shape in distinct}) == 1 else None
