@@ -1,0 +1,86 @@
+"""Running a graph, node by node. It is interpreted: no source text is ever made from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secateur.model import operators
+from secateur.model.graph import INPUT, Batch, Device, Graph, Node, Stored, Value, map_leaves
+from secateur.spec.errors import InvalidModelError
+
+
+@dataclass
+class Frame:
+    """The state of one batch on its way through a graph."""
+
+    values: dict[str, Any]
+    stored: Callable[[str], Tensor]
+    batch: int
+    device: torch.device
+
+    @classmethod
+    def start(cls, inputs: Tensor, stored: Callable[[str], Tensor]) -> "Frame":
+        return cls({INPUT: inputs}, stored, inputs.shape[0], inputs.device)
+
+    def __getitem__(self, argument: Any) -> Any:
+        """What an argument, or a tree of them, stands for in this batch."""
+        return map_leaves(self._resolve, argument)
+
+    def call(self, node: Node) -> Any:
+        """The result of the node's operator."""
+        operator, positional, keywords = _signature(node.op)
+        return operator(
+            *[self[node.args[name]] for name in positional],
+            **{name: self[node.args[name]] for name in keywords if node.args[name] is not None},
+        )
+
+    def _resolve(self, leaf: Any) -> Any:
+        match leaf:
+            case Value(name, item):
+                return self.values[name] if item is None else self.values[name][item]
+            case Stored(name):
+                return self.stored(name)
+            case Batch(scale, offset):
+                return scale * self.batch + offset
+            case Device():
+                return self.device
+        return leaf
+
+
+@cache
+def _signature(op: str) -> tuple[Callable[..., Any], list[str], list[str]]:
+    operator = operators.resolve(op)
+    arguments = operator._schema.arguments
+    return (
+        operator,
+        [argument.name for argument in arguments if not argument.kwarg_only],
+        [argument.name for argument in arguments if argument.kwarg_only],
+    )
+
+
+def infer_shapes(
+    graph: Graph,
+    tensors: Mapping[str, Tensor],
+    input_size: Sequence[int],
+    batch: int,
+    call: Callable[[Frame, Node], Any] = Frame.call,
+) -> Frame:
+    """Every value of the graph as a meta tensor, which has a shape and costs no memory."""
+    meta = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
+    frame = Frame.start(torch.empty(batch, *input_size, device="meta"), meta.__getitem__)
+    for node in graph.nodes:
+        try:
+            frame.values[node.name] = call(frame, node)
+        except InvalidModelError:
+            raise
+        except Exception as error:  # kernels raise every kind of error
+            raise InvalidModelError(
+                f"the model does not run on inputs of shape {(batch, *input_size)}: "
+                f"aten.{node.op} in {node.scope or 'its forward'} says "
+                f"{str(error).partition(chr(10))[0]!r:.300}"
+            ) from error
+    return frame

@@ -1,0 +1,168 @@
+"""`Model`: an `nn.Module` built from a graph and its tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateur.model import operators
+from secateur.model.execution import Frame, infer_shapes
+from secateur.model.graph import Graph, Node, Stored, main_output
+from secateur.model.layers import lift
+from secateur.model.origin import Origin
+from secateur.spec.models import Card
+
+SHAPE_BATCH = 2
+"""The batch size of `Model.shapes`. At 1, the batch axis would look like any broadcast axis."""
+
+
+class Outputs(dict[str, Any]):
+    """A dict of outputs that also answers `.logits`, as Hugging Face's do."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class Model(nn.Module):
+    """A captured model. It takes the same tensors and has the same `state_dict` as its source.
+
+    Get one from `capture`, `load_model` or `run`. The constructor adopts `tensors` without
+    copying them.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Tensor],
+        card: Card,
+        masks: Mapping[str, Tensor] | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        super().__init__()
+        for node in graph.nodes:
+            operators.check(node)
+        self.graph = graph
+        self.card = card
+        self.masks = dict(masks or {})
+        """For each masked parameter, True where a weight may differ from zero."""
+        self.origin = origin
+        """None where the model can no longer be expressed in its source's shapes."""
+        self.shapes = infer_shapes(graph, tensors, card.input_size, SHAPE_BATCH)
+        layers, self._lifted = lift(graph, self.shapes)
+        self._homes = {name: _split(name) for name in [*graph.roles, *graph.aliases]}
+        with torch.device("meta"):
+            built = {path: layer.kind(**layer.options) for path, layer in layers.items()}
+        self._assemble(built, tensors)
+        self.eval()
+
+    def forward(self, inputs: Tensor) -> Any:
+        frame = Frame.start(inputs, self.tensor)
+        for node in self.graph.nodes:
+            frame.values[node.name] = self._call(node, frame)
+            for name in self.graph.expiring[node.name]:
+                del frame.values[name]
+        output = frame[self.graph.output]
+        # An exported file must load without this module's classes.
+        if isinstance(output, dict) and not torch.compiler.is_exporting():
+            return Outputs(output)
+        return output
+
+    main_output = staticmethod(main_output)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        """The output that is scored, whatever else the model returns."""
+        return main_output(self(inputs))
+
+    def example(self, batch: int = 2) -> Tensor:
+        """A random input, the same every time."""
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(batch, *self.card.input_size, generator=generator)
+
+    def save(self, path: str | Path) -> Path:
+        """Write `.safetensors`, `.pt2`, `.onnx` or a masked `.pt`, and check it by loading it."""
+        from secateur.model.export import save  # export builds Models to check its files
+
+        return save(self, Path(path))
+
+    def tensor(self, name: str) -> Tensor:
+        """A parameter, buffer or constant, by its key."""
+        path, leaf = self._homes[name]
+        owner = self._find(path)
+        tensor = owner._parameters[leaf] if leaf in owner._parameters else owner._buffers[leaf]
+        assert tensor is not None
+        return tensor
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Each of the graph's tensors once, sharing memory with the model."""
+        return {name: self.tensor(name).detach() for name in self.graph.roles}
+
+    def layers(self) -> dict[str, list[str]]:
+        """The modules that hold parameters, in running order, each with its parameters' keys."""
+        layers: dict[str, list[str]] = {}
+        used = (ref for node in self.graph.nodes for ref in node.operands)
+        for name in dict.fromkeys(ref.name for ref in used if isinstance(ref, Stored)):
+            if self.graph.roles[name] == "parameter":
+                layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
+        return layers
+
+    def layer_of(self, node: Node) -> str:
+        """The name by which a user knows the layer that makes this call."""
+        if node.name in self._lifted:
+            return self._lifted[node.name]
+        if isinstance(weight := node.args.get("weight"), Stored):
+            return weight.name.removesuffix(".weight")
+        return node.scope or node.name
+
+    def _call(self, node: Node, frame: Frame) -> Any:
+        if path := self._lifted.get(node.name):
+            return self._find(path.split("."))(frame[node.operand])
+        return frame.call(node)
+
+    def _find(self, path: list[str]) -> nn.Module:
+        # Through `_modules`, since a user's child may be called `card`, `layers` or `save`.
+        module: Any = self
+        for part in path:
+            module = module._modules[part]
+        return module
+
+    def _assemble(self, layers: dict[str, nn.Module], tensors: Mapping[str, Tensor]) -> None:
+        """Grow the module tree in `state_dict` order, and put each tensor in its place."""
+
+        def grow(path: list[str]) -> nn.Module:
+            module: Any = self
+            for depth, part in enumerate(path, 1):
+                if part not in module._modules:
+                    layer = layers.get(".".join(path[:depth]))
+                    module._modules[part] = nn.Module() if layer is None else layer
+                module = module._modules[part]
+            return module
+
+        held = {
+            name: nn.Parameter(tensors[name], tensors[name].is_floating_point())
+            if role == "parameter"
+            else tensors[name]
+            for name, role in self.graph.roles.items()
+        }
+        for key, (path, leaf) in self._homes.items():
+            name = self.graph.aliases.get(key, key)
+            owner, role = grow(path), self.graph.roles[name]
+            # A layer made its own placeholder, perhaps in the other table.
+            (owner._buffers if role == "parameter" else owner._parameters).pop(leaf, None)
+            (owner._parameters if role == "parameter" else owner._buffers)[leaf] = held[name]  # type: ignore[assignment]
+            if role == "constant":
+                owner._non_persistent_buffers_set.add(leaf)
+        for name, layer in layers.items():
+            grow(name.split("."))
+            counter = layer._buffers.get("num_batches_tracked")
+            if counter is not None and counter.is_meta:
+                layer._buffers["num_batches_tracked"] = torch.tensor(0)
+                layer._non_persistent_buffers_set.add("num_batches_tracked")
+
+
+def _split(key: str) -> tuple[list[str], str]:
+    *path, leaf = key.split(".")
+    return path, leaf

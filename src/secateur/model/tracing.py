@@ -1,0 +1,205 @@
+"""From a live `nn.Module` to a graph, by `torch.export`."""
+
+import operator
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from secateur.model import operators
+from secateur.model.canonical import canonicalise
+from secateur.model.graph import INPUT, Device, Graph, Node, Role, Stored, Value, map_leaves
+from secateur.model.origin import Origin
+from secateur.spec.errors import InvalidModelError
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    tensors: dict[str, Tensor]
+    origin: Origin
+
+
+def trace(module: nn.Module, example: Tensor) -> Traced:
+    """Capture `module` in eval mode, with the batch size left free. It is not changed."""
+    # A copy, since some modules cache what they compute, here from fake tensors. Passing
+    # through training mode is how they are told to forget what they had cached before.
+    module = _copy(module).cpu().float()
+    module.train()
+    module.eval()
+    inputs = example[:1].detach().cpu().float().repeat_interleave(2, dim=0)
+    program = _export(module, inputs)
+
+    tensors, roles, aliases = _collect_tensors(module, program)
+    placeholders = [
+        Value(INPUT)
+        if spec.kind == InputKind.USER_INPUT
+        else Stored(aliases.get(str(spec.target), str(spec.target)))
+        for spec in program.graph_signature.input_specs
+    ]
+    nodes: list[Node] = []
+    results = _translate(program.graph_module, placeholders, nodes, prefix="")
+    output = _unflatten(iter(results), program.call_spec.out_spec)
+    graph = canonicalise(Graph(tuple(nodes), output, roles, aliases), tensors, inputs.shape[1:])
+
+    keys = {*graph.roles, *graph.aliases}
+    state = module.state_dict()
+    dropped = {k: tuple(v.shape) for k, v in state.items() if k not in keys and torch.is_tensor(v)}
+    return Traced(
+        graph, {name: tensors[name].contiguous() for name in graph.roles}, Origin(dropped)
+    )
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    # Weight norm and torch's pruning hooks leave computed tensors, which refuse to be copied.
+    computed = {
+        id(value): value.detach().clone()
+        for child in module.modules()
+        for value in vars(child).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return deepcopy(module, computed)
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """The fused fast path of torch's transformer layers is one opaque operator."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def _export(module: nn.Module, inputs: Tensor) -> ExportedProgram:
+    try:
+        with _plain_attention():
+            program = torch.export.export(module, (inputs,), dynamic_shapes=({0: Dim.AUTO},))
+    except Exception as error:  # the user's forward may raise anything
+        raise InvalidModelError(_explain(error, inputs)) from error
+    if not program.range_constraints:
+        raise InvalidModelError(
+            "the model's forward fixes the batch size; in its shapes write x.shape[0] or -1 "
+            "for the batch, and neither loop over the batch nor call len() on it"
+        )
+    return program
+
+
+def _explain(error: Exception, inputs: Tensor) -> str:
+    internal = (str(Path(torch.__file__).parent), __file__, "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(internal)]
+    place = f" at {Path(own[-1].filename).name}:{own[-1].lineno} ({own[-1].line})" if own else ""
+    if "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
+        return (
+            f"the model's path depends on the values in a tensor{place}; "
+            "compute both sides and choose with torch.where"
+        )
+    return (
+        f"the model cannot be captured on an input of shape {tuple(inputs.shape)}{place}: "
+        f"{str(error).strip().partition(chr(10))[0]:.300}"
+    )
+
+
+def _collect_tensors(
+    module: nn.Module, program: ExportedProgram
+) -> tuple[dict[str, Tensor], dict[str, Role], dict[str, str]]:
+    """Every tensor under the first of its names, its role, and its other names."""
+    state = module.state_dict(keep_vars=True)
+    named = [*state.items(), *module.named_buffers(), *program.constants.items()]
+    tensors: dict[str, Tensor] = {}
+    roles: dict[str, Role] = {}
+    aliases: dict[str, str] = {}
+    first: dict[int, str] = {}
+    for name, tensor in named:
+        if not isinstance(tensor, Tensor) or name in roles or name in aliases:
+            continue
+        if first.setdefault(id(tensor), name) != name:
+            aliases[name] = first[id(tensor)]
+            continue
+        tensors[name] = tensor.detach()
+        kept: Role = "parameter" if isinstance(tensor, nn.Parameter) else "buffer"
+        roles[name] = kept if name in state else "constant"
+    return tensors, roles, aliases
+
+
+def _translate(
+    module: fx.GraphModule, inputs: Sequence[Any], nodes: list[Node], prefix: str
+) -> list[Any]:
+    """Append an fx graph's calls to `nodes`, and return its results."""
+    known: dict[fx.Node, Any] = dict(
+        zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    )
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return Device.INPUT
+        return known[leaf] if isinstance(leaf, fx.Node) else leaf
+
+    for call in module.graph.nodes:
+        args, kwargs = map_leaves(convert, [call.args, dict(call.kwargs)])
+        name = prefix + call.name
+        scope = next(reversed(call.meta.get("nn_module_stack", {}).values()), ("",))[0]
+        if call.op == "get_attr":
+            known[call] = getattr(module, call.target)
+        elif call.target is operator.getitem:
+            source, item = args
+            known[call] = source[item] if isinstance(source, list) else Value(source.name, item)
+        elif isinstance(call.target, HigherOrderOperator):
+            known[call] = _inline(call.target, args, nodes, f"{name}_", scope)
+        elif call.op == "call_function":
+            nodes.append(Node(name, *_operator(call.target, args, kwargs, scope), scope))
+            known[call] = Value(name)
+        elif call.op == "output":
+            return list(args[0])
+    raise AssertionError("an fx graph ends with its output")
+
+
+def _operator(
+    target: Any, args: Sequence[Any], kwargs: dict[str, Any], scope: str
+) -> tuple[str, dict[str, Any]]:
+    if not isinstance(target, OpOverload):
+        return f"size.{target.__name__}", dict(zip("abc", args, strict=False))
+    if target.namespace != "aten":
+        raise InvalidModelError(
+            f"{scope or 'the model'} calls the custom operator {target}; "
+            "write that part with torch's own functions"
+        )
+    return target.__name__, operators.bind(target.__name__, args, kwargs)
+
+
+def _inline(
+    wrapper: HigherOrderOperator, args: Sequence[Any], nodes: list[Node], prefix: str, scope: str
+) -> list[Any]:
+    """Flatten a `no_grad` or `autocast` block."""
+    if wrapper.name() not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+        raise InvalidModelError(
+            f"{scope or 'the model'} uses the control flow operator {wrapper.name()}; "
+            "compute both sides and choose with torch.where"
+        )
+    place = next(index for index, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
+    return _translate(args[place], args[place + 1 :], nodes, prefix)
+
+
+def _unflatten(results: Iterator[Any], spec: pytree.TreeSpec) -> Any:
+    """The output's structure in plain containers."""
+    if spec.is_leaf():
+        result = next(results)
+        if not (result is None or isinstance(result, Value)):
+            raise InvalidModelError(f"the model returns {result!r:.60}; return computed tensors")
+        return result
+    branches = [_unflatten(results, child) for child in spec.children()]
+    if isinstance(spec.type, type) and issubclass(spec.type, dict):
+        return dict(zip(map(str, spec.context), branches, strict=True))
+    return branches if spec.type is list else tuple(branches)
