@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from secateur.model.graph import Graph
+
 Selection = Mapping[int, Tensor]
 """For each cut axis of a tensor, a bool mask of what stays.
 
@@ -44,6 +46,8 @@ def widen(tensor: Tensor, selection: Selection, fill: float = 0) -> Tensor:
 class Origin:
     """Enough to lay a pruned model's weights out for the class that it was captured from."""
 
+    graph: Graph
+    """The graph as it was captured. Running it shows whether such a layout is exact."""
     dropped: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The shapes of `state_dict` entries that the graph does not use, such as a training head."""
     kept: Mapping[str, Selection] = field(default_factory=dict)
@@ -52,7 +56,7 @@ class Origin:
     def narrowed(self, cut: Mapping[str, Selection]) -> "Origin":
         """The origin after a further cut."""
         kept = {name: _compose(self.kept.get(name, {}), later) for name, later in cut.items()}
-        return Origin(self.dropped, {**self.kept, **kept})
+        return Origin(self.graph, self.dropped, {**self.kept, **kept})
 
 
 def _compose(first: Selection, second: Selection) -> Selection:

@@ -20,6 +20,7 @@ from secateur.model import operators
 from secateur.model.canonical import canonicalise
 from secateur.model.graph import INPUT, Device, Graph, Node, Role, Stored, Value, map_leaves
 from secateur.model.origin import Origin
+from secateur.model.validation import with_safe_scopes
 from secateur.spec.errors import InvalidModelError
 
 
@@ -32,11 +33,7 @@ class Traced:
 
 def trace(module: nn.Module, example: Tensor) -> Traced:
     """Capture `module` in eval mode, with the batch size left free. It is not changed."""
-    # A copy, since some modules cache what they compute, here from fake tensors. Passing
-    # through training mode is how they are told to forget what they had cached before.
-    module = _copy(module).cpu().float()
-    module.train()
-    module.eval()
+    module = evaluation_copy(module)  # some modules cache what they compute, here from fakes
     inputs = example[:1].detach().cpu().float().repeat_interleave(2, dim=0)
     program = _export(module, inputs)
 
@@ -50,17 +47,19 @@ def trace(module: nn.Module, example: Tensor) -> Traced:
     nodes: list[Node] = []
     results = _translate(program.graph_module, placeholders, nodes, prefix="")
     output = _unflatten(iter(results), program.call_spec.out_spec)
-    graph = canonicalise(Graph(tuple(nodes), output, roles, aliases), tensors, inputs.shape[1:])
+    raw = with_safe_scopes(Graph(tuple(nodes), output, roles, aliases))
+    graph = canonicalise(raw, tensors, inputs.shape[1:])
 
     keys = {*graph.roles, *graph.aliases}
     state = module.state_dict()
     dropped = {k: tuple(v.shape) for k, v in state.items() if k not in keys and torch.is_tensor(v)}
     return Traced(
-        graph, {name: tensors[name].contiguous() for name in graph.roles}, Origin(dropped)
+        graph, {name: tensors[name].contiguous() for name in graph.roles}, Origin(graph, dropped)
     )
 
 
-def _copy(module: nn.Module) -> nn.Module:
+def evaluation_copy(module: nn.Module) -> nn.Module:
+    """A copy in eval mode, in float32 on the CPU."""
     # Weight norm and torch's pruning hooks leave computed tensors, which refuse to be copied.
     computed = {
         id(value): value.detach().clone()
@@ -68,7 +67,10 @@ def _copy(module: nn.Module) -> nn.Module:
         for value in vars(child).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return deepcopy(module, computed)
+    copy = deepcopy(module, computed).cpu().float()
+    copy.train()  # this is how a module is told to forget what it has cached
+    copy.eval()
+    return copy
 
 
 @contextmanager

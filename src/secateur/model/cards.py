@@ -1,0 +1,96 @@
+"""Fills in a model's card from its outputs, its source's metadata and the user's options."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from secateur.model.graph import main_output
+from secateur.model.module import SHAPE_BATCH, Model
+from secateur.spec.classes import imagenet
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.models import Card, ModelOptions, Task
+
+
+def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The card's fields that a timm `pretrained_cfg` gives."""
+    names = imagenet().values() if config.get("num_classes") == len(imagenet()) else ()
+    return {
+        "mean": config.get("mean"),
+        "std": config.get("std"),
+        "crop": min(config.get("crop_pct") or 1.0, 1.0),
+        "interpolation": "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
+        "classes": tuple(map(str, config.get("label_names") or names)) or None,
+    }
+
+
+def from_module(module: nn.Module, input_size: Iterable[int]) -> Card:
+    """What a live module says of itself, where it is ours, timm's or Hugging Face's."""
+    fields: dict[str, Any] = {}
+    if isinstance(module, Model):
+        fields = module.card.model_dump()
+    elif isinstance(config := getattr(module, "pretrained_cfg", None), Mapping):
+        fields = from_timm(config)
+    else:  # also inside a wrapper that only picks the logits
+        configs = (getattr(child, "config", None) for child in module.modules())
+        labels = next(filter(None, (getattr(c, "id2label", None) for c in configs)), {})
+        names = [str(labels[index]) for index in sorted(labels, key=int)]
+        if names and names[0] != "LABEL_0":
+            fields = {"classes": names}
+    return Card(**fields | {"input_size": tuple(input_size)})
+
+
+def complete(model: Model, options: ModelOptions) -> Card:
+    """The model's card with the options applied, less the defaults that do not fit the model."""
+    card = model.card
+    task, width = _task(model)
+    if options.num_classes not in (None, width):
+        raise InvalidRequestError(
+            f"num_classes: it is {options.num_classes}, but the model has {width or 'no'} class "
+            "outputs; leave it out, or cut the head with `keep_classes`"
+        )
+    offset = card.class_offset if options.class_offset is None else options.class_offset
+    if offset and offset >= (width or 0):
+        raise InvalidRequestError(
+            f"class_offset: {offset} leaves none of the model's {width or 0} outputs; lower it"
+        )
+    named = (width or 0) - offset
+    if options.classes and len(options.classes) != named:
+        raise InvalidRequestError(
+            f"classes: there are {len(options.classes)} names for {named} outputs; give one name "
+            "for each output, or `class_offset` for outputs that come before the first class"
+        )
+    known = card.classes[-named:] if card.classes and len(card.classes) in (named, width) else None
+    fields = {"task": task, "num_classes": width, "class_offset": offset}
+    fields |= {"classes": options.classes or known, **_normalisation(card, options)}
+    return card.model_copy(update=fields)
+
+
+def with_notes(card: Card, notes: Iterable[str]) -> Card:
+    return card.model_copy(update={"notes": tuple(dict.fromkeys([*card.notes, *notes]))})
+
+
+def _task(model: Model) -> tuple[Task | None, int | None]:
+    shape = model.shapes[main_output(model.graph.output)].shape
+    if len(shape) == 2 and shape[0] == SHAPE_BATCH:
+        return "classification", shape[1]
+    if len(shape) == 4 and shape[0] == SHAPE_BATCH and len(model.card.input_size) == 3:
+        return "segmentation", shape[1]
+    return None, None
+
+
+def _normalisation(card: Card, options: ModelOptions) -> dict[str, Any]:
+    """A mean and a deviation for each channel, or neither."""
+    channels = card.input_size[0]
+    found = {}
+    for name in ("mean", "std"):
+        if (values := getattr(options, name)) and len(values) not in (1, channels):
+            raise InvalidRequestError(
+                f"{name}: there are {len(values)} values for {channels} input channels; "
+                "give one, or one for each channel"
+            )
+        if (values := values or getattr(card, name)) and len(values) in (1, channels):
+            found[name] = values * (channels // len(values))
+    if not found:
+        return {"mean": None, "std": None}
+    return {"mean": (0.0,) * channels, "std": (1.0,) * channels} | found

@@ -1,0 +1,148 @@
+"""Writing a model. No file takes its name until it has been loaded again and compared."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from secateur.model import runtimes
+from secateur.model.checkpoints import open_safetensors
+from secateur.model.comparison import difference, outputs
+from secateur.model.masked import original_layout, read_masked
+from secateur.model.module import Model
+from secateur.model.storage import METADATA_KEY, read_model, write_model
+from secateur.spec.errors import ExportError, InvalidRequestError, SecateurError
+
+BATCHES = (1, 3)
+"""Files are checked at these sizes. Exporting sees a batch of two, and treats one as special."""
+
+Function = Callable[[Tensor], Any]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    files: dict[str, Path]
+    notes: tuple[str, ...]
+    """Why a file is missing."""
+
+
+def save(model: Model, path: Path) -> Path:
+    """Write the format that the suffix names."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InvalidRequestError(
+            f"path: {path.name!r} names no format; end it in .safetensors (Secateur's own), .pt2, "
+            ".onnx, or .pt (weights for the original class)"
+        )
+    return _Exporter(model).write(path)
+
+
+def deliver(model: Model, folder: Path) -> Delivery:
+    """Write every format. Those that cannot express this model are left out, with a note."""
+    exporter = _Exporter(model)
+    files = {name: exporter.write(folder / name) for name in ("model.safetensors", "model.pt2")}
+    notes = []
+    for name in ("model.onnx", "masked.pt"):
+        try:
+            files[name] = exporter.write(folder / name)
+        except ExportError as error:
+            notes.append(f"{error}.")
+    return Delivery(files, tuple(notes))
+
+
+class _Exporter:
+    """Holds what the formats share: the exported program and the outputs to expect."""
+
+    def __init__(self, model: Model) -> None:
+        ready = not any(module.training for module in model.modules()) and all(
+            tensor.is_cpu and tensor.is_contiguous() for tensor in model.tensors().values()
+        )
+        self.model = model if ready else _for_inference(model)
+
+    @cached_property
+    def program(self) -> ExportedProgram:
+        return runtimes.export_program(self.model)
+
+    @cached_property
+    def expected(self) -> list[tuple[Tensor, list[Tensor]]]:
+        return [(x, outputs(self.model, x)) for x in map(self.model.example, BATCHES)]
+
+    def write(self, path: Path) -> Path:
+        with _atomic(path) as draft:
+            try:
+                reloaded = _FORMATS[path.suffix.lower()](self, draft)
+                for inputs, expected in self.expected:
+                    if problem := difference(expected, outputs(reloaded, inputs)):
+                        raise ExportError(f"at a batch of {len(inputs)}, {problem}")
+            except OSError:
+                raise
+            except Exception as error:  # exporters and runtimes raise every kind of error
+                raise ExportError(f"{path.name} was not written: {_reason(error)}") from error
+        return path
+
+    # Each of these writes a file, and returns what computes from that file alone.
+
+    def safetensors(self, path: Path) -> Function:
+        write_model(self.model, path)
+        with open_safetensors(path) as (tensors, metadata):
+            return read_model(tensors, metadata[METADATA_KEY])
+
+    def pt2(self, path: Path) -> Function:
+        torch.export.save(self.program, path)
+        return runtimes.load_program(path)
+
+    def onnx(self, path: Path) -> Function:
+        runtimes.write_onnx(self.program, self.model, path)
+        return runtimes.load_onnx(path)
+
+    def masked(self, path: Path) -> Function:
+        state, constants = original_layout(self.model)
+        torch.save(state, path)
+        return read_masked(path, constants, self.model)
+
+
+_FORMATS = {
+    ".safetensors": _Exporter.safetensors,
+    ".pt2": _Exporter.pt2,
+    ".onnx": _Exporter.onnx,
+    ".pt": _Exporter.masked,
+    ".pth": _Exporter.masked,
+}
+
+
+def _for_inference(model: Model) -> Model:
+    copy = deepcopy(model).cpu().eval()
+    for tensor in (*copy.parameters(), *copy.buffers()):
+        tensor.data = tensor.data.contiguous()
+    return copy
+
+
+@contextmanager
+def _atomic(path: Path) -> Iterator[Path]:
+    """A draft beside `path` that replaces it if all goes well."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
+            draft = Path(folder, f"model{path.suffix.lower()}")
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except OSError as error:
+        raise ExportError(f"{path} was not written: {error.strerror or error}") from error
+
+
+def _reason(error: BaseException) -> str:
+    """The first line of the innermost error, which is the one that names the operator."""
+    while error.__cause__ and not isinstance(error, SecateurError):
+        error = error.__cause__
+    text = str(error).strip()
+    return text if isinstance(error, SecateurError) else text.partition("\n")[0][:300].rstrip(".")

@@ -1,0 +1,176 @@
+"""The two ways in: `capture` for a live module, and `load_model` for a file or a name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateur.model import cards
+from secateur.model.architectures import catalog
+from secateur.model.checkpoints import (
+    Checkpoint,
+    open_old_checkpoint,
+    open_safetensors,
+    open_zip_checkpoint,
+)
+from secateur.model.comparison import difference, outputs
+from secateur.model.heads import keep_classes
+from secateur.model.module import Model
+from secateur.model.programs import read_program
+from secateur.model.sniffing import Kind, sniff
+from secateur.model.storage import METADATA_KEY, read_model
+from secateur.model.tracing import evaluation_copy, trace
+from secateur.model.validation import check_activations, check_graph, check_values, malformed
+from secateur.model.weights import fill, listing
+from secateur.spec.errors import InvalidModelError, InvalidRequestError
+from secateur.spec.models import Card, ModelOptions
+
+
+def capture(module: nn.Module, example: Tensor, **options: Any) -> Model:
+    """Turn any module into a `Model`, given a batch of its inputs. Neither is changed.
+
+    The options are those of `load_model`, less `architecture`, `pretrained` and `weights_key`.
+    """
+    for name in ("architecture", "pretrained", "weights_key"):
+        if options.get(name):
+            raise InvalidRequestError(f"{name}: it is an option of load_model, not of capture")
+    parsed = ModelOptions.parse(options)
+    _check_arguments(module, example)
+    _check_input_size(parsed, tuple(example.shape[1:]))
+    card = cards.from_module(module, example.shape[1:])
+    return _finish(_capture(module, example.detach().cpu().float(), card), parsed)
+
+
+def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model:
+    """Read a model file of any kind, or build an architecture. See `ModelOptions`.
+
+    A checkpoint needs its `architecture`; a `.pt2` or a file of Secateur's does not. An
+    architecture with no file has seeded random weights, unless it is `pretrained`. Nothing in a
+    file is ever imported or run as code.
+    """
+    parsed = ModelOptions.parse(options)
+    parsed.check_source(has_file=path is not None)
+    if path is None:
+        return _finish(_build(parsed, None), parsed)
+    if not isinstance(path, str | PathLike):
+        raise InvalidRequestError("path: give a file's path; a live module goes to `capture`")
+    try:
+        return _finish(_read(Path(path), parsed), parsed)
+    except InvalidModelError as error:
+        raise InvalidModelError(f"{Path(path).name}: {error}") from error.__cause__
+
+
+def _read(path: Path, options: ModelOptions) -> Model:
+    kind = sniff(path)
+    if kind is Kind.PROGRAM:
+        return _admit(read_program(path, options.input_size), options)
+    if kind is Kind.SAFETENSORS:
+        with open_safetensors(path) as (tensors, metadata):
+            if METADATA_KEY in metadata:
+                return _admit(read_model(tensors, metadata[METADATA_KEY]), options)
+            return _build(options, {"": tensors} if tensors else {})
+    opener = open_zip_checkpoint if kind is Kind.ZIP_CHECKPOINT else open_old_checkpoint
+    with opener(path) as checkpoint:
+        return _build(options, checkpoint)
+
+
+def _admit(model: Model, options: ModelOptions) -> Model:
+    """The last checks of a model whose graph came with its file."""
+    _check_input_size(options, model.card.input_size)
+    check_values(model.tensors(), model.graph)
+    with malformed("graph"):  # shapes alone do not show a wrong type or an index out of range
+        outputs(model, model.example())
+    given = [name for name in ("architecture", "weights_key") if getattr(options, name)]
+    notes = [f"Ignored `{name}`, since the file holds a whole model." for name in given]
+    model.card = cards.with_notes(model.card, notes)
+    return model
+
+
+def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
+    if options.architecture is None:
+        raise InvalidModelError(
+            "it holds weights but no graph; give its `architecture` (such as cifar_resnet56, "
+            "torchvision:resnet50 or timm:NAME), or for a class of your own send the file that "
+            "secateur.capture(module, example).save('model.safetensors') writes"
+        )
+    architecture = catalog.find(options.architecture)
+    stock = architecture.card
+    variant = catalog.Variant(
+        input_size=options.input_size or stock.input_size,
+        num_classes=options.num_classes or stock.num_classes or 0,
+        pretrained=options.pretrained,
+    )
+    card = stock.model_copy(update={"input_size": variant.input_size})
+    with _seeded():
+        if checkpoint is not None:
+            module, notes = fill(architecture, variant, checkpoint, options)
+        else:
+            module, notes = architecture.build(variant), []
+        example = torch.randn(2, *variant.input_size)
+    if options.pretrained and variant.num_classes != stock.num_classes:
+        notes.append(f"The head for {variant.num_classes} classes is new; train it before use.")
+    if checkpoint is None and not options.pretrained:  # the data will supply these
+        blank = {"weights": "random", "mean": None, "std": None, "classes": None}
+        card = card.model_copy(update=blank)
+    return _capture(module, example, cards.with_notes(card, notes))
+
+
+def _capture(module: nn.Module, example: Tensor, card: Card) -> Model:
+    traced = trace(module, example)
+    check_graph(traced.graph)
+    check_values(traced.tensors, traced.graph)
+    if dropped := traced.origin.dropped:
+        unused = listing(dict.fromkeys(key.rpartition(".")[0] or key for key in dropped))
+        card = cards.with_notes(card, [f"Dropped what does not run in eval mode: {unused}."])
+    masks = module.masks if isinstance(module, Model) else None
+    model = Model(traced.graph, traced.tensors, card, masks, traced.origin)
+    check_activations(model.graph, model.shapes)
+
+    # Tracing saw a batch of two, so check another size.
+    inputs = example[torch.arange(3) % len(example)]
+    source = evaluation_copy(module)
+    if problem := difference(outputs(source, inputs), outputs(model, inputs)):
+        raise InvalidModelError(
+            f"the captured graph is not the module: {problem}; keep the forward free of state, "
+            "of Python's random numbers and of branches on the batch size"
+        )
+    return model
+
+
+def _finish(model: Model, options: ModelOptions) -> Model:
+    model.card = cards.complete(model, options)
+    return keep_classes(model, options.keep_classes) if options.keep_classes else model
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def _check_arguments(module: object, example: object) -> None:
+    if isinstance(module, torch.jit.ScriptModule) or not isinstance(module, nn.Module):
+        raise InvalidRequestError(
+            f"module: capture takes a plain nn.Module, not a {type(module).__name__}"
+        )
+    if not (isinstance(example, Tensor) and example.is_floating_point() and example.ndim > 1):
+        raise InvalidRequestError(
+            "example: give one floating-point tensor whose first axis is the batch, such as "
+            "torch.randn(2, 3, 224, 224)"
+        )
+    if not example.numel():
+        raise InvalidRequestError("example: it is empty; give at least one input")
+    ModelOptions.parse({"input_size": example.shape[1:]})
+
+
+def _check_input_size(options: ModelOptions, actual: tuple[int, ...]) -> None:
+    if options.input_size not in (None, actual):
+        raise InvalidRequestError(
+            f"input_size: the model's graph is made for {list(actual)}; leave it out, or capture "
+            "the module with an example of the size that you want"
+        )

@@ -1,0 +1,186 @@
+"""Reads a `.pt2` from its JSON and raw tensors.
+
+`torch.export.load` is not for uploads: it unpickles freely, and evaluates strings from the file.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+from torch import Tensor
+
+from secateur.model.archives import DAMAGED, Archive, StoredTensor, open_archive
+from secateur.model.batches import free_batch
+from secateur.model.canonical import canonicalise
+from secateur.model.graph import INPUT, Graph, Node, Role, Stored, Value
+from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
+from secateur.model.module import Model
+from secateur.model.origin import Origin
+from secateur.model.recomposition import recompose
+from secateur.model.serialised import DTYPES, read_nodes, read_output
+from secateur.model.validation import (
+    check_activations,
+    check_graph,
+    check_keys,
+    malformed,
+    with_safe_scopes,
+)
+from secateur.spec.errors import InvalidModelError
+from secateur.spec.models import Card
+
+SCHEMA = 8
+"""The major version of torch's export schema that is understood."""
+
+_TOO_OLD = (
+    "it was exported in another format than that of torch 2.9 to 2.14; export it again, or save "
+    "the module with secateur.capture(module, example).save('model.safetensors')"
+)
+
+
+def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
+    """`input_size` chooses a size for the axes that the program leaves free."""
+    with open_archive(path) as archive, malformed("program"):
+        name = _program_name(archive)
+        program = _json(archive, f"models/{name}.json")
+        if program["schema_version"]["major"] != SCHEMA:
+            raise InvalidModelError(_TOO_OLD)
+        module = program["graph_module"]
+        fixed_batch, size = _input(module, input_size)
+        card = Card(input_size=size)
+        stored = _payloads(archive, "weights", name) | _payloads(archive, "constants", name)
+        raw = with_safe_scopes(_graph(module, stored))
+        check_graph(raw)
+        check_limit("bytes of tensors", sum(stored[k].nbytes for k in raw.roles), MAX_TENSOR_BYTES)
+        tensors = {key: _as_float32(stored[key].read()) for key in raw.roles}
+
+        graph = canonicalise(recompose(raw, tensors), tensors, size)
+        if fixed_batch:
+            graph = free_batch(graph, tensors, size, fixed_batch)
+            card = card.model_copy(update={"notes": (f"Freed the fixed batch of {fixed_batch}.",)})
+        dropped = {
+            key: stored[key].shape
+            for key, role in raw.roles.items()
+            if key not in graph.roles and role != "constant"
+        }
+        tensors = {key: tensors[key] for key in graph.roles}
+        model = Model(graph, tensors, card, origin=Origin(graph, dropped))
+        check_activations(model.graph, model.shapes)
+    return model
+
+
+def _json(archive: Archive, member: str) -> Any:
+    try:
+        return from_json(archive.description(member))  # unlike `json`, it limits nesting
+    except ValueError as error:
+        raise InvalidModelError(DAMAGED) from error
+
+
+def _program_name(archive: Archive) -> str:
+    members = (Path(member) for member in archive.names)
+    names = [m.stem for m in members if m.parent.name == "models" and m.suffix == ".json"]
+    if "archive_format" not in archive.names:
+        raise InvalidModelError(_TOO_OLD)
+    if len(names) != 1:
+        raise InvalidModelError(
+            f"it holds {len(names)} exported programs; save just one with torch.export.save "
+            "(a package compiled by AOTInductor holds none)"
+        )
+    if f"data/weights/{names[0]}_weights_config.json" not in archive.names:
+        raise InvalidModelError(_TOO_OLD)
+    return names[0]
+
+
+def _input(module: Any, wanted: tuple[int, ...] | None) -> tuple[int | None, tuple[int, ...]]:
+    """The batch size if it is fixed, and the size of one input."""
+    specs = module["signature"]["input_specs"]
+    inputs = [spec["user_input"]["arg"] for spec in specs if "user_input" in spec]
+    metas = [
+        module["graph"]["tensor_values"][arg["as_tensor"]["name"]]
+        for arg in inputs
+        if "as_tensor" in arg
+    ]
+    if len(metas) != 1 or not DTYPES[metas[0]["dtype"]].is_floating_point:
+        raise InvalidModelError(
+            "its program must take one floating-point tensor whose first axis is the batch; "
+            "wrap the model in a module that does, and export that"
+        )
+    batch, *sizes = metas[0]["sizes"]
+    # A free size is an expression, which is never parsed, with the example's size as its hint.
+    own = [size.get("as_int") or size["as_expr"]["hint"]["as_int"] for size in sizes]
+    if wanted and len(wanted) == len(own):
+        own = [size.get("as_int") or side for size, side in zip(sizes, wanted, strict=True)]
+    return batch.get("as_int"), tuple(own)
+
+
+def _payloads(archive: Archive, folder: str, name: str) -> dict[str, StoredTensor]:
+    config = _json(archive, f"data/{folder}/{name}_{folder}_config.json")["config"]
+    check_limit("tensors", len(config), MAX_TENSORS)
+    stored = {}
+    for key, entry in config.items():
+        if entry["use_pickle"]:
+            raise InvalidModelError(
+                f"its {key!r:.120} is a pickled object, which is never loaded; export the model "
+                "with plain tensors, before any quantisation"
+            )
+        meta, member = entry["tensor_meta"], f"data/{folder}/{entry['path_name']}"
+        stored[key] = StoredTensor(
+            storage=member,
+            dtype=DTYPES[meta["dtype"]],
+            shape=tuple(size["as_int"] for size in meta["sizes"]),
+            fetch=partial(archive.storage, member),
+            stride=tuple(size["as_int"] for size in meta["strides"]),
+            offset=meta["storage_offset"]["as_int"],
+        )
+    return stored
+
+
+def _graph(module: Any, stored: dict[str, StoredTensor]) -> Graph:
+    roles: dict[str, Role] = {}
+    aliases: dict[str, str] = {}
+    first: dict[StoredTensor, str] = {}
+    inputs: list[Any] = []
+    for spec in module["signature"]["input_specs"]:
+        if "user_input" in spec or "constant_input" in spec:
+            inputs.append(Value(INPUT))  # only the one tensor among these is ever read
+            continue
+        key, role = _tensor_input(spec)
+        if first.setdefault(stored[key], key) == key:
+            roles[key] = role
+        else:
+            aliases[key] = first[stored[key]]
+        inputs.append(Stored(first[stored[key]]))
+    check_keys([*roles, *aliases])
+
+    nodes, results = read_nodes(module["graph"], inputs)
+    specs = module["signature"]["output_specs"]
+    if not all("user_output" in spec for spec in specs) or any(map(_trains, nodes)):
+        raise InvalidModelError(
+            "it was exported in training mode, or changes its own tensors as it runs; call "
+            "model.eval() before torch.export.export"
+        )
+    structure = from_json(module["module_call_graph"][0]["signature"]["out_spec"])[1]
+    return Graph(tuple(nodes), read_output(structure, results), roles, aliases)
+
+
+def _tensor_input(spec: Any) -> tuple[str, Role]:
+    match spec:
+        case {"parameter": {"parameter_name": str(key)}}:
+            return key, "parameter"
+        case {"buffer": {"buffer_name": str(key), "persistent": persistent}}:
+            return key, "buffer" if persistent else "constant"
+        case {"tensor_constant": {"tensor_constant_name": str(key)}}:
+            return key, "constant"
+    raise InvalidModelError(
+        "its program takes a script object, or has side effects; export a model of plain tensors"
+    )
+
+
+def _trains(node: Node) -> bool:
+    if "batch_norm" in node.kind:
+        return bool(node.args.get("training") and node.args.get("running_mean"))
+    return "dropout" in node.kind and bool(node.args.get("train") and node.args.get("p"))
+
+
+def _as_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
