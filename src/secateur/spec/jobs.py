@@ -7,14 +7,16 @@ from pydantic import Field
 from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
+from secateur.spec.masking import Mask, MaskResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
 from secateur.spec.training import Distill, Train, TrainResult
 
 MAX_STEPS = 64
 
-Step = Annotated[Evaluate | Analyze | Prune | Train | Distill, Field(discriminator="type")]
+Step = Annotated[Evaluate | Analyze | Prune | Mask | Train | Distill, Field(discriminator="type")]
 StepResult = Annotated[
-    EvaluateResult | AnalyzeResult | PruneResult | TrainResult, Field(discriminator="type")
+    EvaluateResult | AnalyzeResult | PruneResult | MaskResult | TrainResult,
+    Field(discriminator="type"),
 ]
 
 

@@ -93,5 +93,5 @@ class MaskResult(StepRecord):
     """The share that is held at zero, of the weights listed in `weights`."""
     weights: tuple[MaskedWeight, ...]
     skipped: tuple[str, ...] = ()
-    """Weights whose input channels do not divide into runs of M."""
+    """Weights that the pattern does not fit, such as three input channels under 2:4."""
     training: TrainResult | None = None

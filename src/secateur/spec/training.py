@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from secateur.spec.base import Record, Spec, StepRecord, StepSpec
+from secateur.spec.datasets import Augmentation
 
 Optimizer = Literal["adamw", "adam", "sgd"]
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -55,7 +56,7 @@ class Training(StepSpec):
     """The shares of the run at which the `step` schedule multiplies the rate by `gamma`."""
     gamma: float = Field(default=0.1, gt=0, le=1)
 
-    augment: bool = True
+    augment: bool | Augmentation = True
     dropout: bool = True
     mixup: float = Field(default=0, ge=0, le=100)
     """The alpha of mixup's Beta distribution; 0 is off."""
@@ -118,6 +119,8 @@ class Review(Record):
     loss: float | None = None
     divergence: float | None = None
     """Mean KL divergence from the teacher, or from the uncompressed model."""
+    agreement: float | None = None
+    """The share of images or pixels given the same class as by that model."""
 
 
 class TrainResult(StepRecord):
@@ -144,5 +147,5 @@ class TrainResult(StepRecord):
     precision: Precision
     layout: Layout
     teacher: str | None = None
-    """The name that was given, or `input` or `ancestor`."""
+    """The name that was given, or `input`, `ancestor` or `itself`."""
     teacher_weight: float = 0.0

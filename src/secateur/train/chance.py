@@ -1,0 +1,57 @@
+"""Whether a model knows anything: of this data, or at all."""
+
+import math
+
+from secateur.model.module import Model
+from secateur.train.context import Context
+from secateur.train.inference import Stage, positions
+from secateur.train.scores import Tally
+from secateur.train.teacher import Teacher
+
+_FEWEST_IMAGES = 16
+_MOST_IMAGES, _MOST_PIXELS = 512, 2**23
+
+
+def chance_score(model: Model, context: Context) -> float | None:
+    """The model's mean recall over the classes, where that is no better than guessing.
+
+    None where it is better, or where there are too few labelled images to tell. Mean
+    recall, since always naming the commonest class can give a high accuracy.
+    """
+    feed = context.feed
+    if feed is None:
+        return None
+    split = feed.train if feed.trainable else feed.report
+    if not split.labelled or len(split) < _FEWEST_IMAGES:
+        return None
+    most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
+    answer = Teacher(model, feed.card, context.device)
+    stage, tally, seen = Stage(context.reporter, "checking"), Tally(), 0
+    for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
+        assert batch.labels is not None
+        stage.report(0)
+        labels = batch.labels.where(batch.labels < 0, batch.labels - feed.card.class_offset)
+        tally.add(answer(batch.images), labels)
+        seen += len(labels)
+        recalls = tally.recalls()
+        # Most models show within a batch or two that they are far from guessing.
+        if len(recalls) > 1 and seen > _FEWEST_IMAGES and recalls.mean() > 0.6 + 0.4 / len(recalls):
+            return None
+        if seen >= most:
+            break
+    if len(recalls) < 2:
+        return None
+    chance = 1 / len(recalls)
+    noise = math.sqrt(chance * (1 - chance) / seen)
+    margin = min(max(chance, 3 * noise), 0.2 * (1 - chance))
+    return float(recalls.mean()) if recalls.mean() < chance + margin else None
+
+
+def is_untrained(model: Model, context: Context) -> bool:
+    """Whether a model is as it was initialised. A captured module does not say so on its card."""
+    if model.card.weights == "random":
+        return True
+    scales = [p for name, p in model.named_parameters() if p.ndim == 1 and name.endswith("weight")]
+    if scales := [scale for scale in scales if len(scale) > 1]:
+        return all(bool((scale == scale[0]).all()) for scale in scales)
+    return chance_score(model, context) is not None

@@ -1,0 +1,100 @@
+"""What can be refused before any step has run."""
+
+from secateur.model.module import Model
+from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
+from secateur.spec.evaluation import Evaluate
+from secateur.spec.jobs import Job
+from secateur.spec.masking import Mask
+from secateur.spec.patterns import select
+from secateur.spec.training import Distill, Train, Training
+from secateur.train.chance import chance_score
+from secateur.train.context import Context
+from secateur.train.optimizer import frozen_layers, layer_rates
+from secateur.train.recipe import given_class_weights
+from secateur.train.replicas import check_devices
+from secateur.train.teacher import class_columns
+
+
+def preflight(job: Job, context: Context) -> None:
+    """Refuse a job whose training, masks, teachers or weights are bound to fail."""
+    trained = False
+    for index, step in enumerate(job.steps):
+        try:
+            _check_step(step, context, after_training=trained)
+        except SecateurError as error:
+            raise type(error)(f"steps[{index}] ({step.type}): {error}") from None
+        trained = trained or isinstance(step, Training)
+    for name in sorted(job.teachers):
+        _refuse_chance(context.teachers[name], f"the teacher {name!r}", context)
+    first = next((step for step in job.steps if step.changes_model), None)
+    relearns = isinstance(first, Train) or (isinstance(first, Distill) and first.teacher)
+    if first is not None and not relearns and context.source.card.weights == "given":
+        _refuse_chance(context.source, "the model", context)
+
+
+def _check_step(step: object, context: Context, *, after_training: bool) -> None:
+    model = context.source
+    if isinstance(step, Mask):
+        select(model.layers(), step.include or (), "include")
+        select(model.layers(), step.exclude, "exclude")
+        step = step.during
+    if isinstance(step, Evaluate | Training) and model.card.task is None:
+        raise InvalidRequestError(
+            "the model's output is neither class scores (N, C) nor a map of them (N, C, H, W), so "
+            "it can be pruned but neither scored nor trained"
+        )
+    if isinstance(step, Evaluate) and step.split is not None:
+        context.data.split(step.split)
+    if isinstance(step, Training):
+        _check_training(model, step, context)
+    if isinstance(step, Distill):
+        _check_teacher(model, step, context, after_training=after_training)
+
+
+def _check_training(model: Model, step: Training, context: Context) -> None:
+    check_devices(context.device, context.devices)
+    frozen_layers(model, step)
+    layer_rates(model, step)
+    given_class_weights(step, context.data.card)
+    _check_labels(step, context)
+
+
+def _check_teacher(model: Model, step: Distill, context: Context, *, after_training: bool) -> None:
+    if step.teacher is None:
+        if model.card.weights == "random" and not after_training:
+            raise InvalidRequestError(
+                "the default teacher is the input model, whose weights are random; name a "
+                "trained `teacher`, or put a `train` step first"
+            )
+    elif step.teacher not in context.teachers:
+        raise InvalidRequestError(
+            f"teacher: no model called {step.teacher!r} was given; pass it in `teachers`"
+        )
+    else:
+        class_columns(context.teachers[step.teacher].card, context.data.card)
+
+
+def _check_labels(step: Training, context: Context) -> None:
+    if context.data.train.labelled:
+        return
+    if not isinstance(step, Distill):
+        raise InvalidRequestError(
+            "the training images have no labels; give labelled ones, or use `distill`"
+        )
+    if step.teacher_weight not in (None, 1):
+        raise InvalidRequestError(
+            "teacher_weight: the training images have no labels; leave it out, or write 1"
+        )
+
+
+def _refuse_chance(model: Model, who: str, context: Context) -> None:
+    if (score := chance_score(model, context)) is None:
+        return
+    card = model.card
+    normalisation = "none" if card.mean is None else f"mean {list(card.mean)}, std {card.std}"
+    raise MismatchError(
+        f"{who} scores at chance on this data ({score:.1%} of each class right, on average). "
+        f"The likely causes are the normalisation (now {normalisation}; set `mean` and `std` to "
+        "what it was trained with) and the class order (set `classes` to the names of its "
+        "outputs). If it has yet to learn this data, `train` it first"
+    )

@@ -1,0 +1,255 @@
+"""One device's copy of the model, and how it takes an optimiser step."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from secateur.data.feed import Batch
+from secateur.model.module import Model
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.training import Layout, Precision
+from secateur.train.losses import JointLoss, Lesson
+from secateur.train.memory import is_out_of_memory
+from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
+from secateur.train.recipe import Recipe
+from secateur.train.teacher import Teacher
+
+_SHUFFLE, _DROPOUT, _MIXUP = range(3)  # independent streams of the job's seed
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How the forward and backward passes are computed."""
+
+    layout: Layout = "contiguous"
+    precision: Precision = "float32"
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.layout == "channels_last" else torch.contiguous_format
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        if self.precision == "float32":
+            return torch.autocast(device.type, enabled=False)
+        return torch.autocast(device.type, getattr(torch, self.precision))
+
+
+class _Student(nn.Module):
+    """The model with its loss, so that DDP waits only for the gradients that the loss has."""
+
+    def __init__(self, model: Model, loss: JointLoss, mode: Mode) -> None:
+        super().__init__()
+        self.model, self.loss, self.mode = model, loss, mode
+
+    def forward(self, lesson: Lesson, taught: Tensor | None) -> Tensor:
+        with self.mode.autocast(lesson.images.device):
+            logits = self.model.logits(lesson.images)
+        return self.loss.sums(logits.float(), taught, lesson)
+
+
+class Learner:
+    """Trains a copy of `model`.
+
+    Everything random in a step comes from the seed and the step's number, so the state holds no
+    generator. It does reseed torch's global one: call it under `torch.random.fork_rng`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        recipe: Recipe,
+        mode: Mode,
+        device: torch.device,
+        shard: tuple[int, int] = (0, 1),
+    ) -> None:
+        self.recipe, self.mode, self.device = recipe, mode, device
+        self._rank, self._world = shard
+        self.iteration = 0
+        self.passes = recipe.options.accumulate
+        """The parts into which this device's share of a step is split."""
+        self.model = copy.deepcopy(model).to(device)
+        self.model.masks = {name: mask.to(device) for name, mask in model.masks.items()}
+        self._prepare_parameters()
+        self.optimizer = build_optimizer(self.model, recipe.options, recipe.lr, recipe.weight_decay)
+        self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
+        self._teacher = recipe.teacher and Teacher(recipe.teacher, recipe.card, device)
+        self._student: nn.Module = _Student(self.model, recipe.loss, mode)
+
+    def share(self) -> None:
+        """Start averaging gradients with the other devices, which call this too."""
+        # Each device keeps batch-norm statistics of its own, and the first one's are delivered.
+        # Looking for unused parameters serves auxiliary heads, and also stops DDP from reordering
+        # its sums after the first step, which a resumed run would do at another moment.
+        self._student = DistributedDataParallel(
+            self._student, forward_sync_buffers=False, find_unused_parameters=True
+        )
+
+    def batches(self) -> Iterator[Batch]:
+        """This device's share of each step that remains."""
+        recipe = self.recipe
+        while self.iteration < recipe.iterations:
+            epoch, start = divmod(self.iteration, recipe.per_epoch)
+            batches = recipe.split.batches(
+                recipe.step_size,
+                seed=self._seed(_SHUFFLE, epoch),
+                augment=recipe.options.augment,
+                start=start,
+                shard=(self._rank, self._world),
+                device=self.device,
+            )
+            yield from islice(
+                batches, min(recipe.per_epoch - start, recipe.iterations - self.iteration)
+            )
+
+    def step(self, batch: Batch) -> dict[str, float]:
+        """Learn from a batch, and say how it went."""
+        recipe = self.recipe
+        terms = self.backward(batch)
+        factor = rate_factor(recipe.options, self.iteration, recipe.iterations)
+        norm = self._update(factor)
+        self.iteration += 1
+        with torch.no_grad():
+            recipe.hook.after_step(self.model, self.optimizer, self.iteration / recipe.iterations)
+            for name, mask in self.model.masks.items():
+                self.model.tensor(name).masked_fill_(~mask, 0)
+        values = {"loss": recipe.loss.combine(terms).item(), "lr": recipe.lr * factor}
+        if 0 < recipe.loss.teacher_weight < 1:
+            values |= {"label_loss": terms[0].item(), "teacher_loss": terms[1].item()}
+        # With loss scaling an overflow is routine: the step is skipped and the scale lowered.
+        if norm.isfinite() or not self._scaler.is_enabled():
+            values["grad_norm"] = norm.item()
+        return values
+
+    def backward(self, batch: Batch) -> Tensor:
+        """Fill the gradients, in more passes if memory runs out. Gives the loss's two terms."""
+        self._set_modes()
+        lesson = self._lesson(batch)
+        totals = self._summed(self.recipe.loss.totals(lesson)).clamp(min=1e-12)
+        while True:
+            try:
+                return self._summed(self._accumulate(lesson, totals)) / totals
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            if self.passes >= len(lesson.images):
+                raise InvalidRequestError(
+                    "there is not enough memory to train on even one image at a time; freeze "
+                    "some layers, lower `precision` or the input size, or use a larger device"
+                )
+            self.passes = min(2 * self.passes, len(lesson.images))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "iteration": self.iteration,
+            "passes": self.passes,
+            "model": self.model.state_dict(),
+            "masks": self.model.masks,
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
+            "hook": self.recipe.hook.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.iteration, self.passes = state["iteration"], state["passes"]
+        self.model.load_state_dict(state["model"])
+        self.model.masks = {name: mask.to(self.device) for name, mask in state["masks"].items()}
+        self.optimizer.load_state_dict(state["optimizer"])
+        self._scaler.load_state_dict(state["scaler"])
+        self.recipe.hook.load_state_dict(state["hook"])
+
+    def _prepare_parameters(self) -> None:
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.to(memory_format=self.mode.memory_format)
+        options, layers = self.recipe.options, self.model.layers()
+        frozen = frozen_layers(self.model, options)
+        self._frozen = [self.model.tensor(name) for layer in frozen for name in layers[layer]]
+        self._frozen_norms = frozen_norms(self.model, frozen)
+        # Layers that will be released keep their gradients, since DDP fixes its set at the start.
+        if options.freeze and options.freeze.steps is None:
+            for tensor in self._frozen:
+                tensor.requires_grad_(False)
+
+    @property
+    def _freezing(self) -> bool:
+        freeze = self.recipe.options.freeze
+        return freeze is not None and (freeze.steps is None or self.iteration < freeze.steps)
+
+    def _set_modes(self) -> None:
+        self.model.train()
+        for module in self._frozen_norms if self._freezing else ():
+            module.eval()
+        for module in () if self.recipe.options.dropout else self.model.modules():
+            if isinstance(module, nn.modules.dropout._DropoutNd):
+                module.eval()
+
+    def _seed(self, *keys: int) -> int:
+        return int(np.random.SeedSequence([self.recipe.seed, *keys]).generate_state(1)[0])
+
+    def _lesson(self, batch: Batch) -> Lesson:
+        mix = 1.0
+        if alpha := self.recipe.options.mixup:
+            mix = np.random.default_rng(self._seed(_MIXUP, self.iteration)).beta(alpha, alpha)
+        images = batch.images.contiguous(memory_format=self.mode.memory_format)
+        return Lesson.of(images, batch.labels, mix)
+
+    def _accumulate(self, lesson: Lesson, totals: Tensor) -> Tensor:
+        seed = self._seed(_DROPOUT, self.iteration, self._rank)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
+        self.optimizer.zero_grad()
+        *early, last = lesson.parts(self.passes)
+        with getattr(self._student, "no_sync", nullcontext)():
+            sums = [self._pass(part, totals) for part in early]
+        return torch.stack([*sums, self._pass(last, totals)]).sum(0)
+
+    def _pass(self, part: Lesson, totals: Tensor) -> Tensor:
+        with self.mode.autocast(self.device):
+            taught = self._teacher and self._teacher(part.images)
+        sums = self._student(part, taught)
+        # DDP takes the mean over devices, and `totals` has divided by all of them already.
+        loss = self.recipe.loss.combine(sums / totals) * self._world
+        try:
+            self._scaler.scale(loss).backward()
+        except (RuntimeError, MemoryError) as error:
+            exchanging = getattr(self._student, "require_backward_grad_sync", False)
+            if exchanging and is_out_of_memory(error):
+                raise InvalidRequestError(
+                    "a device ran out of memory while exchanging gradients, where a step cannot "
+                    "be taken again; lower `batch_size` and raise `accumulate`"
+                ) from error
+            raise
+        return sums.detach()
+
+    def _update(self, factor: float) -> Tensor:
+        """Take the optimiser's step. Gives the norm, before clipping, of the gradients it used."""
+        for tensor in self._frozen if self._freezing else ():
+            tensor.grad = None
+        for name, mask in self.model.masks.items():
+            if (gradient := self.model.tensor(name).grad) is not None:
+                gradient.masked_fill_(~mask, 0)
+        self._scaler.unscale_(self.optimizer)
+        moving = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
+        norm = nn.utils.get_total_norm([p.grad for p in moving if p.grad is not None])
+        if limit := self.recipe.options.clip_grad_norm:
+            nn.utils.clip_grads_with_norm_(moving, limit, norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * factor
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        return norm
+
+    def _summed(self, values: Tensor) -> Tensor:
+        if isinstance(self._student, DistributedDataParallel):
+            distributed.all_reduce(values)
+        return values

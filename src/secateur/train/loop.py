@@ -1,0 +1,170 @@
+"""The training loop. Every step that trains runs this one."""
+
+import copy
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from secateur.data.feed import Batch
+from secateur.model.module import Model
+from secateur.spec.errors import DivergedError
+from secateur.spec.training import Review
+from secateur.train.context import Context
+from secateur.train.holdout import Holdout, merit
+from secateur.train.inference import Predictor, Stage
+from secateur.train.learner import Learner, Mode
+from secateur.train.recipe import Recipe
+from secateur.train.replicas import replicas
+from secateur.train.series import Series
+from secateur.train.tuning import choose_mode
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A copy, on the CPU, of all that training changes in a model."""
+
+    tensors: dict[str, Tensor]
+    masks: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Model) -> "Weights":
+        return cls(
+            {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()},
+            {name: mask.to("cpu", copy=True) for name, mask in model.masks.items()},
+        )
+
+
+class Loop:
+    """A run of training, from the start or from the reporter's snapshot."""
+
+    def __init__(self, model: Model, recipe: Recipe, holdout: Holdout, context: Context) -> None:
+        self._start, self._recipe, self._holdout = model, recipe, holdout
+        self._reporter, self._world = context.reporter, context.devices
+        state = context.reporter.resumed()
+        if state is None:
+            mode = choose_mode(model, recipe, context.device, Stage(self._reporter, "timing"))
+        else:
+            mode = Mode(**state["mode"])
+        self.learner = Learner(model, recipe, mode, context.device, (0, context.devices))
+        self.series = Series(recipe, context.reporter)
+        self.latest: Review | None = None
+        self.best: Review | None = None
+        self._best_weights: Weights | None = None
+        self._stale = 0  # reviews since the best one
+        self._checkpointed = False
+        if state is not None:
+            self._load_state_dict(state)
+
+    def run(self) -> None:
+        if self.finished:
+            return
+        with replicas(self._start, self.learner, self._world):
+            for batch in self.learner.batches():
+                self.series.add(self._step(batch))
+                self._look_back(batch)
+                self._reporter.progress("training", self._done)
+                self._reporter.snapshot(self.learner.iteration, self._state_dict)
+                if self.finished:
+                    break
+                self.series.start_clock()
+
+    @property
+    def finished(self) -> bool:
+        patience = self._recipe.options.patience
+        return self._done == 1 or (patience is not None and self._stale >= patience)
+
+    def model(self, *, best: bool) -> Model:
+        """The best or the latest weights, as a model on the CPU."""
+        kept = self._best_weights if best else None
+        weights = kept or Weights.of(self.learner.model)
+        model = copy.deepcopy(self._start).cpu().eval()
+        model.load_state_dict(weights.tensors)
+        model.masks = dict(weights.masks)
+        model.card = self._recipe.card.model_copy(update={"weights": "derived"})
+        return model
+
+    @property
+    def _done(self) -> float:
+        return self.learner.iteration / self._recipe.iterations
+
+    def _step(self, batch: Batch) -> dict[str, float]:
+        passes = self.learner.passes
+        values = self.learner.step(batch)
+        if self.learner.passes > passes:
+            self._reporter.warn(
+                f"memory ran out, so each step's {self._recipe.step_size} images are now taken "
+                f"in {self.learner.passes} passes and their gradients added"
+            )
+        for name, what in (("loss", "the loss"), ("grad_norm", "the gradient")):
+            if not math.isfinite(values.get(name, 0)):
+                self._diverge(what)
+        return values
+
+    def _look_back(self, batch: Batch) -> None:
+        """Review, checkpoint and report, where each is due."""
+        iteration, per_epoch = self.learner.iteration, self._recipe.per_epoch
+        epoch_over = iteration % per_epoch == 0 or self._done == 1
+        every = self._recipe.options.checkpoint_every
+        checkpoint = every is not None and iteration % max(1, round(every * per_epoch)) == 0
+        if checkpoint or epoch_over:
+            # A step can ruin the weights although its own loss was finite.
+            logits = Predictor(self.learner.model, self.learner.device)(batch.images[:2])
+            if not logits.isfinite().all():
+                self._diverge("the model's output")
+        review = self._review() if epoch_over else None
+        if checkpoint:
+            self._reporter.checkpoint(iteration, self.model(best=False))
+            self._checkpointed = True
+        if epoch_over or self.series.due(iteration):
+            self.series.emit(iteration, review)
+
+    def _review(self) -> Review | None:
+        stage = Stage(self._reporter, "training", self._done, self._done)
+        review = self._holdout.review(self.learner.model, self.learner.iteration, stage)
+        if review is None:
+            return None
+        if not math.isfinite((review.loss or 0) + (review.divergence or 0)):
+            self._diverge("the loss on the holdout")
+        self.latest = review
+        if self._recipe.hook.settled(self._done):
+            gain = math.inf if self.best is None else merit(review) - merit(self.best)
+            self._stale = 0 if gain > 0 else self._stale + 1
+            if gain >= 0:  # of equals, the one that has trained longer
+                self.best, self._best_weights = review, Weights.of(self.learner.model)
+        return review
+
+    def _diverge(self, what: str) -> NoReturn:
+        kept = "the checkpoints saved before it are kept"
+        if not self._checkpointed:
+            iteration = 0 if self.best is None else self.best.iteration
+            self._reporter.checkpoint(
+                iteration, self.model(best=True) if iteration else self._start
+            )
+            kept = f"the weights of step {iteration} are kept as a checkpoint"
+        raise DivergedError(
+            f"{what} is not finite at optimiser step {self.learner.iteration} of "
+            f"{self._recipe.iterations} in `{self._recipe.options.type}`; {kept}. Lower `lr` "
+            f"from {self._recipe.lr:g}, or set `clip_grad_norm`"
+        )
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {
+            "mode": asdict(self.learner.mode),
+            "learner": self.learner.state_dict(),
+            "series": self.series.state_dict(),
+            "latest": self.latest and self.latest.model_dump(),
+            "best": self.best and self.best.model_dump(),
+            "best_weights": self._best_weights and vars(self._best_weights),
+            "stale": self._stale,
+            "checkpointed": self._checkpointed,
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state["learner"])
+        self.series.load_state_dict(state["series"])
+        self.latest = state["latest"] and Review(**state["latest"])
+        self.best = state["best"] and Review(**state["best"])
+        self._best_weights = state["best_weights"] and Weights(**state["best_weights"])
+        self._stale, self._checkpointed = state["stale"], state["checkpointed"]

@@ -1,0 +1,40 @@
+"""Telling when memory has run out, and keeping what has been freed at hand."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_MIB = 2**20
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. Torch's CPU allocator says so with a plain RuntimeError."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Stop glibc from handing each batch's activations back to the kernel.
+
+    Otherwise every step faults the same pages in again. The thresholds cannot be read, so they
+    end at the values where glibc's own adjustment tops out. A user's own settings are respected.
+    """
+    tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & set(os.environ)
+    if tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2047 * _MIB)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
+        libc.malloc_trim(0)

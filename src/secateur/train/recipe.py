@@ -1,0 +1,166 @@
+"""A recipe: a training step's options with every default filled in from the model and the data."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secateur.data.feed import Split
+from secateur.model.module import Model
+from secateur.spec.base import suggest
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.models import Card
+from secateur.spec.training import Distill, Train, Training
+from secateur.train.context import Context
+from secateur.train.inference import positions
+from secateur.train.losses import JointLoss
+
+
+class Hook:
+    """How a method takes part in training. This one does nothing.
+
+    With several devices each has a copy, so a hook must act on the weights alone.
+    """
+
+    def after_step(self, model: Model, optimizer: torch.optim.Optimizer, done: float) -> None:
+        """Change the weights or the masks, with the share `done` of the steps taken.
+
+        The masks are applied afterwards.
+        """
+
+    def settled(self, done: float) -> bool:
+        """Whether the model has reached the method's goal, and so may be delivered."""
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs besides the weights and the masks."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` gave."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All that a device needs in order to take its part in each optimiser step."""
+
+    options: Train | Distill
+    split: Split
+    card: Card
+    seed: int
+    teacher: Model | None
+    loss: JointLoss
+    hook: Hook
+    step_size: int
+    """Images in one optimiser step, over all devices and accumulated batches."""
+    iterations: int
+    lr: float
+    weight_decay: float
+
+    @property
+    def per_epoch(self) -> int:
+        """Steps in an epoch. Images that would not fill a last one wait for another shuffle."""
+        return len(self.split) // self.step_size
+
+
+def write_recipe(
+    model: Model,
+    step: Train | Distill,
+    context: Context,
+    *,
+    teacher: Model | None,
+    teacher_weight: float,
+    hook: Hook,
+    damage: float | None,
+) -> Recipe:
+    """Fill in the defaults.
+
+    `damage` is the share of answers that training has to change, or None from random weights.
+    """
+    feed = context.data
+    split = feed.train.subset(step.images or len(feed.train), context.seed)
+    step_size = _step_size(step, feed.card, len(split), context)
+    epochs = step.epochs or (20 if damage is None else 2)
+    loss = JointLoss(
+        teacher_weight=teacher_weight,
+        label_smoothing=step.label_smoothing,
+        class_weights=_class_weights(step, split, feed.card) if teacher_weight < 1 else None,
+    )
+    if isinstance(step, Distill):
+        loss = replace(loss, teacher_term=step.loss, temperature=step.temperature)
+    decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
+    return Recipe(
+        options=step,
+        split=split,
+        card=feed.card,
+        seed=context.seed,
+        teacher=teacher if teacher_weight > 0 else None,
+        loss=loss,
+        hook=hook,
+        step_size=step_size,
+        iterations=max(1, round(epochs * (len(split) // step_size))),
+        lr=step.lr or _rate(model, step, damage),
+        weight_decay=decay if step.weight_decay is None else step.weight_decay,
+    )
+
+
+def _rate(model: Model, step: Training, damage: float | None) -> float:
+    """The full rate from random weights, and the less of it the less there is to repair."""
+    if step.optimizer == "sgd":
+        full = 0.05
+    else:
+        # Adam moves every weight alike, and the weights of a wider net are smaller.
+        size = sum(parameter.numel() for parameter in model.parameters())
+        full = 3e-3 * min(1.0, math.sqrt(3e6 / size))
+    share = 1.0 if damage is None else min(max(2 * damage, 1 / 30), 1 / 3)
+    return float(f"{full * share:.1e}")
+
+
+def _step_size(step: Training, card: Card, images: int, context: Context) -> int:
+    least = 2 * context.devices  # batch norm cannot train on one value
+    if images < least:
+        raise InvalidRequestError(
+            f"dataset: training on {context.devices} device(s) needs at least {least} images, "
+            f"and there are {images}"
+        )
+    if step.batch_size is not None and step.batch_size < context.devices:
+        raise InvalidRequestError(
+            f"batch_size: {step.batch_size} cannot be shared among {context.devices} devices; "
+            "raise it or use fewer"
+        )
+    # Each pixel of a mask is an example, and a small dataset needs steps more than big batches.
+    most = 4 if card.task == "segmentation" else 64
+    fitting = min(most, 2**21 // positions(card), max(8, images // 16))
+    batch = step.batch_size or max(least, 2 ** int(math.log2(max(fitting, 1))))
+    return min(batch * step.accumulate, images)
+
+
+def _class_weights(step: Training, split: Split, card: Card) -> Tensor | None:
+    chosen = step.class_weights
+    if chosen == "auto" or (chosen is None and card.task == "segmentation"):
+        counts = split.class_counts()
+        return 1 / torch.log(1.02 + counts / counts.sum().clamp(min=1))
+    return given_class_weights(step, card)
+
+
+def given_class_weights(step: Training, card: Card) -> Tensor | None:
+    """A weight for each output, where the step lists or names them. Unnamed classes weigh 1."""
+    given = step.class_weights
+    if given is None or isinstance(given, str):
+        return None
+    count = (card.num_classes or 0) - card.class_offset
+    if isinstance(given, dict):
+        names = card.classes or tuple(map(str, range(count)))
+        if unknown := [name for name in given if name not in names]:
+            raise InvalidRequestError(
+                f"class_weights: no class is called {unknown[0]!r}; {suggest(unknown[0], names)}"
+            )
+        given = tuple(given.get(name, 1.0) for name in names)
+    if len(given) != count or not any(given):
+        raise InvalidRequestError(
+            f"class_weights: give one for each of the model's {count} classes, not all zero "
+            f'(there are {len(given)}), or write "auto"'
+        )
+    return torch.tensor([1.0] * card.class_offset + list(given))

@@ -1,0 +1,50 @@
+"""A run's series, at iterations that depend on nothing but its length."""
+
+import time
+from statistics import fmean
+from typing import Any
+
+from secateur.spec.events import Reporter
+from secateur.spec.training import Review
+from secateur.train.recipe import Recipe
+
+_POINTS, _LONGEST_GAP = 200, 50
+
+
+class Series:
+    """Averages each step's values until the next point is due."""
+
+    def __init__(self, recipe: Recipe, reporter: Reporter) -> None:
+        self._recipe, self._reporter = recipe, reporter
+        self._gap = max(1, min(_LONGEST_GAP, recipe.iterations // _POINTS))
+        self._pending: list[dict[str, float]] = []
+        self._since = time.perf_counter()
+        self.loss = 0.0
+        """The loss at the latest point."""
+
+    def start_clock(self) -> None:
+        self._since = time.perf_counter()
+
+    def add(self, values: dict[str, float]) -> None:
+        self._pending.append({**values, "seconds": time.perf_counter() - self._since})
+
+    def due(self, iteration: int) -> bool:
+        return iteration % self._gap == 0
+
+    def emit(self, iteration: int, review: Review | None) -> None:
+        names = dict.fromkeys(name for values in self._pending for name in values)
+        point = {name: fmean(v[name] for v in self._pending if name in v) for name in names}
+        point["lr"] = self._pending[-1]["lr"]
+        point["images_per_second"] = self._recipe.step_size / point.pop("seconds")
+        point["epoch"] = iteration / self._recipe.per_epoch
+        if review is not None:
+            scores = review.model_dump(exclude={"iteration"}, exclude_none=True)
+            point |= {f"holdout_{name}": value for name, value in scores.items()}
+        self._pending, self.loss = [], point["loss"]
+        self._reporter.point(iteration, **point)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pending": list(self._pending), "loss": self.loss}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending, self.loss = list(state["pending"]), state["loss"]

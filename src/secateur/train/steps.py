@@ -1,0 +1,177 @@
+"""The `train` and `distill` steps: who teaches, what judges, and then the loop."""
+
+from dataclasses import dataclass
+
+import torch
+
+from secateur.model.module import Model
+from secateur.spec.errors import MismatchError
+from secateur.spec.training import Distill, Review, Train, TrainResult
+from secateur.train.chance import chance_score, is_untrained
+from secateur.train.context import Context
+from secateur.train.evaluation import checksum
+from secateur.train.holdout import Holdout, merit
+from secateur.train.inference import Stage
+from secateur.train.loop import Loop
+from secateur.train.memory import reusing_memory
+from secateur.train.recipe import Hook, Recipe, write_recipe
+from secateur.train.teacher import class_columns
+
+_SATURATED = 0.97  # a holdout score that suggests images which the model was trained on
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """Who teaches, and with what share of the loss."""
+
+    name: str | None = None
+    model: Model | None = None
+    weight: float = 0.0
+
+
+def train(model: Model, step: Train, context: Context) -> tuple[Model, TrainResult]:
+    """Train on labels: from the start if the weights are random, and gently if not."""
+    return fit(model, step, context)
+
+
+def distill(model: Model, step: Distill, context: Context) -> tuple[Model, TrainResult]:
+    """Train against a teacher."""
+    return fit(model, step, context)
+
+
+def fit(
+    model: Model, step: Train | Distill, context: Context, hook: Hook | None = None
+) -> tuple[Model, TrainResult]:
+    """Run a training step, with a method's `hook` after each optimiser step."""
+    gpus = [context.device.index or 0] if context.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus, device_type="cuda"), torch.enable_grad(), reusing_memory():
+        untrained = is_untrained(model, context)
+        # A hook is about to damage the model, which can then learn from what it was.
+        student = model if hook is None else None
+        teaching = _teaching(model, student, step, context)
+        guide = None if untrained and not teaching.weight else _guide(student, teaching, context)
+        holdout = Holdout(context, guide=guide, augment=guide is not None or not untrained)
+        start = holdout.review(model, 0, Stage(context.reporter, "checking"))
+        recipe = write_recipe(
+            model,
+            step,
+            context,
+            teacher=teaching.model,
+            teacher_weight=teaching.weight,
+            hook=hook or Hook(),
+            damage=None if untrained else _damage(start) if hook is None else 1.0,
+        )
+        loop = Loop(model, recipe, holdout, context)
+        _announce(recipe, loop, context)
+        loop.run()
+    return _deliver(loop, recipe, teaching, start, holdout, context)
+
+
+def _teaching(
+    model: Model, student: Model | None, step: Train | Distill, context: Context
+) -> Teaching:
+    if isinstance(step, Train) or step.teacher_weight == 0:
+        return Teaching()
+    labelled = context.data.train.labelled
+    weight = step.teacher_weight or (0.9 if labelled else 1.0)
+    if step.teacher is not None:
+        return Teaching(step.teacher, context.teachers[step.teacher], weight)
+    if elders := _elders(student, context):
+        name = next(iter(elders))
+        if len(elders) > 1:
+            name = min(elders, key=lambda name: _rehearsal(elders[name], context).loss or 0)
+        return Teaching(name, elders[name], weight)
+    if student is not None:
+        context.reporter.warn(
+            "the model is its own teacher, so only the labels can teach it anything new; name "
+            "the uncompressed model as `teacher`"
+        )
+    return Teaching("itself", model, step.teacher_weight or (0.5 if labelled else 1.0))
+
+
+def _elders(student: Model | None, context: Context) -> dict[str, Model]:
+    """The job's input and its ancestor, unless they are the student or have nothing to teach."""
+    elders: dict[str, Model] = {}
+    known = set() if student is None else {checksum(student)}
+    for name, model in (("input", context.source), ("ancestor", context.ancestor)):
+        if model is None or model.card.weights == "random" or checksum(model) in known:
+            continue
+        known.add(checksum(model))
+        try:
+            class_columns(model.card, context.data.card)
+        except MismatchError:
+            continue
+        if chance_score(model, context) is None:
+            elders[name] = model
+    return elders
+
+
+def _guide(student: Model | None, teaching: Teaching, context: Context) -> Model | None:
+    """The model whose outputs the holdout judges by, where they say more than the labels do."""
+    if teaching.weight >= 0.5 and (teaching.name != "itself" or student is None):
+        return teaching.model
+    elders = reversed(_elders(student, context).values())
+    return next((m for m in elders if (_rehearsal(m, context).score or 0) >= _SATURATED), None)
+
+
+def _rehearsal(model: Model, context: Context) -> Review:
+    holdout = Holdout(context, guide=None, augment=True)
+    return holdout.review(model, 0, Stage(context.reporter, "checking")) or Review(iteration=0)
+
+
+def _damage(start: Review | None) -> float:
+    """The share of its answers that a trained model gets wrong, by its guide or by the labels."""
+    if start is None:
+        return 0.0
+    return 1 - (start.agreement if start.agreement is not None else start.score or 0.0)
+
+
+def _announce(recipe: Recipe, loop: Loop, context: Context) -> None:
+    mode = loop.learner.mode
+    context.reporter.log(
+        f"training for {recipe.iterations} steps of {recipe.step_size} images with "
+        f"{recipe.options.optimizer} at {recipe.lr:g}, in {mode.precision} and {mode.layout}"
+    )
+
+
+def _deliver(
+    loop: Loop,
+    recipe: Recipe,
+    teaching: Teaching,
+    start: Review | None,
+    holdout: Holdout,
+    context: Context,
+) -> tuple[Model, TrainResult]:
+    learner = loop.learner
+    best = recipe.options.keep == "best" and loop.best is not None
+    kept = loop.best if best else loop.latest
+    if start and kept and _got_worse(start, kept, recipe):
+        context.reporter.warn(
+            f"training lowered the holdout score from {start.score:.3f} to {kept.score:.3f}; "
+            f"try an `lr` below {recipe.lr:g}, or more epochs"
+        )
+    return loop.model(best=best), TrainResult(
+        type=recipe.options.type,
+        epochs=learner.iteration / recipe.per_epoch,
+        iterations=learner.iteration,
+        stopped_early=learner.iteration < recipe.iterations,
+        loss=loop.series.loss,
+        chosen_by=holdout.criterion if best else None,
+        start=start,
+        kept=kept,
+        images=len(recipe.split),
+        batch_size=-(-recipe.step_size // learner.passes),
+        accumulate=learner.passes,
+        lr=recipe.lr,
+        weight_decay=recipe.weight_decay,
+        precision=learner.mode.precision,
+        layout=learner.mode.layout,
+        teacher=teaching.name,
+        teacher_weight=teaching.weight,
+    )
+
+
+def _got_worse(start: Review, kept: Review, recipe: Recipe) -> bool:
+    """Whether training did clear harm, which is no surprise where a method was at work too."""
+    fell = (start.score or 0) - (kept.score or 0) > 0.05
+    return fell and merit(kept) < merit(start) and type(recipe.hook) is Hook

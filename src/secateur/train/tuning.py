@@ -1,0 +1,134 @@
+"""Choosing the memory layout and the precision by timing a few steps of each.
+
+Timings vary and the choice changes the weights, so it is stored, and later runs of the same graph
+on the same hardware take it from there.
+"""
+
+import hashlib
+import json
+import os
+import platform
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import torch
+
+from secateur.data.feed import Batch
+from secateur.data.settings import read_settings
+from secateur.model.module import Model
+from secateur.spec.training import Layout, Precision
+from secateur.train.inference import Stage, positions
+from secateur.train.learner import Learner, Mode
+from secateur.train.recipe import Recipe
+
+_FORMAT = 1
+_LEAST_ITERATIONS = 32  # a shorter run would be over before the timing had paid for itself
+_ROUNDS = 3
+_MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so that noise rarely tells
+
+
+def choose_mode(model: Model, recipe: Recipe, device: torch.device, stage: Stage) -> Mode:
+    """The fastest way to train this model here, among those that the options allow."""
+    modes = _candidates(recipe, device)
+    if len(modes) == 1 or recipe.iterations < _LEAST_ITERATIONS:
+        return modes[0]
+    if device.type == "cpu":  # where a part of a batch of large images ranks the modes as well
+        size = max(2, min(recipe.step_size, 2**18 // positions(recipe.card)))
+        recipe = replace(recipe, step_size=size)
+    path = _cache_folder() / "modes" / f"{_key(model, recipe, modes, device)}.json"
+    if stored := _read(path, modes):
+        return stored
+    seconds = _time_modes(model, recipe, modes, device, stage)
+    fastest = next(mode for mode in seconds if seconds[mode] <= _MARGIN * min(seconds.values()))
+    _write(path, fastest)
+    return _read(path, modes) or fastest  # a job beside this one may have been first
+
+
+def _candidates(recipe: Recipe, device: torch.device) -> list[Mode]:
+    """From the plainest to the most exotic."""
+    layouts: list[Layout] = ["contiguous"]
+    if len(recipe.card.input_size) == 3:
+        layouts.append("channels_last")
+    precisions: list[Precision] = ["float32"]
+    if recipe.options.precision != "auto":
+        precisions = [recipe.options.precision]
+    elif device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        precisions.append("bfloat16" if native else "float16")
+    elif torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        precisions.append("bfloat16")
+    return [Mode(layout, precision) for precision in precisions for layout in layouts]
+
+
+def _time_modes(
+    model: Model, recipe: Recipe, modes: list[Mode], device: torch.device, stage: Stage
+) -> dict[Mode, float]:
+    batch = next(iter(recipe.split.batches(recipe.step_size, seed=recipe.seed, device=device)))
+    seconds: dict[Mode, float] = {}
+    for mode in modes:
+        learner = Learner(model, recipe, mode, device)
+        try:
+            if not learner.backward(batch).isfinite().all() and seconds:  # also the warm-up
+                continue
+        except RuntimeError:
+            if not seconds:
+                raise
+            continue  # some operator lacks this layout or this precision
+        for _ in range(_ROUNDS):
+            stage.report(0)
+            seconds[mode] = min(_time(learner, batch), seconds.get(mode, float("inf")))
+            if seconds[mode] > 1.5 * min(seconds.values()):
+                break
+    return seconds
+
+
+def _time(learner: Learner, batch: Batch) -> float:
+    # On a CPU, the thread's own time: other load on the machine leaves that nearly alone.
+    clock = time.thread_time if learner.device.type == "cpu" else time.perf_counter
+    start = clock()
+    learner.backward(batch).tolist()  # waits for a GPU to finish
+    return clock() - start
+
+
+def _key(model: Model, recipe: Recipe, modes: list[Mode], device: torch.device) -> str:
+    graphs = [
+        ([node.kind for node in net.graph.nodes], [t.shape for t in net.tensors().values()])
+        for net in (model, recipe.teacher)
+        if net is not None
+    ]
+    work = (graphs, recipe.card.input_size, recipe.step_size, modes)
+    return hashlib.sha256(repr((_FORMAT, work, _hardware(device))).encode()).hexdigest()[:32]
+
+
+def _hardware(device: torch.device) -> tuple[object, ...]:
+    if device.type == "cuda":
+        return torch.__version__, torch.cuda.get_device_name(device)
+    name = platform.machine()
+    with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
+        name = next(line for line in lines if line.startswith("model name"))
+    return torch.__version__, name, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+
+
+def _cache_folder() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return read_settings().cache_dir or caches.expanduser() / "secateur"
+
+
+def _read(path: Path, modes: list[Mode]) -> Mode | None:
+    with suppress(OSError, ValueError):
+        stored = json.loads(path.read_text())
+        return next((mode for mode in modes if asdict(mode) == stored), None)
+    return None
+
+
+def _write(path: Path, mode: Mode) -> None:
+    """Store a choice, whole, unless there is one. Without a cache, training still works."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent) as draft:
+            json.dump(asdict(mode), draft)
+            draft.flush()
+            path.hardlink_to(draft.name)
