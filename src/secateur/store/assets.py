@@ -1,0 +1,95 @@
+"""Records of models and datasets."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from sqlalchemy import Connection, Row, select
+
+from secateur.spec.errors import InvalidRequestError
+from secateur.store import litter
+from secateur.store.database import now
+from secateur.store.errors import InUseError, NotFoundError
+from secateur.store.litter import Blob
+from secateur.store.paging import Rows, Window
+from secateur.store.settings import Settings
+from secateur.store.tables import assets, is_id, jobs, needs
+
+Kind = Literal["model", "dataset"]
+
+
+def add(
+    db: Connection, project: str, kind: Kind, asset_id: str, files: Mapping[str, Blob], **more: Any
+) -> None:
+    litter.keep(db, files.values())
+    values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
+    db.execute(
+        assets.insert().values(id=asset_id, project=project, kind=kind, files=files, **values)
+    )
+
+
+def get(
+    db: Connection,
+    project: str,
+    kind: Kind,
+    asset_id: str,
+    lock: Literal["share", "update"] | None = None,
+) -> Row[Any]:
+    """Another project's asset is not found, exactly like one that never was."""
+    query = assets.select().filter_by(id=asset_id, project=project, kind=kind)
+    if lock:
+        query = query.with_for_update(read=lock == "share")
+    if not is_id(asset_id) or (row := db.execute(query).first()) is None:
+        raise NotFoundError(f"there is no {kind} {asset_id[:80]!r}; GET /v1/{kind}s lists them")
+    return row
+
+
+def page(db: Connection, project: str, kind: Kind, window: Window) -> Rows:
+    query = assets.select().filter_by(project=project, kind=kind)
+    return window.fetch(db, query, newest_first=True)
+
+
+def checkpoints(db: Connection, job_id: str, window: Window) -> Rows:
+    return window.fetch(db, assets.select().filter_by(checkpoint_of=job_id), newest_first=False)
+
+
+def has_checkpoint(db: Connection, job_id: str, step: int, iteration: int) -> bool:
+    lineages = db.scalars(select(assets.c.lineage).filter_by(checkpoint_of=job_id))
+    return any((kept["step"], kept["iteration"]) == (step, iteration) for kept in lineages.all())
+
+
+def update(
+    db: Connection, asset_id: str, files: Mapping[str, Blob] | None = None, **values: Any
+) -> None:
+    """Change a record. `files`, where given, take the place of those it had."""
+    if files is not None:
+        old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
+        litter.discard(db, old.values())
+        litter.keep(db, files.values())
+        values["files"] = files
+    db.execute(assets.update().filter_by(id=asset_id).values(values))
+
+
+def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
+    get(db, project, kind, asset_id)
+    # Its check goes first, which stops it, and takes locks in the order that a worker does.
+    db.execute(jobs.delete().filter_by(id=asset_id))
+    row = get(db, project, kind, asset_id, lock="update")
+    if user := db.scalar(select(needs.c.job_id).filter_by(asset_id=asset_id).limit(1)):
+        raise InUseError(f"{user} still needs this {kind}; wait for that job, or cancel it")
+    db.execute(assets.delete().filter_by(id=asset_id))
+    litter.discard(db, row.files.values())
+
+
+def permitted_path(path: str, settings: Settings) -> Path:
+    """Where a dataset on this machine's disk really is, if the operator allows it there."""
+    try:
+        real = Path(path).resolve()
+    except (OSError, RuntimeError):  # a loop of links
+        real = None
+    if real and Path(path).is_absolute() and any(map(real.is_relative_to, settings.data_roots)):
+        return real
+    raise InvalidRequestError(
+        f"path: {path!r} is not an absolute path under a folder that the operator lists in "
+        "SECATEUR_DATA_ROOTS; ask for it to be added, or upload the data"
+    )

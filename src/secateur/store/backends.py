@@ -1,0 +1,88 @@
+"""The database, the blobs and the broker of one deployment, opened together."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from secateur.store import litter
+from secateur.store.blobs import open_blobs, storage_errors
+from secateur.store.broker import Broker
+from secateur.store.database import Database
+from secateur.store.errors import SettingsError, StoreError, UnavailableError
+from secateur.store.litter import Blob
+from secateur.store.migrations import upgrade
+from secateur.store.settings import Settings
+
+_STARTUP_SECONDS = 20
+
+
+class Store:
+    def __init__(self, settings: Settings) -> None:
+        """Open everything and migrate the database, waiting a little for it to come up."""
+        self.settings = settings
+        home = settings.home
+        try:
+            home.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.database = Database(settings.database_url or f"sqlite:///{home}/secateur.db")
+            self.blobs = open_blobs(settings.storage_url or str(home / "blobs"))
+        except OSError as error:
+            raise SettingsError(
+                f"cannot use {error.filename}: {error.strerror}; choose another folder"
+            ) from None
+        self.broker = Broker(settings.broker_url or f"sqlite:///{home}/broker.db")
+        self.read, self.write = self.database.read, self.database.write
+        self._migrate()
+
+    def _migrate(self) -> None:
+        deadline = time.monotonic() + _STARTUP_SECONDS
+        while True:
+            try:
+                return upgrade(self.database)
+            except UnavailableError as error:
+                if time.monotonic() > deadline:
+                    cause = str(getattr(error.__cause__, "orig", error)).partition("\n")[0]
+                    raise SettingsError(
+                        f"cannot reach the database ({cause}); check SECATEUR_DATABASE_URL"
+                    ) from None
+                time.sleep(1)
+
+    def put(self, prefix: str, source: Path, sha256: str | None = None) -> Blob:
+        """Store a file. It is litter until a transaction keeps it."""
+        with storage_errors(), source.open("rb") as file:
+            sha256 = sha256 or hashlib.file_digest(file, "sha256").hexdigest()
+            size = source.stat().st_size
+        blob = Blob(key=f"{prefix}.{secrets.token_hex(6)}", size=size, sha256=sha256)
+        with self.write() as db:
+            litter.expect(db, blob["key"], self.settings.abandoned_seconds)
+        try:
+            self.blobs.put(blob["key"], source)
+        except StoreError:
+            self.give_up([blob])
+            raise
+        return blob
+
+    def give_up(self, blobs: Iterable[Blob]) -> None:
+        """Hasten the collection of those of `blobs` that no transaction kept."""
+        if keys := [blob["key"] for blob in blobs]:
+            with suppress(StoreError), self.write() as db:
+                litter.give_up(db, keys)
+
+    def collect(self) -> None:
+        """Delete the litter that is due."""
+        while True:
+            with self.read() as db:
+                keys = litter.due(db, limit=100)
+            if not keys:
+                return
+            for key in keys:
+                self.blobs.delete(key)
+            with self.write() as db:
+                litter.forget(db, keys)
+
+    def wake(self, queue: str) -> None:
+        """Call after the commit. Work whose wake-up is lost is accepted all the same."""
+        with suppress(UnavailableError):
+            self.broker.wake(queue)

@@ -1,0 +1,189 @@
+"""Jobs as their owners see them: submitting, reading, ending and deleting."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, func, select
+
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
+from secateur.store import assets, journal, litter
+from secateur.store.database import now
+from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
+from secateur.store.litter import Blob
+from secateur.store.paging import Rows, Window
+from secateur.store.tables import is_id, jobs, needs, new_id
+
+QUEUES = ("check", "cpu", "auto", "cuda")
+
+_GET = jobs.select().filter_by(id=bindparam("id"), project=bindparam("project"), kind="job")
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Who asks for new work, and on what terms."""
+
+    project: str
+    max_queued: int
+    idempotency_key: str | None = None
+
+    def admit(self, db: Connection, content: Any, **job: Any) -> str:
+        """Queue `job` and give its id, or the id that this same request was given before."""
+        if db.dialect.name == "postgresql":
+            # One admission at a time for each project, as SQLite's write lock has it.
+            db.execute(select(func.pg_advisory_xact_lock(func.hashtext(self.project))))
+        fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        if earlier := self._earlier(db, fingerprint):
+            return earlier
+        self.check_room(db)
+        db.execute(
+            jobs.insert().values(
+                project=self.project,
+                idempotency_key=self.idempotency_key,
+                fingerprint=fingerprint,
+                status="queued",
+                created_at=now(),
+                **job,
+            )
+        )
+        return job["id"]
+
+    def check_room(self, db: Connection) -> None:
+        queued = select(func.count()).select_from(jobs)
+        count = db.execute(queued.filter_by(project=self.project, status="queued")).scalar_one()
+        if count >= self.max_queued:
+            raise QueueFullError(
+                f"this project already has {count} jobs and uploads queued, which is the limit; "
+                "wait for some to start, or cancel some"
+            )
+
+    def _earlier(self, db: Connection, fingerprint: str) -> str | None:
+        if self.idempotency_key is None:
+            return None
+        query = jobs.select().filter_by(project=self.project, idempotency_key=self.idempotency_key)
+        row = db.execute(query).first()
+        if row and row.fingerprint != fingerprint:
+            raise KeyReusedError(
+                f"Idempotency-Key: this key made {row.id}, from a different request; use a new key"
+            )
+        return row.id if row else None
+
+
+def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any]:
+    request.check_inputs(
+        has_model=request.model is not None, has_dataset=request.dataset is not None
+    )
+    stored = request.model_dump(mode="json")
+    stored["steps"] = [step.model_dump(mode="json", exclude_unset=True) for step in request.steps]
+    # A job that computes on the CPU but is timed on a GPU must have that GPU to itself.
+    queue = "cuda" if request.target.device == "cuda" else request.device
+    gpus = int(queue == "cuda") if request.device == "cpu" else request.devices
+    fresh = new_id("job")
+    job_id = admission.admit(
+        db, stored, id=fresh, kind="job", request=stored, queue=queue, gpus=gpus
+    )
+    if job_id == fresh:
+        _hold_inputs(db, admission.project, job_id, request)
+        journal.log(db, job_id, "Queued")
+    return get(db, admission.project, job_id)
+
+
+def submit_check(
+    db: Connection, admission: Admission, kind: assets.Kind, files: dict[str, Blob], given: Named
+) -> Row[Any]:
+    """Record an upload, queue its check, and give the upload's record."""
+    options = given.model_dump(mode="json", exclude_unset=True, exclude={"name"})
+    content = [kind, options, given.name, [blob["sha256"] for blob in files.values()]]
+    fresh = new_id(kind)
+    asset_id = admission.admit(
+        db, content, id=fresh, kind="check", request={}, queue="check", gpus=0
+    )
+    if asset_id == fresh:
+        name = given.name or next(iter(files), None)
+        values = {"status": "checking", "name": name, "options": options}
+        assets.add(db, admission.project, kind, asset_id, files, **values)
+    return assets.get(db, admission.project, kind, asset_id)
+
+
+def _hold_inputs(db: Connection, project: str, job_id: str, request: JobRequest) -> None:
+    cited: list[tuple[str, assets.Kind, str | None]] = [
+        ("model", "model", request.model),
+        ("dataset", "dataset", request.dataset),
+    ]
+    cited += [("teacher", "model", teacher) for teacher in sorted(request.teachers)]
+    held = set()
+    for field, kind, asset_id in cited:
+        if asset_id is None:
+            continue
+        try:
+            row = assets.get(db, project, kind, asset_id, lock="share")
+        except NotFoundError as error:
+            raise NotFoundError(f"{field}: {error}") from None
+        if row.status == "invalid":
+            raise InvalidRequestError(f"{field}: {asset_id} is invalid: {row.error['detail']}")
+        held.add(asset_id)
+        if field == "model" and row.lineage and row.lineage["ancestor"] and _may_teach(request):
+            with suppress(NotFoundError):  # deleted since: the job does without
+                held.add(assets.get(db, project, kind, row.lineage["ancestor"], lock="share").id)
+    if held:
+        db.execute(needs.insert(), [{"job_id": job_id, "asset_id": asset} for asset in held])
+
+
+def _may_teach(request: JobRequest) -> bool:
+    """Whether some step could want a teacher and names none."""
+    return any(getattr(step, "teacher", "") is None for step in request.steps)
+
+
+def get(db: Connection, project: str, job_id: str, *, lock: bool = False) -> Row[Any]:
+    query = _GET.with_for_update() if lock else _GET
+    row = is_id(job_id) and db.execute(query, {"id": job_id, "project": project}).first()
+    if not row:
+        raise NotFoundError(f"there is no job {job_id[:80]!r}; GET /v1/jobs lists them")
+    return row
+
+
+def page(db: Connection, project: str, window: Window, status: JobStatus | None) -> Rows:
+    query = jobs.select().filter_by(project=project, kind="job")
+    return window.fetch(db, query.filter_by(status=status) if status else query, newest_first=True)
+
+
+def cancel(db: Connection, project: str, job_id: str) -> Row[Any]:
+    """Takes effect here and now. The job's worker learns of it at its next write, which fails."""
+    job = get(db, project, job_id, lock=True)
+    if job.status in UNFINISHED:
+        end(db, job, "cancelled", "Cancelled")
+    return get(db, project, job_id)
+
+
+def delete(db: Connection, project: str, job_id: str) -> None:
+    """Delete a job with its log and series. The models that it made stay."""
+    if get(db, project, job_id, lock=True).status in UNFINISHED:
+        raise InUseError(f"{job_id} has not finished; cancel it first")
+    db.execute(jobs.delete().filter_by(id=job_id))
+
+
+def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values: Any) -> None:
+    """Give a job, whose row the caller has locked, its last status, and free what it held."""
+    values |= {"status": status, "finished_at": now(), "snapshot": None, "lease_until": None}
+    if job.progress and "progress" not in values:
+        values["progress"] = {**job.progress, "eta_seconds": None}
+    db.execute(jobs.update().filter_by(id=job.id).values(values))
+    db.execute(needs.delete().filter_by(job_id=job.id))
+    if job.snapshot:
+        litter.discard(db, [job.snapshot["blob"]])
+    journal.log(db, job.id, message, "error" if status == "failed" else "info")
+
+
+def fail(db: Connection, job: Row[Any], failure: Failure) -> None:
+    """End a job. A failed check makes its upload invalid, and fails the jobs that cite it."""
+    end(db, job, "failed", f"Failed: {failure.detail}", error=failure)
+    if job.kind == "check":
+        assets.update(db, job.id, files={}, status="invalid", error=failure)
+        citing = select(needs.c.job_id).filter_by(asset_id=job.id)
+        waiting = jobs.select().where(jobs.c.id.in_(citing), jobs.c.status == "queued")
+        reason = Failure(code=failure.code, detail=f"{job.id} is invalid: {failure.detail}")
+        for other in db.execute(waiting.with_for_update()).all():
+            fail(db, other, reason)

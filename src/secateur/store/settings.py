@@ -1,0 +1,71 @@
+"""The service's settings, read from `SECATEUR_*` variables."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from secateur.spec.base import describe
+from secateur.store.errors import SettingsError
+
+GIB = 2**30
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
+
+
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+class Settings(BaseSettings):
+    """docs/deployment.md and docs/limits.md explain each of these."""
+
+    model_config = SettingsConfigDict(env_prefix="SECATEUR_", env_ignore_empty=True, frozen=True)
+
+    home: Folder = Path("~/.local/share/secateur")
+    database_url: str | None = None
+    broker_url: str | None = None
+    storage_url: str | None = None
+    data_roots: Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_split)] = ()
+    log_format: Literal["auto", "json", "text"] = "auto"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    max_upload_size: ByteSize = ByteSize(200 * GIB)
+    max_json_size: ByteSize = ByteSize(4 * 2**20)
+    max_queued_jobs: PositiveInt = 10_000
+    max_job_seconds: PositiveFloat = 14 * 24 * 3600
+    max_job_memory: ByteSize | None = None
+    stall_seconds: PositiveFloat = 3600
+
+    cpu_slots: PositiveInt = 1
+    cache_size: ByteSize = ByteSize(50 * GIB)
+    lease_seconds: float = Field(default=30, ge=1)
+    snapshot_seconds: PositiveFloat = 30
+    drain_seconds: PositiveFloat = 20
+    abandoned_seconds: PositiveFloat = 6 * 3600
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """The environment's settings, under those of `overrides` that are not None."""
+        try:
+            return cls(**{name: value for name, value in overrides.items() if value is not None})
+        except ValidationError as error:
+            named = [{**e, "loc": [f"SECATEUR_{e['loc'][0]}".upper()]} for e in error.errors()]
+            raise SettingsError(describe(named)) from None
+
+    @property
+    def tick_seconds(self) -> float:
+        """The period of renewals and sweeps: several to a lease, and prompt for a cancellation."""
+        return min(2.0, self.lease_seconds / 5)

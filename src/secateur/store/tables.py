@@ -1,0 +1,157 @@
+"""The schema. A change here needs a migration in migrations/versions/."""
+
+import re
+import secrets
+import time
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+Json = JSON(none_as_null=True)
+
+_ID = re.compile(r"[a-z]+_[0-9a-f]{26}")
+
+
+def new_id(kind: str) -> str:
+    """An id that sorts by its time of making, so that ids alone order and page every list."""
+    return f"{kind}_{time.time_ns() // 1000:014x}{secrets.token_hex(6)}"
+
+
+def is_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def _required(name: str, *args: Any, **kwargs: Any) -> Column[Any]:
+    return Column(name, *args, nullable=False, **kwargs)
+
+
+def _job() -> Column[str]:
+    return Column("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+
+
+# Times are seconds since the epoch, on the database's clock.
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("project", Text),
+    _required("digest", Text),
+    _required("created_at", Double),
+    Column("revoked_at", Double),
+    Index("keys_by_digest", "digest", unique=True),
+)
+
+# Models and datasets.
+assets = Table(
+    "assets",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("project", Text),
+    _required("kind", Text),
+    Column("name", Text),
+    _required("status", Text),
+    Column("error", Json),
+    _required("options", Json),
+    _required("details", Json),
+    _required("files", Json),
+    Column("lineage", Json),
+    Column("checkpoint_of", Text),
+    _required("created_at", Double),
+    Index("assets_by_project", "project", "kind", "id"),
+    Index("assets_by_job", "checkpoint_of", "id"),
+)
+
+# Users' jobs (kind "job"), and the checks of uploads (kind "check", under the upload's id).
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("project", Text),
+    _required("kind", Text),
+    _required("request", Json),
+    Column("idempotency_key", Text),
+    Column("fingerprint", Text),
+    _required("queue", Text),
+    _required("gpus", Integer),
+    _required("status", Text),
+    _required("attempt", Integer, default=0),
+    _required("crashes", Integer, default=0),
+    _required("lapses", Integer, default=0),
+    _required("seconds", Double, default=0),
+    Column("worker", Text),
+    Column("lease_until", Double),
+    Column("snapshot", Json),
+    _required("resumed_from", BigInteger, default=0),
+    Column("progress", Json),
+    Column("error", Json),
+    Column("result", Json),
+    _required("created_at", Double),
+    Column("started_at", Double),
+    Column("finished_at", Double),
+    Index("jobs_by_project", "project", "kind", "id"),
+    Index("jobs_by_status", "project", "status", "kind", "id"),
+    Index("jobs_by_queue", "status", "queue", "id"),
+    Index("jobs_by_idempotency_key", "project", "idempotency_key", unique=True),
+)
+
+# The inputs of unfinished jobs. The foreign key is what keeps them from being deleted.
+needs = Table(
+    "needs",
+    metadata,
+    _job(),
+    Column("asset_id", Text, ForeignKey("assets.id"), primary_key=True),
+    Index("needs_by_asset", "asset_id"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    _job(),
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    _required("time", Double),
+    _required("level", Text),
+    Column("step", Integer),
+    _required("message", Text),
+)
+
+points = Table(
+    "points",
+    metadata,
+    _job(),
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    _required("step", Integer),
+    _required("iteration", BigInteger),
+    _required("values", Json),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("host", Text),
+    _required("hardware", Json),
+    _required("gpus", Integer),
+    _required("seen_at", Double),
+    _required("alive_until", Double),
+)
+
+# Blobs that no record points to, and when each may be deleted.
+litter = Table(
+    "litter",
+    metadata,
+    Column("key", Text, primary_key=True),
+    _required("due", Double),
+)
