@@ -2,12 +2,11 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from secateur.data import imagenet
 from secateur.spec.base import suggest
+from secateur.spec.classes import find_classes, imagenet
 from secateur.spec.errors import InvalidDatasetError, MismatchError
 from secateur.spec.models import Card
 
@@ -69,12 +68,9 @@ def _place_among(classes: Sequence[str], given: Sequence[str]) -> list[int]:
 
 def _by_name(wanted: Sequence[str], offered: Sequence[str]) -> dict[str, int]:
     """The position in `offered` of each name that means exactly one of them."""
-    exact, folded = defaultdict(list), defaultdict(list)
-    for position, name in enumerate(offered):
-        exact[name].append(position)
-        folded[fold(name)].append(position)
-    found = {name: exact.get(name) or folded.get(fold(name), []) for name in wanted}
-    return {name: positions[0] for name, positions in found.items() if len(positions) == 1}
+    plain = {name: fold(name) if name.isdecimal() else name for name in (*wanted, *offered)}
+    found = find_classes([plain[name] for name in wanted], [plain[name] for name in offered])
+    return {name: found[plain[name]][0] for name in wanted if len(found[plain[name]]) == 1}
 
 
 class Match(NamedTuple):
@@ -90,14 +86,12 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
     assert card.num_classes is not None
     width = card.num_classes - card.class_offset
     names = card.classes
-    if names is None and width == imagenet.CLASSES and imagenet.are_ids(classes):
-        names = imagenet.ids()
+    if names is None and width == len(imagenet()) and set(classes) <= set(imagenet()):
+        names = tuple(imagenet().values())
     if names is None:
         return _match_unnamed(classes, width, examples)
 
     found = _by_name(classes, names)
-    if len(found) < len(classes) and not are_numbers(classes) and not are_numbers(names):
-        found = imagenet.by_meaning(classes, names) | found
     if len(found) == len(classes):
         return Match([found[name] for name in classes], names)
     # Names that are mere positions, or that no training stands behind, bind nothing.
@@ -123,7 +117,7 @@ def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, st
         _check_range(classes, width, examples)
         outputs, names = [int(name) for name in classes], numbered(width)
     else:
-        shifted = width == len(classes) + 1 or width == imagenet.CLASSES + 1
+        shifted = width == len(classes) + 1 or width == len(imagenet()) + 1
         raise MismatchError(
             f"the dataset has {len(classes)} classes, and the model has {width} outputs with no "
             "names; load the model with `classes` to name its outputs, "

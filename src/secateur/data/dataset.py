@@ -37,6 +37,10 @@ class Remarks:
     unreadable: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def skip(self, reason: str, count: int = 1) -> None:
+        if count:
+            self.skipped[reason] += count
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Dataset:

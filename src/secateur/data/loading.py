@@ -10,7 +10,8 @@ import numpy as np
 from secateur.data.archives import Archive
 from secateur.data.classes import listed
 from secateur.data.dataset import Contents, Dataset, Remarks
-from secateur.data.layouts import arrays, folders
+from secateur.data.downloads import download
+from secateur.data.layouts import arrays, folders, masks, originals, table
 from secateur.data.samples import Samples
 from secateur.data.settings import Settings, read_settings
 from secateur.data.splits import ORDER, hold_out
@@ -18,7 +19,7 @@ from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tree import Folder, Tree, is_clutter
 from secateur.spec.datasets import DatasetOptions, Layout
-from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
+from secateur.spec.errors import InvalidDatasetError
 
 TEST_SHARE = 0.2
 MAX_TEST = 10_000
@@ -26,6 +27,13 @@ MAX_TEST = 10_000
 # From the most particular to the most general. A reader gives None for files that are not its own.
 _READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
     "arrays": arrays.read_arrays,
+    "idx": originals.read_idx,
+    "cifar": originals.read_cifar,
+    "svhn": originals.read_svhn,
+    "tiny_imagenet": originals.read_tiny_imagenet,
+    "cityscapes": masks.read_cityscapes,
+    "masks": masks.read_masks,
+    "csv": table.read_table,
     "folders": folders.read_folders,
     "unlabelled": folders.read_unlabelled,
 }
@@ -40,13 +48,12 @@ def load_dataset(
     The options are the fields of `secateur.spec.datasets.DatasetOptions`.
     """
     wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
-    if (path is None) == (wanted.source is None):
-        raise InvalidRequestError("give either a dataset's path, or a `source` to download")
+    wanted.check_source(has_file=path is not None)
     if isinstance(path, Mapping):
         layout, contents = "arrays", arrays.from_arrays(path, wanted, remarks)
     else:
-        assert path is not None
-        layout, contents = _read(Survey(_open(Path(path), settings), wanted, remarks))
+        place = download(wanted.source, settings) if wanted.source else Path(path or "")
+        layout, contents = _read(Survey(_open(place, settings), wanted, remarks))
     _ensure_report_split(contents, wanted, remarks)
     summary = summarize(contents, layout, remarks)
     return Dataset(contents.splits, summary, contents.legend, wanted.balanced)

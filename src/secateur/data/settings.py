@@ -23,8 +23,16 @@ class Settings(BaseSettings):
     max_image_pixels: PositiveInt = 80_000_000
     loader_workers: NonNegativeInt = min(8, os.cpu_count() or 1)
     cache_dir: Path | None = None
-    """Where decoded images outlive the process, and where downloads go."""
+    """Where decoded images outlive the process. By default they do not."""
     cache_bytes: ByteSize = ByteSize(8 * GIB)
+    dataset_mirror: str | None = None
+    """A URL that serves SOURCE/FILE, to be used in place of the public hosts."""
+
+    @property
+    def cache_root(self) -> Path:
+        """Where downloads go."""
+        user = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return self.cache_dir or user / "secateur"
 
 
 def read_settings() -> Settings:

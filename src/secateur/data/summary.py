@@ -23,6 +23,8 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
     notes = list(remarks.notes)
     if remarks.unreadable:
         notes.append(f"Skipped {len(remarks.unreadable)} unreadable: {remarks.unreadable[0]}.")
+    if not contents.classes:
+        notes.append("There are no labels: the data can serve pruning and distillation only.")
     task: Task | None = "segmentation" if contents.legend else "classification"
     return DatasetSummary(
         task=task if contents.classes else None,

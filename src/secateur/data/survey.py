@@ -31,7 +31,7 @@ class Survey:
         self.others: dict[str, int] = {}
         for file, name in enumerate(tree.names):
             if is_clutter(name):
-                remarks.skipped["hidden or system files"] += 1
+                remarks.skip("hidden or system files")
             else:
                 (self.images if name.lower().endswith(images.SUFFIXES) else self.others)[name] = (
                     file
@@ -41,15 +41,14 @@ class Survey:
 
     def read(self, name: str) -> bytes:
         """One of the other files, which then does not count as skipped."""
-        self._unread.discard(self.others[name])
+        self.use(name)
         return self.tree.read(self.others[name])
 
-    def skip(self, reason: str, count: int) -> None:
-        if count:
-            self.remarks.skipped[reason] += count
+    def use(self, name: str) -> None:
+        self._unread.discard(self.others[name])
 
     def close(self) -> None:
-        self.skip("other files", len(self._unread))
+        self.remarks.skip("other files", len(self._unread))
 
     def measure(self, files: Collection[int]) -> dict[int, Shape]:
         """The shape of each image that can be read. A few that cannot are named and skipped."""
@@ -69,7 +68,7 @@ class Survey:
     def _note_unreadable(self, problem: str, total: int) -> None:
         unreadable = self.remarks.unreadable
         unreadable.append(problem)
-        self.skip("unreadable images", 1)
+        self.remarks.skip("unreadable images", 1)
         if len(unreadable) > MAX_UNREADABLE * total:
             raise InvalidDatasetError(
                 f"more than {MAX_UNREADABLE:.0%} of the {total:,} images are unreadable; "
@@ -95,7 +94,7 @@ class Survey:
             labels = {file: position[name] for file, name in members.items() if name}
             samples = self.files(list(labels or members), shapes)
             if labels:
-                self.skip("images with no label", len(members) - len(labels))
+                self.remarks.skip("images with no label", len(members) - len(labels))
                 samples = replace(samples, labels=np.array(list(labels.values())))
             found[split] = samples
         return Contents(found, classes)

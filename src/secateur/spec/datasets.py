@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from secateur.spec.base import Record, Seed, Spec
-from secateur.spec.models import Task
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.models import Names, Task
 
 Source = Literal["mnist", "fashion_mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet"]
 Layout = Literal[
@@ -22,7 +23,7 @@ class DatasetOptions(Spec):
     """A public dataset to download by name, where there is no file."""
     layout: Layout | None = None
     """How the files are arranged. By default it is recognised from them."""
-    classes: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    classes: Names | None = None
     """Names for labels that are numbers, from 0 up; or the order of labels that are names."""
     ignore_label: int | None = None
     """The value of mask pixels that count in neither losses nor scores."""
@@ -45,6 +46,13 @@ class DatasetOptions(Spec):
         if values and len(set(values)) < len(values):
             raise ValueError("each may be given only once")
         return values
+
+    def check_source(self, *, has_file: bool) -> None:
+        """Refuse options that name no dataset, or two."""
+        if has_file == (self.source is not None):
+            raise InvalidRequestError(
+                "source: give either a dataset's files, or the name of one to download"
+            )
 
 
 class Augmentation(Spec):

@@ -9,13 +9,13 @@ _NEUTRAL = {"images", "image", "imgs", "img", "data", "unknown", "unlabeled", "u
 
 
 def read_folders(survey: Survey) -> Contents | None:
-    splits = by_split(folders_of(survey.images), survey)
+    splits = by_split(folders_of(survey.images), survey.remarks)
     names = {split: class_names(folders) for split, folders in splits.items()}
     return survey.classified(names) if survey.images else None
 
 
 def read_unlabelled(survey: Survey) -> Contents | None:
-    splits = by_split(folders_of(survey.images), survey)
+    splits = by_split(folders_of(survey.images), survey.remarks)
     names = {split: dict.fromkeys(folders) for split, folders in splits.items()}
     return survey.classified(names) if survey.images else None
 

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from posixpath import commonpath
 
 from secateur.data.classes import listed
+from secateur.data.dataset import Remarks
 from secateur.data.splits import split_named, split_within
-from secateur.data.survey import Survey
 
 Folders = dict[int, tuple[str, ...]]
 """For each file, the folders that lead to it."""
@@ -20,25 +21,32 @@ def folders_of(files: Mapping[str, int]) -> Folders:
     return folders
 
 
-def by_split(folders: Folders, survey: Survey) -> dict[str, Folders]:
+def unwrapped(files: Mapping[str, int]) -> dict[str, int]:
+    """The files by their paths below the deepest folder that holds them all."""
+    common = commonpath([name.rpartition("/")[0] for name in files] or [""])
+    return {name.removeprefix(f"{common}/"): file for name, file in files.items()}
+
+
+def by_split(folders: Folders, remarks: Remarks) -> dict[str, Folders]:
     """Each split's files, less wrappers and the split's own folder. With no splits, all `train`."""
-    folders, wrapper = _unwrap(folders, survey)
-    for depth in (0, 1):  # train/cat, or cat/train
-        names = {path[depth] for path in folders.values() if len(path) > depth}
-        roles = _roles(names)
-        if roles and (depth == 0 or len(roles) == len(names)):
-            return _divide(folders, depth, roles, survey)
+    folders, wrapper = _unwrap(folders, remarks)
+    if roles := _roles({path[0] for path in folders.values() if path}) or _lone_split(folders):
+        return _divide(folders, 0, roles, remarks)
+    # The splits may also stand inside the classes: cat/train.
+    seconds = {path[1] if len(path) > 1 else "" for path in folders.values()}
+    if len(roles := _roles(seconds)) == len(seconds):
+        return _divide(folders, 1, roles, remarks)
     return {wrapper or "train": folders}
 
 
-def _unwrap(folders: Folders, survey: Survey) -> tuple[Folders, str | None]:
+def _unwrap(folders: Folders, remarks: Remarks) -> tuple[Folders, str | None]:
     """Drop the folders that hold everything, and say which split they name, if any."""
     split = None
     while len(tops := {path[0] for path in folders.values() if path}) == 1:
         inside = {file: path[1:] for file, path in folders.items() if path}
-        if 2 * len(inside) <= len(folders):
+        if len(inside) < 0.75 * len(folders):  # More than a stray preview lies beside it.
             break
-        survey.skip("images outside the dataset's folders", len(folders) - len(inside))
+        remarks.skip("images outside the dataset's folders", len(folders) - len(inside))
         folders, split = inside, split_named(tops.pop()) or split
     return folders, split
 
@@ -52,8 +60,18 @@ def _roles(names: Collection[str]) -> dict[str, str]:
     return {}
 
 
+def _lone_split(folders: Folders) -> dict[str, str]:
+    """A `train` that holds most of the images, and all in class folders, beside an `extra`."""
+    for name in {path[0] for path in folders.values() if path}:
+        if role := split_named(name):
+            inside = [path for path in folders.values() if path[:1] == (name,)]
+            if 2 * len(inside) > len(folders) and all(len(path) > 1 for path in inside):
+                return {name: role}
+    return {}
+
+
 def _divide(
-    folders: Folders, depth: int, roles: Mapping[str, str], survey: Survey
+    folders: Folders, depth: int, roles: Mapping[str, str], remarks: Remarks
 ) -> dict[str, Folders]:
     splits: dict[str, Folders] = defaultdict(dict)
     strays = set()
@@ -64,8 +82,8 @@ def _divide(
             repeated = len(rest) > 1 and rest[0] == path[depth]
             splits[roles[path[depth]]][file] = rest[repeated:]
         else:
-            survey.skip("images outside the dataset's folders", 1)
+            remarks.skip("images outside the dataset's folders", 1)
             strays.update(path[depth : depth + 1])
     if strays:
-        survey.remarks.notes.append(f"Left out, as they name no split: {listed(sorted(strays))}.")
+        remarks.notes.append(f"Left out, as they name no split: {listed(sorted(strays))}.")
     return dict(splits)
