@@ -51,11 +51,11 @@ def regions():
     return load_dataset(arrays, ignore_label=255, classes=["a", "b", "c", "never"])
 
 
-def classifier(classes=CLASSES, *, norm=True, dropout=0.0, side=8, seed=0, **options):
-    def block(inputs, outputs):
+def classifier(outputs=CLASSES, *, norm=True, dropout=0.0, side=8, seed=0, **options):
+    def block(inputs, width):
         return nn.Sequential(
-            nn.Conv2d(inputs, outputs, 3, padding=1),
-            nn.BatchNorm2d(outputs) if norm else nn.Identity(),
+            nn.Conv2d(inputs, width, 3, padding=1),
+            nn.BatchNorm2d(width) if norm else nn.Identity(),
             nn.ReLU(),
         )
 
@@ -64,7 +64,7 @@ def classifier(classes=CLASSES, *, norm=True, dropout=0.0, side=8, seed=0, **opt
         net = nn.Sequential()
         net.stem, net.body = block(3, 8), block(8, 16)
         net.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout))
-        net.head = nn.Linear(16, classes)
+        net.head = nn.Linear(16, outputs)
     return capture(net, torch.zeros(2, 3, side, side), **options)
 
 

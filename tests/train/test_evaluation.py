@@ -45,7 +45,9 @@ def test_a_classifiers_scores_are_scikit_learns_although_the_last_batch_is_not_f
     assert (result.split, result.images) == ("test", 515)
     assert result.top1 == metrics.accuracy_score(labels, predicted)
     assert result.top5 == metrics.top_k_accuracy_score(labels, logits, k=5)
-    assert result.loss == pytest.approx(metrics.log_loss(labels, torch.tensor(logits).softmax(1)))
+    assert result.loss == pytest.approx(
+        metrics.log_loss(labels, torch.tensor(logits).double().softmax(1))
+    )
     assert np.array_equal(result.confusion, metrics.confusion_matrix(labels, predicted))
     ours = [[c.precision, c.recall, c.f1, c.support] for c in result.per_class]
     assert np.allclose(
@@ -60,11 +62,11 @@ def test_a_class_offset_skips_the_background_output():
     _, result = evaluate(model, Evaluate(), context_for(model, dataset))
     assert result.top1 == metrics.accuracy_score(labels + 1, logits.argmax(1))
     assert [c.support for c in result.per_class] == [0, *np.bincount(labels)]
-    assert len({c.name for c in result.per_class}) == 5
+    assert [c.name for c in result.per_class] == ["background", *"0123"]
 
 
 def test_of_very_many_classes_only_those_that_occur_are_listed():
-    model, dataset, logits, labels = scores_as_data(2000, 300)
+    model, dataset, *_ = scores_as_data(2000, 300)
     _, result = evaluate(model, Evaluate(images=5), context_for(model, dataset))
     assert len(result.per_class) == len(result.confusion) <= 10
     assert np.sum(result.confusion) == 5
@@ -85,7 +87,7 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
     assert result.miou == pytest.approx(ious.mean())
     assert result.pixel_accuracy == metrics.accuracy_score(labels, logits.argmax(1))
     assert result.loss == pytest.approx(
-        metrics.log_loss(labels, logits.softmax(1), labels=range(4))
+        metrics.log_loss(labels, logits.double().softmax(1), labels=range(4))
     )
     assert result.interval[0] <= result.miou <= result.interval[1]
     assert result.top1 is None

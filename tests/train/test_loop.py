@@ -52,7 +52,7 @@ def test_a_seed_repeats_its_result_and_the_caller_is_not_disturbed():
     assert not same_weights(run(model, context_for(model, seed=2**32 - 1), **EVERYTHING)[0], first)
 
 
-@pytest.mark.parametrize("stop_at", [3, 10, 17, 25], ids="frozen epoch-end mid-epoch last".split())
+@pytest.mark.parametrize("stop_at", [3, 10, 17, 25], ids=["frozen", "epoch", "mid-epoch", "last"])
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_a_resumed_run_ends_as_an_unbroken_one(stop_at, precision):
     model = classifier(dropout=0.3)
@@ -144,6 +144,11 @@ def test_running_out_of_memory_halves_the_batch_and_takes_the_same_steps():
     assert (result.batch_size, result.accumulate) == (8, 4)
     assert same_weights(trained, run(classifier(norm=False), **options)[0], 1e-6)
     assert ["in 4 passes" in warning for warning in context.reporter.warnings] == [True]
+
+
+def test_a_batch_too_small_for_batch_norm_is_a_clear_error():
+    with pytest.raises(InvalidRequestError, match="at least 2"):
+        run(classifier(side=1), epochs=1, batch_size=1)
 
 
 def test_too_little_memory_for_one_image_is_a_clear_error():

@@ -164,7 +164,7 @@ class Saboteur(Hook):
 
 def test_the_best_epoch_is_delivered_and_patience_stops_the_run():
     model = expert()
-    context = context_for(model)
+    context = context_for(model, source=classifier())  # no guide, so the score decides
     step = Train(epochs=10, batch_size=64, patience=4, checkpoint_every=1, lr=1e-6)
     best, result = fit(model, step, context, Saboteur())
     scores = context.reporter.series("holdout_score")

@@ -181,7 +181,7 @@ def test_given_weights_at_chance_stop_compression_but_not_training_or_scoring(mi
         with pytest.raises(MismatchError, match=r"at chance.*normalisation.*class order"):
             check(model, {"type": "evaluate"}, step)
     check(model, {"type": "evaluate"}, {"type": "train"}, PRUNE)
-    check(model, {"type": "distill", "teacher": "t"}, t=variant(expert(), classes=None))
+    check(model, {"type": "distill", "teacher": "t"}, t=expert())
     check(variant(model, weights="derived"), PRUNE)
     check(variant(expert(), weights="given"), PRUNE)
 

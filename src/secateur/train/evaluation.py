@@ -138,5 +138,5 @@ def _scores(tally: Tally) -> dict[str, Any]:
 
 def _class_names(card: Card, tally: Tally) -> dict[int, str]:
     listed = range(tally.classes) if tally.classes <= _MOST_IDLE_CLASSES else tally.occurring()
-    names = dict(enumerate(card.classes or (), start=card.class_offset))
+    names = dict(enumerate(("background",) * card.class_offset + (card.classes or ())))
     return {index: names.get(index, str(index)) for index in listed}

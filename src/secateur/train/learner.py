@@ -50,8 +50,16 @@ class _Student(nn.Module):
         self.model, self.loss, self.mode = model, loss, mode
 
     def forward(self, lesson: Lesson, taught: Tensor | None) -> Tensor:
-        with self.mode.autocast(lesson.images.device):
-            logits = self.model.logits(lesson.images)
+        try:
+            with self.mode.autocast(lesson.images.device):
+                logits = self.model.logits(lesson.images)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise InvalidRequestError(
+                "batch_size: a batch norm of this model cannot train on one image at a time; "
+                "each device needs a batch of at least 2, and the memory for it"
+            ) from None
         return self.loss.sums(logits.float(), taught, lesson)
 
 
@@ -73,7 +81,7 @@ class Learner:
         self.recipe, self.mode, self.device = recipe, mode, device
         self._rank, self._world = shard
         self.iteration = 0
-        self.passes = recipe.options.accumulate
+        self.passes = recipe.passes
         """The parts into which this device's share of a step is split."""
         self.model = copy.deepcopy(model).to(device)
         self.model.masks = {name: mask.to(device) for name, mask in model.masks.items()}

@@ -55,6 +55,8 @@ class Recipe:
     hook: Hook
     step_size: int
     """Images in one optimiser step, over all devices and accumulated batches."""
+    passes: int
+    """The batches that make up a step."""
     iterations: int
     lr: float
     weight_decay: float
@@ -81,7 +83,8 @@ def write_recipe(
     """
     feed = context.data
     split = feed.train.subset(step.images or len(feed.train), context.seed)
-    step_size = _step_size(step, feed.card, len(split), context)
+    batch_size = _batch_size(step, feed.card, len(split), context)
+    step_size = min(batch_size * step.accumulate, len(split))
     epochs = step.epochs or (20 if damage is None else 2)
     loss = JointLoss(
         teacher_weight=teacher_weight,
@@ -100,6 +103,7 @@ def write_recipe(
         loss=loss,
         hook=hook,
         step_size=step_size,
+        passes=math.ceil(step_size / batch_size),
         iterations=max(1, round(epochs * (len(split) // step_size))),
         lr=step.lr or _rate(model, step, damage),
         weight_decay=decay if step.weight_decay is None else step.weight_decay,
@@ -118,7 +122,7 @@ def _rate(model: Model, step: Training, damage: float | None) -> float:
     return float(f"{full * share:.1e}")
 
 
-def _step_size(step: Training, card: Card, images: int, context: Context) -> int:
+def _batch_size(step: Training, card: Card, images: int, context: Context) -> int:
     least = 2 * context.devices  # batch norm cannot train on one value
     if images < least:
         raise InvalidRequestError(
@@ -133,8 +137,7 @@ def _step_size(step: Training, card: Card, images: int, context: Context) -> int
     # Each pixel of a mask is an example, and a small dataset needs steps more than big batches.
     most = 4 if card.task == "segmentation" else 64
     fitting = min(most, 2**21 // positions(card), max(8, images // 16))
-    batch = step.batch_size or max(least, 2 ** int(math.log2(max(fitting, 1))))
-    return min(batch * step.accumulate, images)
+    return step.batch_size or max(least, 2 ** int(math.log2(max(fitting, 1))))
 
 
 def _class_weights(step: Training, split: Split, card: Card) -> Tensor | None:

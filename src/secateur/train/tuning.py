@@ -6,7 +6,6 @@ on the same hardware take it from there.
 
 import hashlib
 import json
-import os
 import platform
 import time
 from contextlib import suppress
@@ -35,10 +34,11 @@ def choose_mode(model: Model, recipe: Recipe, device: torch.device, stage: Stage
     modes = _candidates(recipe, device)
     if len(modes) == 1 or recipe.iterations < _LEAST_ITERATIONS:
         return modes[0]
+    size = recipe.step_size // recipe.passes
     if device.type == "cpu":  # where a part of a batch of large images ranks the modes as well
-        size = max(2, min(recipe.step_size, 2**18 // positions(recipe.card)))
-        recipe = replace(recipe, step_size=size)
-    path = _cache_folder() / "modes" / f"{_key(model, recipe, modes, device)}.json"
+        size = min(size, max(2, 2**18 // positions(recipe.card)))
+    recipe = replace(recipe, step_size=size, passes=1)
+    path = read_settings().cache_root / "modes" / f"{_key(model, recipe, modes, device)}.json"
     if stored := _read(path, modes):
         return stored
     seconds = _time_modes(model, recipe, modes, device, stage)
@@ -110,11 +110,6 @@ def _hardware(device: torch.device) -> tuple[object, ...]:
     with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open() as lines:
         name = next(line for line in lines if line.startswith("model name"))
     return torch.__version__, name, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-
-
-def _cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return read_settings().cache_dir or caches.expanduser() / "secateur"
 
 
 def _read(path: Path, modes: list[Mode]) -> Mode | None:
