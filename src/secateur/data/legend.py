@@ -14,6 +14,7 @@ from secateur.spec.errors import InvalidDatasetError
 VOID = 255
 """What most datasets write for pixels that have no label."""
 MAX_VALUE = 2**16 - 1
+"""Never a class. It also stands for the negative labels that arrays can hold."""
 
 
 class Census:
@@ -41,21 +42,25 @@ class Census:
 
     def interpret(self, options: DatasetOptions, remarks: Remarks) -> Contents:
         """Label the masks as the options say, and by convention where they say nothing."""
-        ignored = self._ignored(options, remarks)
+        ignored = self._ignored(options, remarks) | {MAX_VALUE}.difference(
+            options.mask_values or ()
+        )
         values = options.mask_values
         if values is None:
             top = max(self.examples.keys() - ignored, default=0)
             values = tuple(range(len(options.classes) if options.classes else top + 1))
+        if not options.classes and 2 * len(self.examples) < len(values):
+            remarks.notes.append(
+                f"Most values up to {max(values)} occur in no mask. If the classes are "
+                "not numbered 0, 1, 2 and so on, state `mask_values`."
+            )
         if options.classes and len(options.classes) != len(values):
             raise InvalidDatasetError("`classes` and `mask_values` must have the same length")
         return self.label(options.classes or numbered(len(values)), values, ignored)
 
     def _ignored(self, options: DatasetOptions, remarks: Remarks) -> set[int]:
         if options.ignore_label is not None:
-            # Only arrays can hold a negative label, and reading them has wrapped it around.
-            return {options.ignore_label % (MAX_VALUE + 1)}
-        if MAX_VALUE in self.examples:
-            return {MAX_VALUE}
+            return {options.ignore_label}
         many = len(options.classes or ()) > VOID or VOID - 1 in self.examples
         if VOID not in self.examples or options.mask_values or many:
             return set()

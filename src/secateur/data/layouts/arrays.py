@@ -125,9 +125,9 @@ def _samples(
 ) -> dict[str, Samples]:
     arranged = {split: _arrange(split, x, masked) for split, x in inputs.items()}
     # One scale for all splits, or a dark test split would be read differently.
-    low = min(x.min() for x in arranged.values())
-    high = max(x.max() for x in arranged.values())
-    if not np.isfinite([low, high]).all():
+    extremes = np.array([(x.min(), x.max()) for x in arranged.values()], dtype=float)
+    low, high = extremes.min(), extremes.max()
+    if not np.isfinite(extremes).all():
         raise InvalidDatasetError("the inputs hold NaN or infinite values; fill or drop those")
     first = next(iter(arranged.values()))
     normalized = options.normalized
@@ -152,11 +152,19 @@ def _arrange(split: str, x: Array, masked: bool) -> Array:
             f"the {split} inputs are {x.dtype} of shape {x.shape}; "
             "give numbers, with one sample along the first axis"
         )
-    if x.ndim == 3 and (masked or x.dtype == np.uint8 or x.shape[1] == x.shape[2] >= 8):
+    if x.ndim == 3 and (masked or _are_grey_images(x)):
         return x[:, None]
     if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
         return x.transpose(0, 3, 1, 2)
     return x
+
+
+def _are_grey_images(x: Array) -> bool:
+    """As against signals, which also have three axes. Only images are ever divided by 255."""
+    if x.dtype == np.uint8:
+        return True
+    fractions_above_one = x.min() >= 0 and x.max() > 2 and (x[:100] % 1).any()
+    return x.shape[1] == x.shape[2] >= 8 and not fractions_above_one
 
 
 def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
@@ -170,7 +178,9 @@ def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
     whole = _whole(masks, split).reshape(len(masks), *size)
     if whole.max() > MAX_VALUE:
         raise InvalidDatasetError(f"the {split} masks have labels above {MAX_VALUE:,}")
-    return replace(samples, masks=whole.astype(np.uint16))
+    values = whole.astype(np.uint16)
+    values[whole < 0] = MAX_VALUE
+    return replace(samples, masks=values)
 
 
 def _with_labels(
