@@ -1,5 +1,6 @@
 """The declarative graph: ATen calls in running order, with no code and no tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -98,6 +99,15 @@ class Graph:
     @cached_property
     def outputs(self) -> list[Value]:
         return [leaf for leaf in leaves(self.output) if isinstance(leaf, Value)]
+
+    @cached_property
+    def by_name(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def uses(self) -> Counter[Value | Stored]:
+        """How often each tensor is an argument."""
+        return Counter(ref for node in self.nodes for ref in node.operands)
 
     @cached_property
     def users(self) -> dict[str, list[Node]]:

@@ -46,6 +46,11 @@ class StepSpec(Spec):
         """Whether a job without a dataset must be refused."""
         return False
 
+    @property
+    def effort(self) -> float:
+        """Roughly how long the step takes, in training epochs, for the job's progress and ETA."""
+        return float(getattr(self, "epochs", None) or 0.5 * self.changes_model or 0.15)
+
 
 class Record(BaseModel):
     """Something that Secateur reports. Fields added by a later release are ignored on reading."""

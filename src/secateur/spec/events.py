@@ -3,7 +3,8 @@
 The callback runs in the job's own thread, and stops the job by raising.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -63,7 +64,14 @@ class Snapshot:
     """Writes one file, for `resume`."""
 
 
-Event = Log | Progress | Point | Checkpoint | Snapshot
+@dataclass(frozen=True)
+class Timing:
+    """Sent before and after speed or energy is measured, so that other work can make way."""
+
+    active: bool
+
+
+Event = Log | Progress | Point | Checkpoint | Snapshot | Timing
 
 
 class Reporter:
@@ -89,6 +97,11 @@ class Reporter:
 
         A resumed step is called with the same input model as at first, and with this state.
         """
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Measure speed or energy inside this block."""
+        yield
 
     def resumed(self) -> dict[str, Any] | None:
         """The state to go on from, where this step was interrupted."""

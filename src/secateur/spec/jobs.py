@@ -2,20 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.masking import Mask, MaskResult
+from secateur.spec.projection import Project, ProjectResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
 from secateur.spec.training import Distill, Train, TrainResult
 
 MAX_STEPS = 64
 
-Step = Annotated[Evaluate | Analyze | Prune | Mask | Train | Distill, Field(discriminator="type")]
+Step = Annotated[
+    Evaluate | Analyze | Prune | Project | Mask | Train | Distill, Field(discriminator="type")
+]
 StepResult = Annotated[
-    EvaluateResult | AnalyzeResult | PruneResult | MaskResult | TrainResult,
+    EvaluateResult | AnalyzeResult | PruneResult | ProjectResult | MaskResult | TrainResult,
     Field(discriminator="type"),
 ]
 
@@ -32,13 +35,20 @@ class Target(Spec):
 class Job(Spec):
     """Steps to run in order, each on the model that the one before it left."""
 
-    steps: tuple[Step, ...] = Field(min_length=1, max_length=MAX_STEPS)
+    steps: tuple[Step, ...] = Field(max_length=MAX_STEPS)
     seed: Seed = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to compute. `auto` takes a GPU where there is one."""
     devices: int = Field(default=1, ge=1, le=64)
     """How many GPUs, or CPU processes, share the training."""
     target: Target = Target()
+
+    @field_validator("steps")
+    @classmethod
+    def _needs_a_step(cls, steps: tuple[Step, ...]) -> tuple[Step, ...]:
+        if not steps:
+            raise ValueError('give at least one step, such as {"type": "evaluate"}')
+        return steps
 
     @property
     def teachers(self) -> set[str]:

@@ -58,11 +58,11 @@ class Prune(Scope):
 
     type: Literal["prune"] = "prune"
     budget: Budget | None = None
-    """Required, except by the method `dead`."""
+    """Required, except by the method `dead`, which takes none."""
     method: Literal["refit", "magnitude", "taylor", "dead"] | None = None
     """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
-    """Training images to calibrate on. By default 1,024 small images or 256 large ones."""
+    """Training images to calibrate on. By default 1,024, and as few as 128 for a costly model."""
 
     @model_validator(mode="after")
     def _needs_a_goal(self) -> Self:
@@ -70,6 +70,10 @@ class Prune(Scope):
             raise ValueError(
                 'budget is missing; write "budget": {"macs": 0.5} for half the compute, '
                 'or "method": "dead" to cut only the channels that nothing reads'
+            )
+        if self.budget is not None and self.method == "dead":
+            raise ValueError(
+                "the method `dead` takes no budget; the other methods also cut unread channels first"
             )
         return self
 

@@ -1,0 +1,232 @@
+"""Running a job's steps in order, with its measures before and after."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from secateur.channels.columns import column_norms
+from secateur.data.dataset import Dataset
+from secateur.data.feed import Feed
+from secateur.model.loading import load_model
+from secateur.model.module import Model
+from secateur.progress import Relay
+from secateur.prune.inventory import analyze
+from secateur.prune.masks import mask
+from secateur.prune.projection import column_counts, project
+from secateur.prune.pruner import prune
+from secateur.prune.scope import analyse_scope
+from secateur.resume import State
+from secateur.spec.base import StepSpec
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.evaluation import Evaluate, Measures
+from secateur.spec.events import Event
+from secateur.spec.jobs import Job, Outcome, StepResult
+from secateur.spec.projection import Project
+from secateur.spec.pruning import Scope
+from secateur.train.checks import preflight
+from secateur.train.context import Context
+from secateur.train.evaluation import evaluate, measure
+from secateur.train.steps import distill, train
+
+STEPS: dict[str, Callable[[Model, Any, Context], tuple[Model, Any]]] = {
+    "evaluate": evaluate,
+    "analyze": analyze,
+    "prune": prune,
+    "project": project,
+    "mask": mask,
+    "train": train,
+    "distill": distill,
+}
+
+# What each result was compressed from, so that a later `distill` finds its teacher.
+_ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Result:
+    """The model that a job made, and the evidence."""
+
+    model: Model = field(repr=False)
+    outcome: Outcome
+
+    @property
+    def before(self) -> Measures:
+        return self.outcome.before
+
+    @property
+    def after(self) -> Measures:
+        return self.outcome.after
+
+    @property
+    def steps(self) -> tuple[StepResult, ...]:
+        return self.outcome.steps
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.outcome.notes
+
+
+def run(
+    steps: Iterable[Mapping[str, Any] | StepSpec],
+    *,
+    model: Model | None = None,
+    dataset: Dataset | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    devices: int = 1,
+    target: Mapping[str, Any] | None = None,
+    on_event: Callable[[Event], None] | None = None,
+) -> Result:
+    """Run `steps` in this process. The model and the dataset are left as they are.
+
+    A step's `teacher` is a `Model`, or the path of a file that `load_model` reads on its own.
+    """
+    _check_type("model", model, Model, "secateur.capture(module, example) or secateur.load_model")
+    _check_type("dataset", dataset, Dataset, "secateur.load_dataset")
+    if isinstance(steps, Mapping | StepSpec | str):
+        raise InvalidRequestError("steps: give a list of steps, even where there is only one")
+    teachers: dict[str, Model] = {}
+    job = Job.parse(
+        {
+            "steps": [_name_teacher(step, teachers) for step in steps],
+            "seed": seed,
+            "device": device,
+            "devices": devices,
+            "target": target or {},
+        }
+    )
+    teachers |= {name: load_model(name) for name in job.teachers - teachers.keys()}
+    ancestor = None if model is None else _ancestors.get(model)
+    return execute(
+        job, model=model, dataset=dataset, teachers=teachers, ancestor=ancestor, on_event=on_event
+    )
+
+
+def execute(
+    job: Job,
+    *,
+    model: Model | None,
+    dataset: Dataset | None,
+    teachers: Mapping[str, Model] | None = None,
+    ancestor: Model | None = None,
+    on_event: Callable[[Event], None] | None = None,
+    resume: Path | None = None,
+) -> Result:
+    """Run a job, or go on from a file that one of its `Snapshot` events saved.
+
+    `ancestor` is the model that `model` was compressed from, if an earlier job made it.
+    """
+    job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
+    assert model is not None
+    source = deepcopy(model).cpu().eval()
+    feed = None if dataset is None else Feed(dataset, source.card, job.seed)
+    source.card = feed.card if feed else source.card
+    state = State.load(resume) if resume else State(source, ancestor)
+    relay = Relay(job, state, on_event or (lambda _: None))
+    context = Context(
+        source=source,
+        feed=feed,
+        seed=job.seed,
+        device=_choose_device(job.device),
+        devices=job.devices,
+        reporter=relay,
+        teachers=teachers or {},
+    )
+    if not resume:
+        for note in feed.notes if feed else ():
+            relay.warn(note)
+        _check_names(job, source)
+        preflight(job, replace(context, ancestor=ancestor))
+    if state.before is None and job.changes_model:
+        state.before = _measure(source, context)
+
+    for index, step in list(enumerate(job.steps))[len(state.results) :]:
+        relay.start_step(index)
+        _run_step(step, state, replace(context, ancestor=state.ancestor))
+        relay.finish_step()
+
+    after = _final_measures(job, state, context)
+    relay.progress("done", 1)
+    if state.compressed:
+        _ancestors[state.model] = state.ancestor or source
+    outcome = Outcome(
+        before=state.before or after, after=after, steps=state.results, notes=state.notes
+    )
+    return Result(state.model, outcome)
+
+
+def _run_step(step: Any, state: State, context: Context) -> None:
+    start = time.perf_counter()
+    model, result = STEPS[step.type](state.model, step, context)
+    if step.changes_model:
+        untrained = state.model.card.weights == "random" and step.type in ("prune", "project")
+        model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
+    if step.changes_model and step.type != "train" and not state.compressed:
+        state.compressed = True
+        if state.ancestor is None and state.model is not context.source:
+            state.ancestor = state.model  # trained by this job, and about to be left behind
+    state.model = model
+    state.results.append(result.model_copy(update={"seconds": time.perf_counter() - start}))
+
+
+def _final_measures(job: Job, state: State, context: Context) -> Measures:
+    """A job that only looks reports what it was asked to look at, rather than scoring again."""
+    looks = [r for s, r in zip(job.steps, state.results, strict=True) if isinstance(s, Evaluate)]
+    if looks and not job.changes_model:
+        return Measures.model_validate(dict(looks[-1]))
+    return _measure(state.model, context)
+
+
+def _measure(model: Model, context: Context) -> Measures:
+    split = context.feed.report if context.feed else None
+    return measure(
+        model, split, device=context.device, reporter=context.reporter, reference=context.source
+    )
+
+
+def _choose_device(wanted: str) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted == "cuda":
+        raise InvalidRequestError('device: this machine has no CUDA GPU; write "auto" or "cpu"')
+    return torch.device("cpu")
+
+
+def _check_names(job: Job, model: Model) -> None:
+    """Refuse now what would otherwise fail only after the steps before it have run."""
+    for index, step in enumerate(job.steps):
+        try:
+            if isinstance(step, Project):
+                column_counts({name: len(n) for name, n in column_norms(model).items()}, step)
+            elif isinstance(step, Scope) and (step.include or step.exclude):
+                analyse_scope(model, step)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"steps[{index}] ({step.type}): {error}") from None
+
+
+def _name_teacher(step: Any, teachers: dict[str, Model]) -> Any:
+    """A step names its teacher, so one that is given as an object gets a name."""
+    if not isinstance(step, Mapping):
+        return step
+    named = {key: _name_teacher(value, teachers) for key, value in step.items()}
+    if isinstance(teacher := named.get("teacher"), Model):
+        named["teacher"] = f"teacher {len(teachers) + 1}"
+        teachers[named["teacher"]] = teacher
+    elif isinstance(teacher, PathLike):
+        named["teacher"] = str(teacher)
+    return named
+
+
+def _check_type(name: str, value: object, kind: type, maker: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InvalidRequestError(
+            f"{name}: expected a secateur.{kind.__name__}, not {type(value).__name__}; "
+            f"make one with {maker}"
+        )

@@ -1,0 +1,101 @@
+"""Turning what the steps report into a job's events."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from secateur.resume import State
+from secateur.spec.events import (
+    Checkpoint,
+    Event,
+    Log,
+    Point,
+    Progress,
+    Reporter,
+    Savable,
+    Snapshot,
+    Timing,
+)
+from secateur.spec.jobs import Job
+
+_SCORING = 0.15
+_PACE_SECONDS = 30  # the ETA follows the pace of about this long
+
+
+class Relay(Reporter):
+    """The job is a row of spans: scoring the input, each step, and scoring the result."""
+
+    def __init__(self, job: Job, state: State, send: Callable[[Event], None]) -> None:
+        self._job, self._state, self._send = job, state, send
+        scoring = _SCORING * job.changes_model
+        self._spans = [scoring, *(step.effort for step in job.steps), scoring]
+        self._step: int | None = None
+        self._span = 0
+        self._iteration = 0
+        self._fraction = 0.0
+        self._pace: deque[tuple[float, float]] = deque()
+
+    def start_step(self, index: int) -> None:
+        self._step, self._span, self._iteration = index, index + 1, 0
+        self.log(f"step {index + 1} of {len(self._job.steps)}: {self._job.steps[index].type}")
+        self.progress("starting", 0)
+
+    def finish_step(self) -> None:
+        state = self._state
+        state.iterations += self._iteration
+        state.partial = None
+        self.log(f"finished in {state.results[-1].seconds:.1f} s")
+        self._step, self._span = None, len(state.results) + 1
+        self._send(Snapshot(state.iterations, True, lambda path: state.save(path, None)))
+
+    def log(self, message: str) -> None:
+        self._send(Log(self._step, message))
+
+    def warn(self, message: str) -> None:
+        if message not in self._state.notes:
+            self._state.notes.append(message)
+            self._send(Log(self._step, message, "warning"))
+
+    def progress(self, phase: str, fraction: float) -> None:
+        done = sum(self._spans[: self._span]) + fraction * self._spans[self._span]
+        self._fraction = min(1.0, max(self._fraction, done / sum(self._spans)))
+        self._send(Progress(self._step, phase, self._fraction, self._eta()))
+
+    def point(self, iteration: int, **values: float) -> None:
+        assert self._step is not None
+        self._send(Point(self._step, iteration, values))
+
+    def checkpoint(self, iteration: int, model: Savable) -> None:
+        assert self._step is not None
+        self._send(Checkpoint(self._step, iteration, model))
+
+    def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
+        self._iteration = iteration
+        total = self._state.iterations + iteration
+        self._send(Snapshot(total, False, lambda path: self._state.save(path, state())))
+
+    def resumed(self) -> dict[str, Any] | None:
+        return self._state.partial
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        self._send(Timing(True))
+        try:
+            yield
+        finally:
+            self._send(Timing(False))
+
+    def _eta(self) -> float | None:
+        now, pace = time.monotonic(), self._pace
+        if self._fraction == 1:
+            return 0.0
+        if not pace or self._fraction - pace[-1][1] > 0.2:  # a leap, as on resuming, is no pace
+            pace.clear()
+        pace.append((now, self._fraction))
+        while len(pace) > 2 and now - pace[1][0] > _PACE_SECONDS:
+            pace.popleft()
+        then, before = pace[0]
+        gained = self._fraction - before
+        return (1 - self._fraction) * (now - then) / gained if gained > 0 else None

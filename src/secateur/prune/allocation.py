@@ -1,0 +1,133 @@
+"""Spending a budget: always take the step with the least loss for the cost that it saves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secateur.channels.analysis import Channels, Units
+from secateur.channels.costs import Cost, Counts
+from secateur.prune.scope import Bounds
+
+Losses = NDArray[np.float64]
+
+_STRIDES = 32  # a wide group loses this part of its units at a time
+
+
+class Scorer(Protocol):
+    """What it costs in accuracy to remove each unit."""
+
+    losses: Losses
+
+    def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Take `units` away, and say whose losses changed."""
+
+
+@dataclass
+class FixedScores:
+    """Scores that do not depend on what else is removed."""
+
+    losses: Losses
+
+    def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
+        return units[:0]
+
+
+@dataclass(frozen=True)
+class Limit:
+    cost: Cost
+    most: float
+
+    def excess(self, counts: Counts) -> float:
+        return self.cost(counts) - self.most
+
+
+class Allocation:
+    """A growing set of removed units. Within a group, the unread ones go first."""
+
+    def __init__(self, channels: Channels, bounds: Bounds, unread: Units) -> None:
+        self.removed: Units = np.zeros(channels.count, bool)
+        self.counts = bounds.full.copy()
+        self._groups, self._bounds, self._unread = channels.groups, bounds, unread
+        self._group_of = np.zeros(channels.count, np.int64)
+        for index, group in enumerate(channels.groups):
+            self._group_of[group] = index
+
+    def meets(self, limits: Sequence[Limit]) -> bool:
+        return all(limit.excess(self.counts) <= 0 for limit in limits)
+
+    def remove_unread(self, limits: Sequence[Limit] | None) -> None:
+        """Remove unread units until the limits hold, or all of them where there are no limits."""
+        free = FixedScores(np.zeros(len(self.removed)))
+        for index, group in enumerate(self._groups):
+            dead = int((self._unread[group] & ~self.removed[group]).sum(1).min()) * len(group)
+            least = max(self.counts[index] - dead, self._bounds.floor[index])
+            while (size := self._move_size(index, 1)) and self.counts[index] - size >= least:
+                if limits is not None and self.meets(limits):
+                    return
+                self._take(index, self._cheapest(index, size, free))
+
+    def remove_cheapest(
+        self, scorer: Scorer, limits: Sequence[Limit], progress: Callable[[float], None]
+    ) -> None:
+        """Remove units until the limits hold. They must hold at the bounds' floor."""
+        scorer.remove(np.flatnonzero(self.removed))
+        moves = np.array([self._next_move(index, scorer) for index in range(len(self._groups))])
+        start = None
+        while (worth := self._worth(limits, moves[:, 0])) is not None:
+            saved, needed, excess = worth
+            start = start or excess
+            progress(1 - excess / start)
+            ratios = np.divide(moves[:, 1], saved, out=np.full(len(saved), np.inf), where=saved > 0)
+            index = int(ratios.argmin())
+            size = self._move_size(index, int(min(moves[index, 0], needed[index])))
+            assert size, "the limits do not hold at the floor"
+            units = self._cheapest(index, size, scorer)
+            self._take(index, units)
+            for stale in {index, *self._group_of[scorer.remove(units)]}:
+                moves[stale] = self._next_move(stale, scorer)
+
+    def _worth(
+        self, limits: Sequence[Limit], sizes: NDArray[np.float64]
+    ) -> tuple[Losses, Losses, float] | None:
+        """What each group's next move saves, the units of it that would do, and what is left."""
+        saved, needed, left = np.zeros(len(sizes)), np.zeros(len(sizes)), 0.0
+        for limit in limits:
+            if (excess := limit.excess(self.counts)) > 0:
+                savings = limit.cost.savings(self.counts)
+                # Saving more than is asked for is worth nothing, so a coarse move loses at the end.
+                saved += np.minimum(savings * sizes, excess) / limit.cost.dense
+                needed = np.maximum(needed, np.ceil(excess / np.maximum(savings, 1e-30)))
+                left += excess / limit.cost.dense
+        return (saved, needed, left) if left else None
+
+    def _next_move(self, index: int, scorer: Scorer) -> tuple[float, float]:
+        """Its size and its loss."""
+        size = self._move_size(index, max(1, self.counts[index] // _STRIDES))
+        return size, float(scorer.losses[self._cheapest(index, size, scorer)].sum())
+
+    def _move_size(self, index: int, wanted: int) -> int:
+        """At least `wanted` units, so as to land on an allowed size; fewer only at the floor."""
+        count, step = self.counts[index], self._bounds.step[index]
+        return int(count - max((count - wanted) // step * step, self._bounds.floor[index]))
+
+    def _cheapest(self, index: int, size: int, scorer: Scorer) -> NDArray[np.int64]:
+        group = self._groups[index]
+        alive = group[~self.removed[group]].reshape(len(group), -1)
+        order = np.lexsort((scorer.losses[alive], ~self._unread[alive]), axis=1)
+        return np.take_along_axis(alive, order[:, : size // len(group)], axis=1).ravel()
+
+    def _take(self, index: int, units: NDArray[np.int64]) -> None:
+        self.removed[units] = True
+        self.counts[index] -= len(units)
+
+
+def with_scarcity(channels: Channels, losses: Losses) -> Losses:
+    """Scale fixed scores up as their group runs short, which they cannot see for themselves."""
+    scaled = losses.copy()
+    for group in channels.groups:
+        rank = losses[group].argsort(axis=1, kind="stable").argsort(axis=1)
+        scaled[group] *= group.shape[1] / (group.shape[1] - rank)
+    return scaled

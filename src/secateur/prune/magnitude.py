@@ -1,0 +1,47 @@
+"""Scoring by the size of the weights, which needs no data."""
+
+import numpy as np
+from torch import Tensor
+
+from secateur.channels.analysis import Channels
+from secateur.channels.columns import input_norms, weights_of
+from secateur.channels.costs import costs
+from secateur.channels.labels import Axis
+from secateur.channels.readers import Reader
+from secateur.model.execution import Frame
+from secateur.prune.allocation import FixedScores, Losses, with_scarcity
+from secateur.prune.followers import following_norm, norm_scale
+from secateur.prune.scope import Bounds
+
+
+def score_by_magnitude(channels: Channels) -> FixedScores:
+    """A unit matters as much as the norm of its filters times the norm of its columns.
+
+    Layers differ in scale for no reason, so a score only ranks a unit within its group. Groups
+    then shrink alike, except where some of their units are far weaker than the rest.
+    """
+    weights = weights_of(channels.model)
+    written, read = np.zeros(channels.count), np.zeros(channels.count)
+    for reader in channels.readers:
+        if channels.model.graph.is_activation(reader.weight):
+            continue
+        written += _relative(channels, reader.outputs, _filter_norms(channels, reader, weights))
+        if not reader.depthwise:
+            read += _relative(channels, reader.inputs, input_norms(reader, weights[reader.weight]))
+    losses = np.sqrt(written * read)
+    savings = costs(channels)["macs"].savings(Bounds.of(channels).full)
+    for group, saving in zip(channels.groups, savings, strict=True):
+        losses[group] *= saving / (losses[group].mean() or 1)
+    return FixedScores(with_scarcity(channels, losses))
+
+
+def _filter_norms(channels: Channels, reader: Reader, weights: Frame) -> Tensor:
+    """Squared, and as the next layer sees them: a batch norm may undo or add any scale."""
+    norms = reader.matrix(weights[reader.weight]).square().sum((2, 3)).flatten().double()
+    if norm := following_norm(channels.model.graph, reader):
+        norms *= norm_scale(norm, weights).square()
+    return norms
+
+
+def _relative(channels: Channels, axis: Axis, norms: Tensor) -> Losses:
+    return channels.total(axis, norms.cpu().numpy() / (float(norms.mean()) or 1))

@@ -1,0 +1,147 @@
+"""The `prune` step: score, allocate, check, cut, repair."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+import torch
+
+from secateur.channels.analysis import Channels, Units, analyse
+from secateur.channels.columns import unread
+from secateur.channels.costs import costs
+from secateur.channels.cutting import cut
+from secateur.model.module import Model
+from secateur.prune.allocation import Allocation, Limit, Scorer
+from secateur.prune.calibration import Calibration
+from secateur.prune.curvature import measure_curvature
+from secateur.prune.inventory import group_reports, smallest_budget
+from secateur.prune.magnitude import score_by_magnitude
+from secateur.prune.rebase import rebase_norms
+from secateur.prune.refit import refit
+from secateur.prune.safety import find_faults
+from secateur.prune.scope import Bounds, analyse_scope
+from secateur.prune.surgeon import Surgeon
+from secateur.prune.taylor import score_by_taylor
+from secateur.spec.errors import BudgetError
+from secateur.spec.pruning import Prune, PruneResult, Width
+from secateur.train.context import Context
+from secateur.train.inference import Stage
+from secateur.train.memory import reusing_memory
+
+Limits = Callable[[Channels, Bounds], list[Limit] | None]
+"""What must hold, for an analysis of the model. None asks for just the unread channels."""
+
+
+def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
+    pruner = Pruner(model, step, context)
+    removed = pruner.choose(partial(budget_limits, step.budget and step.budget.limits()))
+    return pruner.apply(removed), pruner.describe(removed)
+
+
+def budget_limits(
+    budget: Mapping[str, float] | None, channels: Channels, bounds: Bounds
+) -> list[Limit] | None:
+    if budget is None:
+        return None
+    limits = []
+    for unit, cost in costs(channels).items():
+        if unit not in budget:
+            continue
+        # The slack keeps a budget that was computed as narrow / dense from being missed by rounding.
+        limits.append(Limit(cost, budget[unit] * cost.dense * (1 + 1e-12)))
+        if limits[-1].excess(bounds.floor) > 0:
+            least = smallest_budget(channels, bounds)[unit]
+            raise BudgetError(
+                f"budget.{unit}: {budget[unit]:g} is out of reach; the smallest reachable is "
+                f"{least:g}. Ask for at least that, or see in an `analyze` step what is frozen"
+            )
+    return limits
+
+
+class Pruner:
+    """Prunes one model, to as many budgets as are asked of it, from one set of statistics."""
+
+    def __init__(self, model: Model, step: Prune, context: Context) -> None:
+        has_data = context.feed is not None and context.feed.trainable
+        self.method = step.method or ("refit" if has_data else "magnitude")
+        self.channels, self._frozen = analyse_scope(model, step)
+        self._step, self._context = step, context
+        self._calibration = None
+        if self.method in ("refit", "taylor"):
+            self._calibration = Calibration.of(model, context, step.images)
+        elif step.method is None and context.feed is not None:
+            context.reporter.warn("the dataset has no training images, so pruning is by magnitude")
+        self._new_scorer: Callable[[], Scorer] | None = None
+
+    @torch.no_grad()
+    def choose(self, limits: Limits) -> Units:
+        """The units to remove. A group whose trial cut fails is frozen, and the rest pay for it."""
+        while True:
+            with reusing_memory():
+                removed = self._allocate(limits)
+            if not (faults := find_faults(self.channels, removed)):
+                return removed
+            for _, reason in faults:
+                self._context.reporter.warn(f"some channels are left whole because {reason}")
+            self._frozen += faults
+            self.channels, self._new_scorer = analyse(self.channels.model, self._frozen), None
+
+    @torch.no_grad()
+    def apply(self, removed: Units) -> Model:
+        channels = self.channels
+        pruned = cut(channels, removed)
+        harmless = unread(channels) & channels.exact
+        if self._calibration and (removed & ~harmless).any():
+            with reusing_memory():
+                refit(
+                    pruned,
+                    channels,
+                    removed,
+                    self._calibration,
+                    self._stage("refitting", 0.5, 0.92),
+                )
+                rebase_norms(pruned, self._calibration, self._stage("rebasing norms", 0.92, 1))
+        return pruned
+
+    def describe(self, removed: Units) -> PruneResult:
+        channels = self.channels
+        counts = np.array([np.sum(~removed[group]) for group in channels.groups], np.int64)
+        stays = ~removed[channels.unit]
+        widths = {
+            r.layer: Width(layer=r.layer, before=len(r.outputs), after=stays[r.outputs].sum())
+            for r in channels.readers
+        }
+        return PruneResult(
+            method=self.method,
+            remaining={unit: cost.share(counts) for unit, cost in costs(channels).items()},
+            widths=tuple(widths.values()),
+            frozen=tuple(group for group in group_reports(channels) if group.frozen),
+        )
+
+    def _allocate(self, find_limits: Limits) -> Units:
+        channels = self.channels
+        bounds = Bounds.of(channels, self._step.align)
+        limits = find_limits(channels, bounds)
+        dead = unread(channels) & (channels.exact if self.method == "dead" else True)
+        allocation = Allocation(channels, bounds, dead)
+        allocation.remove_unread(limits)
+        if limits is not None and not allocation.meets(limits):
+            self._new_scorer = self._new_scorer or self._prepare_scorer()
+            allocation.remove_cheapest(
+                self._new_scorer(), limits, self._stage("choosing", 0.4, 0.5)
+            )
+        return allocation.removed
+
+    def _prepare_scorer(self) -> Callable[[], Scorer]:
+        channels, progress = self.channels, self._stage("calibrating", 0, 0.4)
+        if self._calibration is None:
+            return partial(deepcopy, score_by_magnitude(channels))
+        self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
+        if self.method == "taylor":
+            return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
+        blocks = measure_curvature(channels, self._calibration, progress)
+        return partial(Surgeon, blocks, channels.count)
+
+    def _stage(self, phase: str, start: float, end: float) -> Callable[[float], None]:
+        return Stage(self._context.reporter, phase, start, end).report

@@ -1,0 +1,56 @@
+"""Giving each batch norm the statistics that it now really sees, without changing its function.
+
+Otherwise the first step in training mode, which normalises by the batch, undoes the refit.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from secateur.model.execution import Frame
+from secateur.model.graph import Node, Stored
+from secateur.model.module import Model
+from secateur.prune.calibration import Calibration, watch
+
+_TENSORS = ("weight", "bias", "running_mean", "running_var")
+
+
+class _Moments:
+    def __init__(self) -> None:
+        self.count = 0
+        self.sums = torch.zeros(2, 1, dtype=torch.float64)  # of values and of squares, by channel
+
+    def __call__(self, frame: Frame, node: Node) -> Tensor:
+        inputs = frame[node.operand]
+        mean, variance = (
+            s.double().cpu() for s in torch.batch_norm_update_stats(inputs, None, None, 0)
+        )
+        count = inputs.numel() // inputs.shape[1]
+        self.sums = self.sums + count * torch.stack([mean, variance + mean**2])
+        self.count += count
+        return frame.call(node)
+
+
+def rebase_norms(model: Model, calibration: Calibration, progress: Callable[[float], None]) -> None:
+    graph, tensors = model.graph, calibration.tensors(model)
+    seen = {
+        node.name: _Moments()
+        for node in graph.nodes
+        if node.kind == "batch_norm"
+        and not node["training"]
+        and all(isinstance(node[name], Stored) and graph.uses[node[name]] == 1 for name in _TENSORS)
+    }
+    for images in calibration.batches(progress) if seen else ():
+        watch(model, tensors, images, seen)
+    for name, moments in seen.items():
+        node = graph.by_name[name]
+        weight, bias, old_mean, old_variance = (model.tensor(node[key].name) for key in _TENSORS)
+        mean, square = moments.sums / moments.count
+        # A channel that never moved here may still move elsewhere, so it keeps some spread.
+        variance = torch.maximum(square - mean**2, 1e-4 * old_variance)
+        scale = weight / (old_variance + node["eps"]).sqrt()
+        bias += (scale * (mean - old_mean)).float()
+        weight.copy_(scale * (variance + node["eps"]).sqrt())
+        old_mean.copy_(mean)
+        old_variance.copy_(variance)

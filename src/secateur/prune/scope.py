@@ -1,0 +1,75 @@
+"""Which channels a step may remove, and how few it must leave."""
+
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+
+from secateur.channels.analysis import FIXED, Channels, analyse
+from secateur.channels.costs import Counts, occurrences
+from secateur.channels.labels import Axis
+from secateur.model.module import Model
+from secateur.spec.patterns import select
+from secateur.spec.pruning import Scope
+
+Frozen = list[tuple[Axis, str]]
+
+
+def out_of_scope(channels: Channels, scope: Scope) -> Frozen:
+    """The labels that `include` and `exclude` protect."""
+    written = [(reader.layer, reader.outputs) for reader in channels.readers]
+    readers = {layer for layer, _ in written}
+    held = [
+        (layer, axis)
+        for layer, keys in channels.model.layers().items()
+        if layer not in readers
+        for key in keys
+        for axis in channels.stored[key]
+    ]
+    names = [layer for layer, _ in written + held]
+    excluded = set(select(names, scope.exclude, "exclude"))
+    frozen = [(axis, f"{layer} is excluded") for layer, axis in written + held if layer in excluded]
+    if scope.include is not None:
+        included = set(select(names, scope.include, "include"))
+        frozen += [
+            (reader.outputs, f"{reader.layer} is not included")
+            for reader in channels.readers
+            if reader.layer not in included and not reader.depthwise
+        ]
+    return frozen
+
+
+def analyse_scope(model: Model, scope: Scope) -> tuple[Channels, Frozen]:
+    channels = analyse(model)
+    frozen = out_of_scope(channels, scope)
+    return (analyse(model, frozen) if frozen else channels), frozen
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The sizes that each group may have: `full`, or a multiple of `step` down to `floor`."""
+
+    full: Counts
+    step: Counts
+    floor: Counts
+
+    @classmethod
+    def of(cls, channels: Channels, align: int = 1) -> "Bounds":
+        full = np.array([group.size for group in channels.groups], np.int64)
+        lanes = np.array([len(group) for group in channels.groups], np.int64)
+        written = occurrences(channels, [r.outputs for r in channels.readers]).tocsc()
+        # A unit that is 64 channels wide, such as a head, is aligned already.
+        widths = [gcd(*run) for run in np.split(written.data, written.indptr[1:-1])][: len(full)]
+        step = np.lcm(lanes, align // np.gcd(align, np.array(widths, np.int64)))
+        return cls(full, step, np.minimum(full, step) * _vital(channels))
+
+
+def _vital(channels: Channels) -> np.ndarray:
+    """Groups that keep some units, chosen so that no axis of any tensor vanishes."""
+    exposed = [axis for axis in channels.axes if (channels.unit[axis] != FIXED).all()]
+    holds = occurrences(channels, sorted(exposed, key=len))
+    vital = np.zeros(len(channels.groups), bool)
+    for groups in np.split(holds.indices, holds.indptr[1:-1]):
+        if len(groups) and not vital[groups].any():
+            vital[groups[0]] = True
+    return vital

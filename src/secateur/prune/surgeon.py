@@ -1,0 +1,71 @@
+"""Optimal brain surgeon, by units: the loss that is left once the other weights have adapted.
+
+With P the inverse of H and Q a unit's columns, removing the unit costs tr(W_Qᵀ P_QQ⁻¹ W_Q).
+The other weights then take W ← W - P_:Q P_QQ⁻¹ W_Q, and P the matching Schur complement.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from secateur.channels.analysis import FIXED
+from secateur.prune.curvature import Block
+
+
+class Surgeon:
+    """A unit's loss is the sum over the blocks that read it."""
+
+    def __init__(self, blocks: Sequence[Block], count: int) -> None:
+        self.losses = np.zeros(count)
+        self._patients = [_Patient(block) for block in blocks]
+        self._readers: dict[int, list[int]] = defaultdict(list)
+        for index, patient in enumerate(self._patients):
+            self.losses[patient.units] += patient.losses
+            for unit in patient.units.tolist():
+                self._readers[unit].append(index)
+
+    def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
+        changed = [units]
+        for index in sorted({index for unit in units.tolist() for index in self._readers[unit]}):
+            patient = self._patients[index]
+            self.losses[patient.units] -= patient.losses
+            patient.remove(units)
+            self.losses[patient.units] += patient.losses
+            changed.append(patient.units)
+        return np.concatenate(changed)
+
+
+class _Patient:
+    """One block, as it is after the removals so far."""
+
+    def __init__(self, block: Block) -> None:
+        self._inverse, self._weights = block.inverse.clone(), block.weights.clone()
+        self._column_units = block.units.copy()
+        self._score()
+
+    def remove(self, units: NDArray[np.int64]) -> None:
+        gone = np.flatnonzero(np.isin(self._column_units, units))
+        self._column_units[gone] = FIXED
+        q = torch.from_numpy(gone).to(self._inverse.device)
+        rows = self._inverse[q]  # (Q, columns)
+        shift = torch.linalg.solve(rows[:, q], rows).T  # (columns, Q)
+        self._weights.addmm_(shift, self._weights[q], alpha=-1)
+        self._inverse.addmm_(shift, rows, alpha=-1)
+        self._score()
+
+    def _score(self) -> None:
+        order = np.argsort(self._column_units, kind="stable")
+        order = order[self._column_units[order] != FIXED]
+        self.units, sizes = np.unique(self._column_units[order], return_counts=True)
+        self.losses = np.zeros(len(sizes))
+        for size in np.unique(sizes):  # units with as many columns are solved together
+            columns = order[np.repeat(sizes == size, sizes)].reshape(-1, size)
+            q = torch.from_numpy(columns).to(self._inverse.device)
+            weights = self._weights[q]  # (units, Q, rank)
+            solved = torch.linalg.solve(
+                self._inverse[q[:, :, None], q[:, None]], weights @ weights.mT
+            )
+            self.losses[sizes == size] = solved.diagonal(0, 1, 2).sum(1).clamp(min=0).cpu().numpy()
