@@ -78,6 +78,10 @@ class Mask(StepSpec):
     def needs_data(self) -> bool:
         return self.during is not None
 
+    @property
+    def effort(self) -> float:
+        return super().effort if self.during is None else self.during.effort
+
 
 class MaskedWeight(Record):
     name: str

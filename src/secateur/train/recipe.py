@@ -105,19 +105,20 @@ def write_recipe(
         step_size=step_size,
         passes=math.ceil(step_size / batch_size),
         iterations=max(1, round(epochs * (len(split) // step_size))),
-        lr=step.lr or _rate(model, step, damage),
+        lr=step.lr or _rate(model, step, step_size, damage),
         weight_decay=decay if step.weight_decay is None else step.weight_decay,
     )
 
 
-def _rate(model: Model, step: Training, damage: float | None) -> float:
+def _rate(model: Model, step: Training, step_size: int, damage: float | None) -> float:
     """The full rate from random weights, and the less of it the less there is to repair."""
+    steadiness = math.sqrt(min(step_size, 256) / 64)  # a larger batch has a less noisy gradient
     if step.optimizer == "sgd":
-        full = 0.05
+        full = 0.05 * steadiness
     else:
         # Adam moves every weight alike, and the weights of a wider net are smaller.
         size = sum(parameter.numel() for parameter in model.parameters())
-        full = 3e-3 * min(1.0, math.sqrt(3e6 / size))
+        full = min(1e-2, 3e-3 * steadiness * (1e6 / size) ** (1 / 3))
     share = 1.0 if damage is None else min(max(2 * damage, 1 / 30), 1 / 3)
     return float(f"{full * share:.1e}")
 
