@@ -97,6 +97,11 @@ def test_a_member_larger_than_it_states_is_not_expanded(tmp_path):
         load_dataset(tmp_path / "upload")
 
 
+def test_a_tar_header_is_never_expanded_without_bound(tmp_path):
+    with pytest.raises(InvalidDatasetError, match="impossible size"):
+        load_dataset(tarred(tmp_path, {"a" * 2**21: b""}, "w:gz"))
+
+
 def test_a_setting_that_makes_no_sense(tmp_path, monkeypatch):
     monkeypatch.setenv("SECATEUR_LOADER_WORKERS", "many")
     with pytest.raises(InvalidRequestError, match="loader_workers"):

@@ -32,12 +32,13 @@ def report(dataset, input_size=(3, 8, 8), **fields):
         npz(train_images=X[:2], train_labels=Y[:2], val_images=X, val_labels=Y),
         npz(data=X.transpose(0, 3, 1, 2), target=np.eye(3)[Y]),
         npz(x=X, y=Y - 1),
+        npz(x_train=X, y_train=Y, x_test=X / 255, y_test=Y),
         npz(x=X / 255, y=Y.astype(float)),
         npz(x=X.astype(">f4"), y=Y.astype(">i2")),
         npz(x=X.astype(np.int64), y=np.array(["ant", "bee", "cat"])[Y]),
         npz(x=np.asfortranarray(X), y=Y, class_names=["z", "y", "x"]),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_ways_to_save_the_same_arrays(tmp_path, content):
     (tmp_path / "upload").write_bytes(content)

@@ -1,10 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import ExifTags, Image
 from torchvision import transforms
 
+from secateur.data.images import decode, probe
 from secateur.data.loading import load_dataset
+from secateur.data.settings import Settings
 from secateur.spec.errors import InvalidDatasetError
 from tests.data.saving import as_bytes, encode, feed_of, flat, noise, whole, zipped
 
@@ -18,7 +24,9 @@ GREY_AS_COLOR = np.stack([GREY] * 3, axis=-1)
 def turned(kind):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    return encode(np.rot90(COLOR).copy(), kind, exif=exif, quality=98)
+    return encode(
+        np.rot90(COLOR).copy(), kind, exif=exif, **({} if kind == "TIFF" else {"quality": 98})
+    )
 
 
 FILES = {
@@ -41,6 +49,7 @@ FILES = {
     "float.tif": (encode(GREY.astype(np.float32) / 255, "TIFF"), GREY_AS_COLOR),
     "turned.jpg": (turned("JPEG"), COLOR),
     "turned.png": (turned("PNG"), COLOR),
+    "turned.tif": (turned("TIFF"), COLOR),
     "turned.webp": (turned("WEBP"), COLOR),
 }
 
@@ -108,6 +117,22 @@ def test_a_broken_image_is_named_and_skipped_up_to_one_percent(tmp_path, name):
     del files["a/0.png"]
     with pytest.raises(InvalidDatasetError, match=f"more than 1% .* a/{name}"):
         load_dataset(zipped(tmp_path, files))
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=300)
+@given(st.sampled_from(sorted(FILES)), st.integers(0, 999), st.integers(1, 255))
+def test_a_damaged_image_that_passes_the_check_can_be_decoded(name, place, change):
+    data = bytearray(FILES[name][0])
+    data[len(data) * place // 1000] ^= change
+    limits = Settings(max_image_pixels=10_000)
+    tree = SimpleNamespace(names=[name], settings=limits, read=lambda file: bytes(data))
+    try:
+        _, height, width = probe(tree, 0)
+    except InvalidDatasetError as error:
+        assert name in str(error)
+    else:
+        assert decode(tree, 0, 3, enough=10_000).size == (width, height)
 
 
 def test_the_limit_on_pixels(tmp_path, monkeypatch):

@@ -47,8 +47,15 @@ def test_the_same_labels_however_the_table_is_saved(tmp_path, saved):
 
 
 def test_numbers_as_spreadsheets_write_them(tmp_path):
-    dataset = load(tmp_path, "id;label\n1;2\n2;2,0\n3;10.0\n4;02\n")
+    dataset = load(tmp_path, "id;label\n01;2\n2,0;2,0\n3;1.0E+01\n4;\uff10\uff12\n")
     assert seen(dataset) == {"test": {1: "2", 2: "2", 3: "10", 4: "2"}}
+
+
+def test_one_word_among_numbers_is_refused(tmp_path):
+    images = {f"{level}.png": flat(level) for level in range(12)}
+    table = "".join(f"{name},{'about 1' if name == '4.png' else 1}\n" for name in images)
+    with pytest.raises(InvalidDatasetError, match=r"'about 1' at labels\.csv line 5"):
+        load(tmp_path, table, images)
 
 
 def test_what_is_left_out_is_counted(tmp_path):
@@ -98,6 +105,8 @@ def test_a_stated_column(tmp_path):
         (CLEAN.replace("3.png,cat", "3.png,cat, tabby"), "line 4 has more cells"),
         (CLEAN.replace("1.png,cat", '1.png,"cat'), "close its quote"),
         (CLEAN.replace(".png", ".jpg"), "gives no image a label"),
+        ("file,label\n1.png,\n2.png,#DIV/0!\n", "gives no image a label"),
+        ("file,label,split\n1.png,a,A\n2.png,a,B\n", "line 2 has the split 'A'"),
         ("file,label\n", "gives no image a label"),
         ("file,label,split\n1.png,a,train\n2.png,a,test\n3.png,a,later\n", "line 4.*'later'"),
     ],

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,8 +26,12 @@ from secateur.spec.errors import InvalidDatasetError
 MAX_RATIO = 200
 MAX_RATIO_FROM = GIB
 
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, struct.error)
+_DAMAGE = (
+    zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError,
+    NotImplementedError, OverflowError, ValueError,
+)  # fmt: skip
 _NO_CHECKSUM = -1
+_MAX_TAR_HEADER = 2**20
 _SIGNS = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` and use the real file",
     b"<!doctype": "a web page; download the dataset itself",
@@ -49,6 +53,17 @@ class Member(NamedTuple):
     spooled: bool = False
 
 
+class _TarHeader(tarfile.TarInfo):
+    """`tarfile` reads a long name or an extended header whole, whatever size it claims."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if header.size < 0 or (header.size > _MAX_TAR_HEADER and not header.isfile()):
+            raise tarfile.TarError("a header has an impossible size")
+        return header
+
+
 class Archive(Tree):
     """What cannot be read at random, as in a .tar.gz, is copied to one nameless temporary file."""
 
@@ -59,7 +74,7 @@ class Archive(Tree):
         self._count = self._expanded = 0
         try:
             members = dict(self._index())
-        except (*_DAMAGE, NotImplementedError, UnicodeError) as error:
+        except _DAMAGE as error:
             raise InvalidDatasetError(
                 f"the archive is cut short, damaged or of an unknown kind ({error}); "
                 "pack it again as an ordinary zip or tar"
@@ -130,7 +145,7 @@ class Archive(Tree):
         return Member(start, stored, entry.file_size, deflated, entry.CRC)
 
     def _index_tar(self, compressed: bool) -> Iterator[tuple[str, Member]]:
-        with tarfile.open(fileobj=self._file, encoding="utf-8") as archive:
+        with tarfile.open(fileobj=self._file, encoding="utf-8", tarinfo=_TarHeader) as archive:
             for entry in archive:
                 name = self._admit(entry.name, entry.size)
                 if entry.isdir():
@@ -148,6 +163,8 @@ class Archive(Tree):
 
     def _admit(self, path: str, size: int) -> str:
         """Count an entry against the limits, before any of it is read."""
+        if size < 0:
+            raise ValueError("a file has a negative size")
         self._count += 1
         self._expanded += size
         check_file_count(self._count, self.settings)

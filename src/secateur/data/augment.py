@@ -1,8 +1,8 @@
 """Random changes to a batch of training images, and to their masks alike."""
 
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateur.data.dataset import IGNORE
-from secateur.data.frame import Floats, Frame
+from secateur.data.frame import SMALL, Floats
+from secateur.data.samples import Samples
 from secateur.spec.datasets import Augmentation
+from secateur.spec.models import Card
 
 # A mirror changes the meaning of digits, letters and directions. Bare numbers could be any of them.
 _SYMBOL = re.compile(
@@ -36,22 +38,25 @@ class Recipe:
     flip: bool
     shift: float
     area: float
-    color: float
+    color: float = 0.0
 
     @classmethod
-    def choose(
-        cls, wanted: Augmentation, frame: Frame, classes: Sequence[str], *, masks: bool
-    ) -> Self:
-        symbols = not masks and all(_SYMBOL.fullmatch(name) for name in classes)
-        flip = not symbols and not any(_DIRECTION.search(name) for name in classes)
+    def choose(cls, wanted: Augmentation, samples: Samples, card: Card) -> Self:
+        classes = card.classes or ()
+        masks = card.task == "segmentation"
+        symbols = 2 * sum(bool(_SYMBOL.fullmatch(name)) for name in classes) >= len(classes)
+        flip = (masks or not symbols) and not any(_DIRECTION.search(name) for name in classes)
+        channels, height, width = samples.shape or card.input_size
         if masks:
             shift, area = 0.0, 0.5
-        elif frame.small or symbols:  # A crop could cut away what tells two symbols apart.
-            shift, area = 0.125 if frame.channels > 1 else 0.0625, 1.0
+        elif min(height * width, math.prod(card.input_size[1:])) <= SMALL:
+            shift, area = 0.125 if channels > 1 else 0.0625, 1.0
         else:
             shift, area = 0.0, 0.35
-        defaults = {"flip": flip, "shift": shift, "area": area}
-        return cls(**defaults | wanted.model_dump(exclude_none=True))
+        stated = wanted.model_dump(exclude_none=True)
+        if samples.normalized:  # Brightness has no meaning once the pixels' own scale is gone.
+            del stated["color"]
+        return replace(cls(flip, shift, area), **stated)
 
     def crops(self, draws: Floats) -> Floats | None:
         """(N, 4): the area, aspect, x and y of each crop, which is taken while decoding."""

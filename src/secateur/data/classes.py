@@ -15,7 +15,7 @@ def fold(name: str) -> str:
     """What two spellings of a name have in common."""
     if name.isdecimal():
         return str(int(name))
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", name).casefold())
 
 
 def are_numbers(names: Collection[str]) -> bool:

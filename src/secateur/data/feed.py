@@ -1,10 +1,8 @@
 """A dataset bound to a model: the roles of its splits, and batches that the model can take."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,6 +23,7 @@ from secateur.data.frame import (
 )
 from secateur.data.samples import Ints, Samples
 from secateur.data.splits import hold_out, split_named
+from secateur.data.threads import read_ahead
 from secateur.spec.base import suggest
 from secateur.spec.datasets import Augmentation
 from secateur.spec.errors import InvalidRequestError, MismatchError
@@ -110,8 +109,7 @@ class Split:
             return self._load(indices[rank::world], draws[rank::world], recipe)
 
         numbers = range(start, -(-len(order) // batch_size))
-        loads = (partial(load, number) for number in numbers)
-        for loaded in _read_ahead(loads, self.samples.loader_workers(self.frame)):
+        for loaded in read_ahead(load, numbers, self.samples.loader_workers(self.frame)):
             yield self._finish(loaded, recipe, device)
 
     @cached_property
@@ -127,17 +125,15 @@ class Split:
         if augment is False or self.frame is None or len(self.card.input_size) != 3:
             return None
         wanted = Augmentation() if augment is True else augment
-        masks = self.card.task == "segmentation"
-        recipe = Recipe.choose(wanted, self.frame, self.card.classes or (), masks=masks)
-        # Brightness has no meaning once the pixels' own scale is gone.
-        return replace(recipe, color=0) if self.samples.normalized else recipe
+        return Recipe.choose(wanted, self.samples, self.card)
 
     def _load(self, indices: Ints, draws: Floats, recipe: Recipe | None) -> Loaded:
         """The part that waits for files and decoders, and so may run in a thread."""
         if len(indices) == 0:
             images, labels, _ = self._load(self.indices[:1], draws, None)
             return images[:0], None if labels is None else labels[:0], draws
-        images, labels = self.samples.read(indices, self.frame, recipe and recipe.crops(draws))
+        crops = recipe.crops(draws) if recipe else None
+        images, labels = self.samples.read(indices, self.frame, crops)
         if self.samples.labels is not None:
             labels = torch.from_numpy(self.samples.labels[indices])
         return images, labels, draws
@@ -262,21 +258,3 @@ def _frame(samples: Samples, card: Card) -> Frame | None:
         return Frame.of(card, crop=card.task != "segmentation" and not prepared)
     check_reshape(shape, card.input_size)
     return Frame(shape[0], shape[1], shape[2]) if shape and samples.are_images else None
-
-
-def _read_ahead(loads: Iterable[Callable[[], Loaded]], workers: int) -> Iterator[Loaded]:
-    """In order, with one batch in flight for each worker. Decoders release the interpreter lock."""
-    if workers == 0:
-        yield from (load() for load in loads)
-        return
-    pending: deque[Future[Loaded]] = deque()
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="loader")
-    try:
-        for load in loads:
-            pending.append(pool.submit(load))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

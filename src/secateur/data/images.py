@@ -1,7 +1,6 @@
 """Checking and decoding one image file."""
 
 import io
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,23 +18,22 @@ SUFFIXES = (
 # Content decides among these. Pillow's full list has formats that start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _JPEG = ("JPEG", "MPO")
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def probe(tree: Tree, file: int) -> tuple[int, int, int]:
-    """The (channels, height, width) of an image that is whole, decoding it only if in doubt."""
+    """The (channels, height, width) of an image, after the cheapest proof that it is whole."""
     with _opened(tree, file) as (image, data):
         channels = 1 if Image.getmodebase(image.mode) == "L" else 3
+        width, height = image.size
         if image.format == "PNG" and b"eXIf" not in data:
             image.verify()
-            return channels, image.height, image.width
-        # An embedded thumbnail has an end marker too, but before the last start of scan.
-        if image.format not in _JPEG or data.rfind(b"\xff\xd9") < data.rfind(b"\xff\xda"):
-            image.load()
+            return channels, height, width
+        image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of its size.
+        image.load()
         if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
-            return channels, image.width, image.height
-        return channels, image.height, image.width
+            return channels, width, height
+        return channels, height, width
 
 
 def decode(tree: Tree, file: int, channels: int, enough: int) -> Image.Image:
@@ -90,7 +88,7 @@ def _opened(tree: Tree, file: int) -> Iterator[tuple[Image.Image, bytes]]:
     except UnidentifiedImageError:
         reason = "it is not an image" if data else "it is empty"
         raise InvalidDatasetError(f"{name} cannot be read: {reason}") from None
-    except _DAMAGE as error:
+    except Exception as error:  # Pillow's decoders share no base class of errors.
         raise InvalidDatasetError(f"{name} cannot be read: {error}") from None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from secateur.data.classes import numbered
 from secateur.data.dataset import IGNORE, Contents, Legend, Remarks
 from secateur.data.samples import Array, Ints, Samples
+from secateur.data.threads import read_ahead
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
@@ -29,7 +30,8 @@ class Census:
         """The first mask that has just the values 0 and 255."""
         for split, samples in splits.items():
             if samples.masks is not None:
-                self._counts[split] = [self._count(*samples.mask(i)) for i in range(len(samples))]
+                masks = read_ahead(samples.mask, range(len(samples)), samples.loader_workers(None))
+                self._counts[split] = [self._count(name, mask) for name, mask in masks]
 
     def _count(self, name: str, mask: Array) -> tuple[Ints, Ints]:
         counts = np.bincount(mask.ravel())

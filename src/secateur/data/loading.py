@@ -19,7 +19,7 @@ from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tree import Folder, Tree, is_clutter
 from secateur.spec.datasets import DatasetOptions, Layout
-from secateur.spec.errors import InvalidDatasetError
+from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
 
 TEST_SHARE = 0.2
 MAX_TEST = 10_000
@@ -51,9 +51,16 @@ def load_dataset(
     wanted.check_source(has_file=path is not None)
     if isinstance(path, Mapping):
         layout, contents = "arrays", arrays.from_arrays(path, wanted, remarks)
+    elif not isinstance(path, str | os.PathLike | None):
+        raise InvalidRequestError(
+            f"a dataset is a path, or arrays as {{'x': inputs, 'y': labels}}; "
+            f"got a {type(path).__name__}"
+        )
     else:
         place = download(wanted.source, settings) if wanted.source else Path(path or "")
         layout, contents = _read(Survey(_open(place, settings), wanted, remarks))
+    if contents.legend is None and (wanted.ignore_label is not None or wanted.mask_values):
+        remarks.notes.append("No masks were found, so the options for masks have no effect.")
     _ensure_report_split(contents, wanted, remarks)
     summary = summarize(contents, layout, remarks)
     return Dataset(contents.splits, summary, contents.legend, wanted.balanced)
@@ -115,6 +122,7 @@ def _divide(
     remarks.notes.append(
         f"There is no test or validation split to score, so a holdout of {len(held):,} of the "
         f"{len(whole):,} samples serves as {name!r} "
-        f"({'class-balanced' if classes else 'random'}, seed {options.seed})."
+        f"({'class-balanced' if classes else 'random'}, seed {options.seed}). "
+        "To score all of them instead, state test_share=1."
     )
     return {"train": whole.take(kept), name: whole.take(held)}

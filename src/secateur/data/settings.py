@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pydantic import ByteSize, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from secateur.spec.base import describe
@@ -20,7 +20,7 @@ class Settings(BaseSettings):
     max_dataset_files: PositiveInt = 5_000_000
     max_file_bytes: ByteSize = ByteSize(4 * GIB)
     """What is read into memory in one piece, such as an array."""
-    max_image_pixels: PositiveInt = 80_000_000
+    max_image_pixels: int = Field(default=80_000_000, gt=0, le=178_956_970)  # Pillow's own limit
     loader_workers: NonNegativeInt = min(8, os.cpu_count() or 1)
     cache_dir: Path | None = None
     """Where decoded images outlive the process. By default they do not."""

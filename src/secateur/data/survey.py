@@ -1,7 +1,7 @@
 """A first look at a tree of files, which every layout starts from."""
 
 import struct
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +12,13 @@ from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.samples import Files, Samples
 from secateur.data.splits import ORDER
+from secateur.data.threads import read_ahead
 from secateur.data.tree import Tree, is_clutter
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
 MAX_UNREADABLE = 0.01
+_WORTH_A_THREAD = 2**15  # Bytes. Smaller files spend their time in Python.
 _SHAPE = struct.Struct("<3I")
 
 Shape = tuple[int, int, int]
@@ -50,20 +52,29 @@ class Survey:
     def close(self) -> None:
         self.remarks.skip("other files", len(self._unread))
 
-    def measure(self, files: Collection[int]) -> dict[int, Shape]:
+    def measure(self, files: Sequence[int]) -> dict[int, Shape]:
         """The shape of each image that can be read. A few that cannot are named and skipped."""
         limit = self.tree.settings.max_image_pixels
         cache = RowCache(self.tree, f"shapes up to {limit}", _SHAPE.size)
-        shapes: dict[int, Shape] = {}
-        for file in files:
+
+        def attempt(file: int) -> bytes | str:
             try:
-                row = cache.get(file, lambda: _SHAPE.pack(*images.probe(self.tree, file)))  # noqa: B023
+                return cache.get(file, lambda: _SHAPE.pack(*images.probe(self.tree, file)))
             except InvalidDatasetError as error:
-                self._note_unreadable(str(error), len(files))
+                return str(error)
+
+        shapes: dict[int, Shape] = {}
+        for file, row in zip(files, read_ahead(attempt, files, self._workers(files)), strict=True):
+            if isinstance(row, str):
+                self._note_unreadable(row, len(files))
             else:
                 shape = _SHAPE.unpack(row)
                 shapes[file] = self._shapes.setdefault(shape, shape)
         return shapes
+
+    def _workers(self, files: Sequence[int]) -> int:
+        large = any(self.tree.size(file) > _WORTH_A_THREAD for file in files[:8])
+        return self.tree.settings.loader_workers if large else 0
 
     def _note_unreadable(self, problem: str, total: int) -> None:
         unreadable = self.remarks.unreadable

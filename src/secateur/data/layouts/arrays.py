@@ -37,7 +37,7 @@ def read_arrays(survey: Survey) -> Contents | None:
     # A stray mean.npy does not make a folder of images into arrays.
     if not names or (len(survey.images) > len(names) and survey.options.layout is None):
         return None
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for name in names:
         arrays |= _load(name, survey)
     return from_arrays(arrays, survey.options, survey.remarks)
@@ -124,25 +124,28 @@ def _samples(
     inputs: Mapping[str, Array], options: DatasetOptions, remarks: Remarks, *, masked: bool
 ) -> dict[str, Samples]:
     arranged = {split: _arrange(split, x, masked) for split, x in inputs.items()}
-    # One scale for all splits, or a dark test split would be read differently.
-    extremes = np.array([(x.min(), x.max()) for x in arranged.values()], dtype=float)
-    low, high = extremes.min(), extremes.max()
+    # Bytes are plain. All else shares one scale, or a dark test split would be read differently.
+    extremes = np.array([(x.min(), x.max()) for x in arranged.values() if x.dtype != np.uint8])
     if not np.isfinite(extremes).all():
         raise InvalidDatasetError("the inputs hold NaN or infinite values; fill or drop those")
-    first = next(iter(arranged.values()))
-    normalized = options.normalized
-    if normalized is None and (normalized := bool(first.ndim == 4 and low < 0)):
+    images = all(x.ndim == 4 for x in arranged.values())
+    normalized = bool(options.normalized)
+    if options.normalized is None and images and (extremes < 0).any():
+        normalized = True
         remarks.notes.append("The images have negative values, so they are taken as normalised.")
-    white = 1
-    if first.ndim == 4 and not normalized and high > 2:  # Resizing overshoots 1 a little.
-        white = 255 if high < 2**9 else 2**16 - 1
+    white = _white(extremes.max(initial=0)) if images and not normalized else 1
     splits: dict[str, Samples] = {}
     for split, x in arranged.items():
-        if x.dtype != np.uint8 or x.ndim != 4 or normalized:
+        if x.dtype != np.uint8 or not images or normalized:
             x = x.astype(np.float32, copy=False)
             x = x / np.float32(white) if white > 1 else x
         splits[split] = Arrays(inputs=x, shape=x.shape[1:], normalized=normalized)
     return splits
+
+
+def _white(brightest: float) -> int:
+    """1, 255 or 65,535, with room for the overshoot of a resize."""
+    return next((white for white in (1, 255) if brightest <= 2 * white), 2**16 - 1)
 
 
 def _arrange(split: str, x: Array, masked: bool) -> Array:
@@ -154,7 +157,7 @@ def _arrange(split: str, x: Array, masked: bool) -> Array:
         )
     if x.ndim == 3 and (masked or _are_grey_images(x)):
         return x[:, None]
-    if x.ndim == 4 and x.shape[3] <= 4 < x.shape[1]:
+    if x.ndim == 4 and x.shape[3] <= 4 and x.shape[1] not in (1, 3) and x.shape[3] < x.shape[1]:
         return x.transpose(0, 3, 1, 2)
     return x
 

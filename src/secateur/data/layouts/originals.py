@@ -6,7 +6,6 @@ import io
 import pickle
 import re
 import struct
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,11 +126,10 @@ def read_svhn(survey: Survey) -> Contents | None:
     if not files or survey.images:
         return None
     from scipy.io import loadmat
-    from scipy.io.matlab import MatReadError
 
     arrays: dict[str, Any] = {"classes": numbered(10)}
     for name, found in files:
-        with _parsing(name, "SVHN's cropped digits", MatReadError):
+        with _parsing(name, "SVHN's cropped digits"):
             data = survey.read(name)
             _check_matlab_size(name, data, survey)
             variables = loadmat(io.BytesIO(data), variable_names=("X", "y"))
@@ -177,14 +175,12 @@ def _named(survey: Survey, pattern: str) -> list[tuple[str, re.Match[str]]]:
 
 
 @contextmanager
-def _parsing(name: str, kind: str, *errors: type[Exception]) -> Iterator[None]:
+def _parsing(name: str, kind: str) -> Iterator[None]:
     try:
         yield
-    except (
-        *errors, ArithmeticError, AttributeError, EOFError, LookupError, MemoryError,
-        NotImplementedError, OSError, TypeError, ValueError, pickle.PickleError, struct.error,
-        zlib.error,
-    ) as error:  # fmt: skip
+    except InvalidDatasetError:
+        raise
+    except Exception as error:  # A damaged pickle or MAT-file can fail in any way at all.
         raise InvalidDatasetError(
             f"{name} cannot be read as {kind} ({error}); download it again"
         ) from None

@@ -74,7 +74,7 @@ def _divide(
     folders: Folders, depth: int, roles: Mapping[str, str], remarks: Remarks
 ) -> dict[str, Folders]:
     splits: dict[str, Folders] = defaultdict(dict)
-    strays = set()
+    strays: set[str] = set()
     for file, path in folders.items():
         if len(path) > depth and path[depth] in roles:
             rest = path[:depth] + path[depth + 1 :]

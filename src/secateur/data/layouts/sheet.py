@@ -8,6 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Self
 
 from secateur.data.images import SUFFIXES
@@ -17,6 +18,7 @@ from secateur.spec.errors import InvalidDatasetError
 _DELIMITERS = ",;\t| "
 _SAMPLE = 1000
 _FILE_HEADING = re.compile(r"(image|img|file|picture|photo)s? ?(id|name|path|file)?|path|name|id")
+_NUMBER = re.compile(r"\+?\d{1,30}([.,]\d\d?|\.\d+(?=e))?(e\+\d\d?)?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a\0"))
 
 
@@ -25,17 +27,21 @@ class ImageIndex:
 
     def __init__(self, images: Mapping[str, int]) -> None:
         self._tails: dict[str, list[int]] = defaultdict(list)
+        self._numbers: dict[int | None, list[int]] = defaultdict(list)
         for name, file in images.items():
-            parts = name.casefold().split("/")
+            parts = _plain(name).split("/")
             for start in range(len(parts)):
                 tail = "/".join(parts[start:])
                 self._tails[tail].append(file)
                 self._tails[tail.rpartition(".")[0]].append(file)
-        self._whole = {name.casefold(): file for name, file in unwrapped(images).items()}
+            # A spreadsheet turns the name 007 into 7, or 7.0.
+            if (number := whole_number(parts[-1].rpartition(".")[0])) is not None:
+                self._numbers[number].append(file)
+        self._whole = {_plain(name): file for name, file in unwrapped(images).items()}
 
     def find(self, cell: str) -> list[int]:
-        parts = [part for part in re.split(r"[\\/]", cell.casefold()) if part != "."]
-        if found := self._tails.get("/".join(parts)):
+        parts = [part for part in re.split(r"[\\/]", _plain(cell)) if part != "."]
+        if found := self._tails.get("/".join(parts)) or self._numbers.get(whole_number(cell)):
             return found
         # A path from another machine. Only folders above the dataset's own may be dropped, or a
         # missing cat/1.png would find dog/1.png.
@@ -86,7 +92,19 @@ class Sheet:
 
 
 def heading(cell: str) -> str:
-    return re.sub(r"[\W_]+", " ", cell.casefold()).strip()
+    return re.sub(r"[\W_]+", " ", _plain(cell)).strip()
+
+
+def whole_number(cell: str) -> int | None:
+    """The value of 3, 03, 3.0, 3,00 or 3E+00. Not of 3,000, which could be either."""
+    if not _NUMBER.fullmatch(cell := _plain(cell)):
+        return None
+    value = Decimal(cell.replace(",", "."))
+    return int(value) if value == value.to_integral_value() else None
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def _decode(data: bytes) -> str:
@@ -146,5 +164,5 @@ def _file_column(rows: list[Row], index: ImageIndex) -> int | None:
 def _could_be_header(row: Row, files: int) -> bool:
     """Titles fill one cell, and a row whose image is missing is still a row of data."""
     cell = row[files]
-    named = bool(cell) and not cell.lower().endswith(SUFFIXES) and not cell.isdecimal()
+    named = bool(cell) and not cell.lower().endswith(SUFFIXES) and whole_number(cell) is None
     return named and (sum(map(bool, row.cells)) > 1 or bool(_FILE_HEADING.fullmatch(heading(cell))))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from secateur.data.classes import fold, listed
@@ -10,20 +10,23 @@ from secateur.data.dataset import Contents, Remarks
 from secateur.data.images import SUFFIXES
 from secateur.data.layouts.folders import class_names
 from secateur.data.layouts.paths import by_split, folders_of
-from secateur.data.layouts.sheet import ImageIndex, Row, Sheet, heading
+from secateur.data.layouts.sheet import ImageIndex, Row, Sheet, heading, whole_number
 from secateur.data.splits import split_named, split_within
 from secateur.data.survey import Survey
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidDatasetError
 
 _LABEL_HEADING = re.compile(r"(class ?)?(labels?|class|category|target|y) ?(name|id|index|idx)?")
-_NO_LABEL = {"", "-", "?", "n/a", "#n/a", "nan", "null"}
+_NO_LABEL = re.compile(r"[-?]?|NA|(?i:n/a|nan|null)|#N/A|#[A-Z/0]+[!?]")
 
 
 class Entry(NamedTuple):
     label: str
-    split: str
+    split: str | None
     place: str
+
+    def __str__(self) -> str:
+        return f"{self.label!r}{f' for {self.split}' if self.split else ''} at {self.place}"
 
 
 def read_table(survey: Survey) -> Contents | None:
@@ -35,39 +38,43 @@ def read_table(survey: Survey) -> Contents | None:
     ]
     if not names or not survey.images:
         return None
-    index = ImageIndex(survey.images)
-    sheets = (Sheet.parse(name, survey.tree.read(survey.others[name]), index) for name in names)
-    # No folder is left out here, since a row may name any image.
+    # Nothing is counted as left out here, since a row may name an image in any folder.
     groups = by_split(folders_of(survey.images), Remarks())
     has_folders = any(any(class_names(group).values()) for group in groups.values())
-    columns = [
-        (sheet, column)
-        for sheet in filter(None, sheets)
-        if (column := _label_column(sheet, survey, has_folders)) is not None
-    ]
-    if not columns:
+    split_of = {file: split for split, group in groups.items() for file in group}
+    entries = _read_sheets(names, survey, split_of if len(groups) > 1 else {}, has_folders)
+    counts = Counter(entry.label for entry in entries.values() if entry.label)
+    if not counts:
         _remark_on_unused(names, survey, has_folders)
         return None
-
-    split_of = {file: split for split, group in groups.items() for file in group}
-    entries: dict[int, Entry] = {}
-    for sheet, column in columns:
-        survey.use(sheet.name)
-        for file, entry in _entries(
-            sheet, column, index, split_of if len(groups) > 1 else {}, survey
-        ):
-            if (first := entries.setdefault(file, entry))[:2] != entry[:2]:
-                raise InvalidDatasetError(
-                    f"{survey.tree.names[file]} is {first.label!r} in {first.split} at "
-                    f"{first.place}, and {entry.label!r} in {entry.split} at {entry.place}; "
-                    "give each image one label and one split"
-                )
-    spelling = _spellings(Counter(entry.label for entry in entries.values()))
+    _refuse_stray_text(counts, entries.values())
+    spelling = _spellings(counts)
     splits: dict[str, dict[int, str | None]] = defaultdict(dict)
     for file in survey.images.values():
-        label, split, _ = entries.get(file, ("", split_of.get(file, "train"), ""))
-        splits[split][file] = spelling.get(label)
+        entry = entries.get(file)
+        split = (entry and entry.split) or split_of.get(file, "train")
+        splits[split][file] = spelling.get(entry.label) if entry else None
     return survey.classified(splits)
+
+
+def _read_sheets(
+    names: list[str], survey: Survey, split_of: Mapping[int, str], has_folders: bool
+) -> dict[int, Entry]:
+    index = ImageIndex(survey.images)
+    entries: dict[int, Entry] = {}
+    for name in names:
+        sheet = Sheet.parse(name, survey.tree.read(survey.others[name]), index)
+        if sheet is None or (column := _label_column(sheet, survey, has_folders)) is None:
+            continue
+        survey.use(name)
+        for file, entry in _entries(sheet, column, index, split_of, survey):
+            first = entries.setdefault(file, entry)
+            if (fold(first.label), first.split) != (fold(entry.label), entry.split):
+                raise InvalidDatasetError(
+                    f"{survey.tree.names[file]} is {first} and {entry}; "
+                    "give each image one label and one split"
+                )
+    return entries
 
 
 def _remark_on_unused(names: list[str], survey: Survey, has_folders: bool) -> None:
@@ -120,7 +127,10 @@ def _split_column(sheet: Sheet) -> int | None:
     rows = sheet.rows[:1000]
     for column in range(len(sheet.headings) or len(rows[0].cells)):
         is_label = sheet.headings and _LABEL_HEADING.fullmatch(sheet.headings[column])
-        if not is_label and 2 * sum(bool(split_named(row[column])) for row in rows) > len(rows):
+        named = sum(bool(split_named(heading(row[column]))) for row in rows)
+        if sheet.headings[column : column + 1] == ["split"] or (
+            2 * named > len(rows) and not is_label
+        ):
             return column
     return None
 
@@ -135,7 +145,9 @@ def _entries(
         place, cell = f"{sheet.name} line {row.line}", row[sheet.files]
         files = index.find(cell)
         if not files:
-            if cell.lower().endswith(SUFFIXES) or cell.isdecimal():  # Not a total or a comment.
+            if (
+                cell.lower().endswith(SUFFIXES) or whole_number(cell) is not None
+            ):  # Not a total or a comment.
                 missing.append(cell)
             continue
         _check_cells(row, column, sheet, place)
@@ -144,7 +156,7 @@ def _entries(
             files = [file for file in files if split_of.get(file, "") == (stated or usual)]
         if len(files) != 1:
             raise InvalidDatasetError(f"{place}: {cell!r} fits several images; give its full path")
-        split = stated or split_of.get(files[0]) or usual or "train"
+        split = stated or split_of.get(files[0]) or usual
         yield files[0], Entry(_label(row[column]), split, place)
     if missing:
         survey.remarks.skip("rows with no image", len(missing))
@@ -161,17 +173,23 @@ def _check_cells(row: Row, column: int, sheet: Sheet, place: str) -> None:
 
 
 def _stated_split(cell: str, place: str) -> str:
-    if split := split_named(cell):
+    if split := split_named(heading(cell)):
         return split
     raise InvalidDatasetError(f"{place} has the split {cell!r}; write train, val or test")
 
 
 def _label(cell: str) -> str:
-    """Spreadsheets write the number 3 as 3.0, or as 3,00."""
-    cell = " ".join(cell.split())
-    if cell.lower() in _NO_LABEL or cell == "NA":
-        return ""
-    return re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", cell)
+    if (number := whole_number(cell)) is not None:
+        return str(number)
+    return "" if _NO_LABEL.fullmatch(cell) else " ".join(cell.split())
+
+
+def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
+    """One word among numbers would become a class, and change what every number means."""
+    words = [label for label in counts if not label.isdecimal()]
+    if words and all(counts[word] == 1 for word in words) and 10 * len(words) <= counts.total():
+        entry = next(entry for entry in entries if entry.label == words[0])
+        raise InvalidDatasetError(f"the label {entry} stands alone among numbers; correct it")
 
 
 def _spellings(counts: Counter[str]) -> dict[str, str]:
@@ -180,5 +198,4 @@ def _spellings(counts: Counter[str]) -> dict[str, str]:
     return {
         label: usual.setdefault(fold(label) if len(label) > 1 else label, label)
         for label, _ in counts.most_common()
-        if label
     }
