@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from secateur.model.architectures import erfnet
+from secateur.model.architectures import erfnet, small
 from secateur.model.architectures.cifar_resnet import CifarResNet
 from secateur.model.architectures.convnet import ConvNet, ConvNetOptions
 from secateur.model.architectures.mobilenet import MobileNetV1
@@ -146,6 +146,11 @@ def _convnet(name: str, detail: str) -> Architecture:
     return Architecture(card, lambda v: ConvNet(options, v.input_size, v.num_classes))
 
 
+def _small(name: str) -> Architecture:
+    card = Card(architecture=name, input_size=(3, 32, 32), num_classes=10)
+    return Architecture(card, lambda v: small.NETWORKS[name](v.input_size, v.num_classes))
+
+
 def _timm(name: str, detail: str) -> Architecture:
     import timm  # here, because it takes seconds
 
@@ -241,5 +246,6 @@ _NETWORKS: dict[str, Callable[[str], Architecture]] = {
     **{f"cifar_resnet{depth}": partial(_cifar_resnet, depth) for depth in (20, 32, 44, 56, 110)},
     "erfnet": _erfnet,
     "mobilenet_v1": _mobilenet,
+    **dict.fromkeys(small.NETWORKS, _small),
 }
 _FAMILIES = {"convnet": _convnet, "timm": _timm, "torchvision": _torchvision}
