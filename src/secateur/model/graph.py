@@ -82,7 +82,7 @@ class Node:
         """The nodes whose results this one reads."""
         return list(dict.fromkeys(ref.name for ref in self.operands if isinstance(ref, Value)))
 
-    def with_args(self, **changes: Any) -> "Node":
+    def with_args(self, /, **changes: Any) -> "Node":
         return replace(self, args={**self.args, **changes})
 
 
