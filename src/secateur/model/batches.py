@@ -20,10 +20,6 @@ from secateur.model.graph import INPUT, Batch, Graph, Node, Value
 from secateur.model.validation import check_activations
 from secateur.spec.errors import InvalidModelError
 
-FREEING_LINE = (
-    "torch.export.export(model.eval(), (example,), dynamic_shapes=({0: torch.export.Dim.AUTO},))"
-)
-
 # The argument that gives a new tensor's size. A class token is expanded to the batch, and
 # a first state or a mask may be made for it; each is tried only if the simpler guess fails.
 _EXPANSIONS = {"expand": "size", "repeat": "repeats"}
@@ -32,8 +28,8 @@ _FACTORIES = dict.fromkeys(["zeros", "ones", "full", "new_zeros", "new_ones", "n
 
 def free_batch(
     graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int], batch: int
-) -> Graph:
-    """A graph that treats each input of any batch as `graph` does in a batch of `batch`."""
+) -> Graph | None:
+    """A graph that treats each input of any batch as `graph` does at `batch`, if one is found."""
     fixed = infer_shapes(graph, tensors, input_size, batch)
     check_activations(graph, fixed)
     inputs = torch.randn(batch + 2, *input_size, generator=torch.Generator().manual_seed(0))
@@ -51,10 +47,7 @@ def free_batch(
                     break
             else:
                 return freed
-    raise InvalidModelError(
-        f"it was exported for a fixed batch of {batch}, which cannot be freed safely; export it "
-        f"from an example batch of two or more with {FREEING_LINE}"
-    )
+    return None
 
 
 def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: Tensor) -> Any:

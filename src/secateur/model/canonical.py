@@ -43,11 +43,16 @@ _ZEROED = {
 }
 
 
-def canonicalise(graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int]) -> Graph:
-    """The canonical form of a raw graph. Tensors that it does not use leave its `roles`."""
+def canonicalise(
+    graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int], batch: int = 2
+) -> Graph:
+    """The canonical form of a raw graph that runs at `batch`. Unused tensors leave its `roles`."""
     nodes = tuple(_respell(node) for node in graph.nodes if not node.kind.startswith(_CHECKS))
     graph = _drop_dead_nodes(replace(graph, nodes=nodes))
     graph = _fold_sizes(graph, tensors, input_size)
+    if any(node.kind == "squeeze" for node in graph.nodes):
+        shapes = infer_shapes(graph, tensors, input_size, batch)
+        graph = replace(graph, nodes=tuple(_pin_squeeze(node, shapes) for node in graph.nodes))
     return drop_unused_tensors(_drop_dead_nodes(_functionalise(graph)))
 
 
@@ -73,6 +78,16 @@ def _respell(node: Node) -> Node:
         args = {name: value for name, value in node.args.items() if name != "memory_format"}
         return replace(node, op=op, args=operators.bind(op, kwargs=args))
     return node
+
+
+def _pin_squeeze(node: Node, shapes: Frame) -> Node:
+    """Name the axes that go, or a batch of one, or a layer cut to one channel, would go too."""
+    if node.kind != "squeeze":
+        return node
+    shape = shapes[node.operand].shape
+    asked = leaves(node.args.get("dim", list(range(len(shape)))))
+    dims = [dim for dim in asked if shape and shape[dim] == 1]
+    return replace(node, op="squeeze.dims", args={"self": node.operand, "dim": dims})
 
 
 def _is_size(node: Node) -> bool:
@@ -159,12 +174,18 @@ def _functionalise(graph: Graph) -> Graph:
                 )
             pure = node.op.replace("_.", ".", 1)
             if read_until.get(base, 0) <= index and pure != node.op and operators.exists(pure):
-                node = replace(node, op=pure, args=operators.bind(pure, kwargs=node.args))
+                node = replace(node, op=pure, args=_rebind(node, pure))
                 base = base if _may_alias(node) else Value(node.name)
         memory[node.name] = base
         read_until[base] = max(read_until.get(base, 0), last_read.get(node.name, 0))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
+
+
+def _rebind(node: Node, op: str) -> dict[str, Any]:
+    """The first argument goes by its place: it is `self` in `dropout_` and `input` in `dropout`."""
+    first, *rest = node.args.items()
+    return operators.bind(op, [first[1]], dict(rest))
 
 
 def _may_alias(node: Node) -> bool:

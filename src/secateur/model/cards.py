@@ -11,6 +11,9 @@ from secateur.spec.classes import imagenet
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card, ModelOptions, Task
 
+CARD_FILE = "card.json"
+"""The name under which a .pt2 or an ONNX file carries the card."""
+
 
 def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     """The card's fields that a timm `pretrained_cfg` gives."""

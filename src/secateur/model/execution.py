@@ -10,6 +10,7 @@ from torch import Tensor
 
 from secateur.model import operators
 from secateur.model.graph import INPUT, Batch, Device, Graph, Node, Stored, Value, map_leaves
+from secateur.model.limits import MAX_PIECES, check_limit
 from secateur.spec.errors import InvalidModelError
 
 
@@ -74,6 +75,7 @@ def infer_shapes(
     frame = Frame.start(torch.empty(batch, *input_size, device="meta"), meta.__getitem__)
     for node in graph.nodes:
         try:
+            _check_cheap(frame, node)
             frame.values[node.name] = call(frame, node)
         except InvalidModelError:
             raise
@@ -84,3 +86,16 @@ def infer_shapes(
                 f"{str(error).partition(chr(10))[0]!r:.300}"
             ) from error
     return frame
+
+
+def _check_cheap(frame: Frame, node: Node) -> None:
+    """Refuse the two kinds of call that spend real memory even on meta tensors."""
+    if node.kind == "size":
+        return
+    if not node.operands and node.args.get("device") is not Device.INPUT:
+        raise InvalidModelError(f"node {node.name!r} has neither a tensor nor a device to work on")
+    pieces = frame[node.args.get("chunks") or node.args.get("sections") or 1]
+    if node.kind.removesuffix("_copy") in ("unbind", "split"):
+        operand, dim, step = frame[[node.operand, node["dim"], node.args.get("split_size", 1)]]
+        pieces = operand.size(dim) // max(step, 1) if isinstance(step, int) else 1
+    check_limit(f"pieces from one aten.{node.op}", pieces, MAX_PIECES)

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from secateur.model import runtimes
 from secateur.model.checkpoints import open_safetensors
 from secateur.model.comparison import difference, outputs
-from secateur.model.masked import original_layout, read_masked
+from secateur.model.masked import INEXACT, original_layout, read_masked
 from secateur.model.module import Model
 from secateur.model.storage import METADATA_KEY, read_model, write_model
 from secateur.spec.errors import ExportError, InvalidRequestError, SecateurError
@@ -25,7 +25,7 @@ from secateur.spec.errors import ExportError, InvalidRequestError, SecateurError
 BATCHES = (1, 3)
 """Files are checked at these sizes. Exporting sees a batch of two, and treats one as special."""
 
-Function = Callable[[Tensor], Any]
+MAX_ONNX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 
 @dataclass(frozen=True)
@@ -78,35 +78,42 @@ class _Exporter:
     def write(self, path: Path) -> Path:
         with _atomic(path) as draft:
             try:
-                reloaded = _FORMATS[path.suffix.lower()](self, draft)
-                for inputs, expected in self.expected:
-                    if problem := difference(expected, outputs(reloaded, inputs)):
-                        raise ExportError(f"at a batch of {len(inputs)}, {problem}")
+                _FORMATS[path.suffix.lower()](self, draft)
             except OSError:
                 raise
             except Exception as error:  # exporters and runtimes raise every kind of error
                 raise ExportError(f"{path.name} was not written: {_reason(error)}") from error
         return path
 
-    # Each of these writes a file, and returns what computes from that file alone.
+    def check(self, reloaded: Callable[[Tensor], Any], failure: str = "") -> None:
+        """Compare what computes from the file alone with the model."""
+        for inputs, expected in self.expected:
+            if problem := difference(expected, outputs(reloaded, inputs)):
+                raise ExportError(failure or f"at a batch of {len(inputs)}, {problem}")
 
-    def safetensors(self, path: Path) -> Function:
+    def safetensors(self, path: Path) -> None:
         write_model(self.model, path)
         with open_safetensors(path) as (tensors, metadata):
-            return read_model(tensors, metadata[METADATA_KEY])
+            self.check(read_model(tensors, metadata[METADATA_KEY]))
 
-    def pt2(self, path: Path) -> Function:
-        torch.export.save(self.program, path)
-        return runtimes.load_program(path)
+    def pt2(self, path: Path) -> None:
+        runtimes.write_program(self.program, self.model, path)
+        self.check(runtimes.load_program(path))
 
-    def onnx(self, path: Path) -> Function:
-        runtimes.write_onnx(self.program, self.model, path)
-        return runtimes.load_onnx(path)
+    def onnx(self, path: Path) -> None:
+        if sum(tensor.nbytes for tensor in self.model.tensors().values()) > MAX_ONNX_BYTES:
+            raise ExportError("one ONNX file holds at most 2 GB; use the .pt2")
+        try:
+            runtimes.write_onnx(runtimes.translate_onnx(self.model), self.model, path)
+            self.check(runtimes.load_onnx(path))
+        except Exception:  # no rule, or a case that a rule does not foresee
+            runtimes.write_onnx(runtimes.export_onnx(self.program, self.model), self.model, path)
+            self.check(runtimes.load_onnx(path))
 
-    def masked(self, path: Path) -> Function:
+    def masked(self, path: Path) -> None:
         state, constants = original_layout(self.model)
         torch.save(state, path)
-        return read_masked(path, constants, self.model)
+        self.check(read_masked(path, constants, self.model), INEXACT)
 
 
 _FORMATS = {

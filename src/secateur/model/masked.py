@@ -8,16 +8,16 @@ from torch import Tensor
 from secateur.model.module import Model
 from secateur.model.origin import widen
 from secateur.model.validation import check_activations
-from secateur.spec.errors import ExportError
+from secateur.spec.errors import ExportError, InvalidModelError
 
-_INEXACT = "zeros in the original layers cannot express this model; use the .pt2 or the .onnx"
+INEXACT = "zeros in the original layers cannot express this model; use the .pt2 or the .onnx"
 
 
 def original_layout(model: Model) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The `state_dict` in its original shapes, and the constants that the class makes itself."""
     origin, tensors = model.origin, model.tensors()
     if origin is None or not origin.graph.roles.keys() <= tensors.keys():
-        raise ExportError(_INEXACT)
+        raise ExportError(INEXACT)
     state: dict[str, Tensor] = {}
     constants: dict[str, Tensor] = {}
     for name, role in origin.graph.roles.items():
@@ -33,7 +33,10 @@ def read_masked(path: Path, constants: dict[str, Tensor], model: Model) -> Model
     assert model.origin is not None
     graph = model.origin.graph
     tensors = torch.load(path, weights_only=True) | constants
-    original = Model(graph, {name: tensors[name] for name in graph.roles}, model.card)
+    try:
+        original = Model(graph, {name: tensors[name] for name in graph.roles}, model.card)
+    except InvalidModelError as error:  # some layer has changed in another way than by a cut
+        raise ExportError(INEXACT) from error
     check_activations(graph, original.shapes)
     return original
 

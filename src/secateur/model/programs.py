@@ -13,6 +13,7 @@ from torch import Tensor
 from secateur.model.archives import DAMAGED, Archive, StoredTensor, open_archive
 from secateur.model.batches import free_batch
 from secateur.model.canonical import canonicalise
+from secateur.model.cards import CARD_FILE, with_notes
 from secateur.model.graph import INPUT, Graph, Node, Role, Stored, Value
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
 from secateur.model.module import Model
@@ -47,17 +48,17 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
             raise InvalidModelError(_TOO_OLD)
         module = program["graph_module"]
         fixed_batch, size = _input(module, input_size)
-        card = Card(input_size=size)
+        card = _card(archive, size)
         stored = _payloads(archive, "weights", name) | _payloads(archive, "constants", name)
         raw = with_safe_scopes(_graph(module, stored))
         check_graph(raw)
         check_limit("bytes of tensors", sum(stored[k].nbytes for k in raw.roles), MAX_TENSOR_BYTES)
         tensors = {key: _as_float32(stored[key].read()) for key in raw.roles}
 
-        graph = canonicalise(recompose(raw, tensors), tensors, size)
+        graph = canonicalise(recompose(raw, tensors), tensors, size, fixed_batch or 2)
         if fixed_batch:
-            graph = free_batch(graph, tensors, size, fixed_batch)
-            card = card.model_copy(update={"notes": (f"Freed the fixed batch of {fixed_batch}.",)})
+            graph = _freed(graph, tensors, size, fixed_batch)
+            card = with_notes(card, [f"Freed the fixed batch size of {fixed_batch}."])
         dropped = {
             key: stored[key].shape
             for key, role in raw.roles.items()
@@ -67,6 +68,23 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
         model = Model(graph, tensors, card, origin=Origin(graph, dropped))
         check_activations(model.graph, model.shapes)
     return model
+
+
+def _freed(graph: Graph, tensors: dict[str, Tensor], size: tuple[int, ...], batch: int) -> Graph:
+    if freed := free_batch(graph, tensors, size, batch):
+        return freed
+    raise InvalidModelError(
+        f"its batch size is fixed at {batch}, and cannot be freed safely; export it from an "
+        "example batch of two or more with torch.export.export(model.eval(), (example,), "
+        "dynamic_shapes=({0: torch.export.Dim.AUTO},))"
+    )
+
+
+def _card(archive: Archive, size: tuple[int, ...]) -> Card:
+    """A program that Secateur exported carries its card."""
+    member = f"extra/{CARD_FILE}"
+    fields = _json(archive, member) if member in archive.names else {}
+    return Card(**fields | {"input_size": size})
 
 
 def _json(archive: Archive, member: str) -> Any:

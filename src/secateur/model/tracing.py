@@ -17,6 +17,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from secateur.model import operators
+from secateur.model.batches import free_batch
 from secateur.model.canonical import canonicalise
 from secateur.model.graph import INPUT, Device, Graph, Node, Role, Stored, Value, map_leaves
 from secateur.model.origin import Origin
@@ -49,6 +50,8 @@ def trace(module: nn.Module, example: Tensor) -> Traced:
     output = _unflatten(iter(results), program.call_spec.out_spec)
     raw = with_safe_scopes(Graph(tuple(nodes), output, roles, aliases))
     graph = canonicalise(raw, tensors, inputs.shape[1:])
+    if not program.range_constraints:
+        graph = _freed(graph, tensors, inputs)
 
     keys = {*graph.roles, *graph.aliases}
     state = module.state_dict()
@@ -90,12 +93,17 @@ def _export(module: nn.Module, inputs: Tensor) -> ExportedProgram:
             program = torch.export.export(module, (inputs,), dynamic_shapes=({0: Dim.AUTO},))
     except Exception as error:  # the user's forward may raise anything
         raise InvalidModelError(_explain(error, inputs)) from error
-    if not program.range_constraints:
-        raise InvalidModelError(
-            "the model's forward fixes the batch size; in its shapes write x.shape[0] or -1 "
-            "for the batch, and neither loop over the batch nor call len() on it"
-        )
     return program
+
+
+def _freed(graph: Graph, tensors: dict[str, Tensor], inputs: Tensor) -> Graph:
+    """`len(x)` and `int(x.size(0))` leave the example's batch size in the graph."""
+    if freed := free_batch(graph, tensors, inputs.shape[1:], len(inputs)):
+        return freed
+    raise InvalidModelError(
+        "the model's forward fixes the batch size; in its shapes write x.shape[0] or -1 "
+        "for the batch, and neither loop over the batch nor call len() on it"
+    )
 
 
 def _explain(error: Exception, inputs: Tensor) -> str:
