@@ -25,7 +25,7 @@ def analyze(model: Model, step: Analyze, context: Context) -> tuple[Model, Analy
         layers=layer_reports(channels),
         groups=group_reports(channels),
         frozen_macs=frozen_macs(channels),
-        smallest_budget=smallest_budget(channels, Bounds.of(channels, step.align)),
+        smallest_budget=smallest_budget(channels, Bounds.of(channels, step.align or 1)),
     )
 
 

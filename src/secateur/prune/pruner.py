@@ -121,7 +121,7 @@ class Pruner:
 
     def _allocate(self, find_limits: Limits) -> Units:
         channels = self.channels
-        bounds = Bounds.of(channels, self._step.align)
+        bounds = Bounds.of(channels, self._step.align or 1)
         limits = find_limits(channels, bounds)
         dead = unread(channels) & (channels.exact if self.method == "dead" else True)
         allocation = Allocation(channels, bounds, dead)

@@ -37,6 +37,18 @@ class BudgetError(SecateurError):
     code = "budget_unreachable"
 
 
+class MeterError(SecateurError):
+    """A target or an energy meter that is not there."""
+
+    code = "no_meter"
+
+
+class NoiseError(SecateurError):
+    """A machine whose measurements vary too much to decide a budget."""
+
+    code = "too_noisy"
+
+
 class DivergedError(SecateurError):
     """Training reached a loss that is not finite."""
 

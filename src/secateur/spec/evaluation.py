@@ -43,6 +43,11 @@ class Measures(Record):
     """The 95% confidence interval of `top1` or `miou`."""
     agreement: float | None = None
     """The share of images or pixels given the same class as by the job's input model."""
+    latency_ms: float | None = None
+    """One call on the target, where the job compresses. The outcome's `speed` says more."""
+    latency_spread_ms: float | None = None
+    """The interquartile range."""
+    energy_mj: float | None = None
 
 
 class ClassScore(Record):

@@ -10,6 +10,7 @@ from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.masking import Mask, MaskResult
 from secateur.spec.projection import Project, ProjectResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
+from secateur.spec.speed import Speed, Target
 from secateur.spec.training import Distill, Train, TrainResult
 
 MAX_STEPS = 64
@@ -21,15 +22,6 @@ StepResult = Annotated[
     EvaluateResult | AnalyzeResult | PruneResult | ProjectResult | MaskResult | TrainResult,
     Field(discriminator="type"),
 ]
-
-
-class Target(Spec):
-    """How speed is measured. It has no bearing on where the job computes."""
-
-    runtime: Literal["onnxruntime", "torch"] = "onnxruntime"
-    device: Literal["cpu", "cuda"] = "cpu"
-    batch: int = Field(default=1, ge=1, le=4096)
-    threads: int = Field(default=1, ge=1, le=1024)
 
 
 class Job(Spec):
@@ -76,5 +68,7 @@ class Outcome(Record):
     before: Measures
     after: Measures
     steps: tuple[StepResult, ...]
+    speed: Speed | None = None
+    """Where the job compresses."""
     notes: tuple[str, ...] = ()
     """Every warning that the job gave."""

@@ -1,10 +1,13 @@
 """The `prune` and `analyze` steps."""
 
+from math import inf
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from secateur.spec.base import Record, Spec, StepRecord, StepSpec
+from secateur.spec.speed import UNITS, Comparison, Metric
+from secateur.spec.training import Distill, Epochs, TrainResult
 
 
 def _remaining(share: float) -> float:
@@ -17,13 +20,20 @@ def _remaining(share: float) -> float:
 
 
 Remaining = Annotated[float, Field(strict=True, allow_inf_nan=True), AfterValidator(_remaining)]
+Amount = Annotated[float, Field(strict=True, ge=1e-6, le=1e9)]
+Align = Annotated[int, Field(ge=1, le=1024)] | Literal["auto"]
 
 
 class Budget(Spec):
-    """What may remain, as fractions of the step's input model. Every limit given must hold."""
+    """What may remain of the step's input model. Every limit given must hold."""
 
     macs: Remaining | None = None
     params: Remaining | None = None
+    latency: Remaining | None = None
+    energy: Remaining | None = None
+    latency_ms: Amount | None = None
+    """For one call on the target, with the target's batch."""
+    energy_mj: Amount | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -41,12 +51,30 @@ class Budget(Spec):
     def limits(self) -> dict[str, float]:
         return self.model_dump(exclude_none=True)
 
+    @property
+    def counted(self) -> dict[str, float]:
+        """The limits that need no meter."""
+        return self.model_dump(include={"macs", "params"}, exclude_none=True)
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """What has to be measured."""
+        return tuple(metric for metric, unit in UNITS.items() if {metric, unit} & {*self.limits()})
+
+    def share(self, metric: Metric, before: float) -> float:
+        """The fraction that may remain of a model which costs `before`."""
+        limits = self.limits()
+        return min(limits.get(metric, inf), limits.get(UNITS[metric], inf) / before)
+
 
 class Scope(StepSpec):
     """Which channels may go, and in what steps."""
 
-    align: int = Field(default=1, ge=1, le=1024)
-    """Leave every pruned width a multiple of this."""
+    align: Align | None = None
+    """Leave every pruned width a multiple of this, or with `auto` of what the target likes.
+
+    By default `auto` where latency or energy counts, and otherwise 1.
+    """
     include: tuple[str, ...] | None = None
     """Narrow only the outputs of layers that match these patterns."""
     exclude: tuple[str, ...] = ()
@@ -59,10 +87,14 @@ class Prune(Scope):
     type: Literal["prune"] = "prune"
     budget: Budget | None = None
     """Required, except by the method `dead`, which takes none."""
-    method: Literal["refit", "magnitude", "taylor", "dead"] | None = None
+    method: Literal["refit", "magnitude", "taylor", "ecc", "dead"] | None = None
     """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on. By default 1,024, and as few as 128 for a costly model."""
+    epochs: Epochs | None = None
+    """How long `ecc` trains, fine-tuning included."""
+    during: Distill | None = None
+    """The other options of that training."""
 
     @model_validator(mode="after")
     def _needs_a_goal(self) -> Self:
@@ -77,9 +109,34 @@ class Prune(Scope):
             )
         return self
 
+    @model_validator(mode="after")
+    def _only_ecc_trains(self) -> Self:
+        if self.method != "ecc" and (self.epochs or self.during):
+            raise ValueError(
+                "only the method `ecc` trains; to train after another, add a `distill` step"
+            )
+        if self.during and self.during.optimizer == "sgd":
+            raise ValueError("during.optimizer: `ecc` scores by Adam's moments; use adam or adamw")
+        return self
+
+    @property
+    def training(self) -> Distill | None:
+        if self.method != "ecc":
+            return None
+        during = self.during or Distill()
+        return during.model_copy(update={"epochs": self.epochs or during.epochs or 2})
+
+    @property
+    def teacher(self) -> str | None:
+        return self.during.teacher if self.during else None
+
     @property
     def needs_data(self) -> bool:
-        return self.method in ("refit", "taylor")
+        return self.method in ("refit", "taylor", "ecc")
+
+    @property
+    def effort(self) -> float:
+        return 0.5 + ((self.training and self.training.epochs) or 0)
 
 
 class Analyze(Scope):
@@ -150,6 +207,11 @@ class PruneResult(StepRecord):
     method: str
     remaining: dict[str, float]
     """The fractions of `macs` and `params` that are left."""
+    costs: tuple[Comparison, ...] = ()
+    """Latency and energy before and after, where the budget names them."""
+    align: int = 1
+    training: TrainResult | None = None
+    """Of the method `ecc`."""
     widths: tuple[Width, ...]
     frozen: tuple[GroupReport, ...]
     """The groups that were left whole, each with its reason."""

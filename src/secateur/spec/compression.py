@@ -1,0 +1,83 @@
+"""The `compress` step."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from secateur.spec.base import Record, StepRecord
+from secateur.spec.pruning import Budget, Scope
+from secateur.spec.quantization import Drop
+
+
+class Compress(Scope):
+    """Search pruning, decomposition, distillation and int8 for the best model."""
+
+    type: Literal["compress"] = "compress"
+    budget: Budget | None = None
+    """Find the most accurate model within this."""
+    max_drop: Drop | None = None
+    """Or the fastest that loses at most this much top-1 accuracy, or mIoU."""
+    confidence: float | None = Field(default=None, ge=0.5, lt=1)
+    """Hold the upper end of the drop's interval at this level to `max_drop`, such as 0.95."""
+    minutes: float = Field(default=30, gt=0, le=100_000)
+    """The time allowance. The search goes past it only while it has nothing to deliver."""
+    int8: bool = True
+    """Whether int8 may be used, on a target that runs it."""
+    decompose: bool = True
+    """Whether layers may be decomposed."""
+    epochs: float = Field(default=8, ge=0, le=100_000)
+    """The most that one candidate is distilled for."""
+    images: int | None = Field(default=None, ge=1, le=1_000_000)
+    """Training images to calibrate on, as for `prune`."""
+
+    @model_validator(mode="after")
+    def _needs_one_goal(self) -> Self:
+        if (self.budget is None) == (self.max_drop is None):
+            raise ValueError(
+                'give either "max_drop": 0.01, for the fastest model within one point of '
+                'accuracy, or a budget such as "budget": {"latency": 0.5}'
+            )
+        if self.confidence is not None and self.max_drop is None:
+            raise ValueError("confidence applies to max_drop; leave it out with a budget")
+        return self
+
+    @property
+    def needs_data(self) -> bool:
+        return True
+
+    @property
+    def effort(self) -> float:
+        return 10.0
+
+
+class Candidate(Record):
+    """A model that the search made, as measured on the target and on the result's `split`."""
+
+    recipe: tuple[str, ...]
+    """What made it, in order, of `prune`, `decompose`, `distill` and `quantize`."""
+    macs: int
+    params: int
+    latency_ms: float
+    speedup: float
+    score: float
+    """Top-1 accuracy or mIoU; without labels, agreement with the input model."""
+    drop: float
+    """The input model's score, less this one's."""
+    interval: tuple[float, float]
+    """The paired confidence interval of `drop`."""
+    model: str | None = None
+    """Its id, where the service has stored it."""
+
+
+class CompressResult(StepRecord):
+    type: Literal["compress"] = "compress"
+    split: str
+    """Where the candidates' scores are from."""
+    images: int
+    confidence: float
+    """The level of the intervals."""
+    chosen: Candidate
+    frontier: tuple[Candidate, ...]
+    """The candidates that none beats in both speed and score, and the chosen one; slowest first."""
+    tried: tuple[Candidate, ...]
+    """Every candidate, in the order of the search."""

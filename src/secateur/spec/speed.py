@@ -1,0 +1,59 @@
+"""Where speed and energy are measured, and what a measurement says."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from secateur.spec.base import Record, Spec
+
+Metric = Literal["latency", "energy"]
+
+UNITS: dict[Metric, str] = {"latency": "latency_ms", "energy": "energy_mj"}
+"""The name of each metric's absolute amount, in a budget, a reading and a result."""
+
+
+class Target(Spec):
+    """How speed is measured. It has no bearing on where the job computes."""
+
+    runtime: Literal["onnxruntime", "torch"] = "onnxruntime"
+    device: Literal["cpu", "cuda"] = "cpu"
+    batch: int = Field(default=1, ge=1, le=4096)
+    threads: int = Field(default=1, ge=1, le=1024)
+
+    @property
+    def runs_int8(self) -> bool:
+        return (self.runtime, self.device) == ("onnxruntime", "cpu")
+
+
+class Comparison(Record):
+    """The cost of one call of two models that took turns: milliseconds, or millijoules."""
+
+    metric: Metric
+    before: float
+    """The median over rounds."""
+    after: float
+    """`before` times `ratio`, which other load on the machine disturbs less than a median."""
+    before_spread: float
+    """The interquartile range over rounds."""
+    after_spread: float
+    ratio: float
+    """The median, over rounds, of the cost after divided by the cost before."""
+    error: float
+    """Half the width of the ratio's 95% interval, as a share of the ratio."""
+    rounds: int
+    measured: bool = True
+    """False for an estimate from supplied readings, which has no rounds and no spread."""
+
+
+class Speed(Record):
+    """A job's result against its input, as measured on the target."""
+
+    target: Target
+    hardware: str
+    runtime: str
+    """With its version."""
+    speedup: float
+    """How many times as fast the result is."""
+    latency: Comparison
+    energy: Comparison | None = None
+    """Where a budget of the job names energy and the machine has a meter."""
