@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 
 from secateur.data.samples import Ints, Samples
 from secateur.spec.datasets import DatasetSummary
@@ -51,6 +53,12 @@ class Dataset:
     legend: Legend | None = None
     balanced: bool = True
     """Whether a holdout keeps each class's share."""
+
+    def save(self, path: str | PathLike[str], split: str = "train") -> Path:
+        """Write one split in 8 bits: a `.zip` of class folders, an `.npz`, or a `.png` grid."""
+        from secateur.data.saving import save  # which reads Datasets
+
+        return save(self, Path(path), split)
 
     def __repr__(self) -> str:
         summary = self.summary

@@ -12,6 +12,7 @@ from torch import Tensor
 from secateur.data.augment import Recipe
 from secateur.data.classes import match
 from secateur.data.dataset import IGNORE, Dataset, Legend
+from secateur.data.distortions import Distortion, Draw
 from secateur.data.frame import (
     Floats,
     Frame,
@@ -26,6 +27,7 @@ from secateur.data.splits import hold_out, split_named
 from secateur.data.threads import read_ahead
 from secateur.spec.base import suggest
 from secateur.spec.datasets import Augmentation
+from secateur.spec.distortions import Augment
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card, Task
 
@@ -85,7 +87,7 @@ class Split:
         batch_size: int,
         *,
         seed: int | None = None,
-        augment: bool | Augmentation = False,
+        augment: Augment = False,
         start: int = 0,
         shard: tuple[int, int] = (0, 1),
         device: torch.device | str = "cpu",
@@ -109,8 +111,19 @@ class Split:
             return self._load(indices[rank::world], draws[rank::world], recipe)
 
         numbers = range(start, -(-len(order) // batch_size))
-        for loaded in read_ahead(load, numbers, self.samples.loader_workers(self.frame)):
-            yield self._finish(loaded, recipe, device)
+        loads = read_ahead(load, numbers, self.samples.loader_workers(self.frame))
+        for number, loaded in enumerate(loads, start):
+            images, labels = self._finish(loaded, recipe, device)
+            if isinstance(augment, Distortion):
+                random = np.random.default_rng([seed or 0, number, 2])
+                draw = Draw.new(augment, random, batch_size, mirror=self.mirrorable)
+                images = draw[rank::world](images)
+            yield Batch(images, labels)
+
+    @cached_property
+    def mirrorable(self) -> bool:
+        """Whether an image keeps its class in a mirror."""
+        return Recipe.choose(Augmentation(), self.samples, self.card).flip
 
     @cached_property
     def _lookup(self) -> Tensor:
@@ -121,7 +134,9 @@ class Split:
         labels = torch.from_numpy(self.legend.labels)
         return torch.where(labels == IGNORE, IGNORE, self.outputs[labels.clamp(min=0)])
 
-    def _recipe(self, augment: bool | Augmentation) -> Recipe | None:
+    def _recipe(self, augment: Augment) -> Recipe | None:
+        if isinstance(augment, Distortion):
+            return None
         if augment is False or self.frame is None or len(self.card.input_size) != 3:
             return None
         wanted = Augmentation() if augment is True else augment

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from secateur.spec.base import Record, Spec, StepRecord, StepSpec
-from secateur.spec.datasets import Augmentation
+from secateur.spec.distortions import Augment
 
 Optimizer = Literal["adamw", "adam", "sgd"]
 Precision = Literal["float32", "bfloat16", "float16"]
@@ -56,7 +56,7 @@ class Training(StepSpec):
     """The shares of the run at which the `step` schedule multiplies the rate by `gamma`."""
     gamma: float = Field(default=0.1, gt=0, le=1)
 
-    augment: bool | Augmentation = True
+    augment: Augment = True
     dropout: bool = True
     mixup: float = Field(default=0, ge=0, le=100)
     """The alpha of mixup's Beta distribution; 0 is off."""

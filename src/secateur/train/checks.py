@@ -1,5 +1,6 @@
 """What can be refused before any step has run."""
 
+from secateur.data.distortions import Distortion
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
 from secateur.spec.evaluation import Evaluate
@@ -57,6 +58,12 @@ def _check_training(model: Model, step: Training, context: Context) -> None:
     layer_rates(model, step)
     given_class_weights(step, context.data.card)
     _check_labels(step, context)
+    if isinstance(step.augment, Distortion) and (
+        model.card.task != "classification" or len(model.card.input_size) != 3
+    ):
+        raise InvalidRequestError(
+            f"augment: {step.augment.type!r} is for classifiers of images; write true instead"
+        )
 
 
 def _check_teacher(model: Model, step: Distill, context: Context, *, after_training: bool) -> None:

@@ -1,0 +1,120 @@
+"""Writing a dataset's images: as arrays, as class folders in a zip, or as one picture."""
+
+import io
+import re
+import zipfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from secateur.data.dataset import Dataset
+from secateur.data.frame import Frame, as_float
+from secateur.data.samples import Array, Ints, Samples
+from secateur.spec.base import suggest
+from secateur.spec.errors import InvalidRequestError
+
+_CHUNK = 256
+_GRID_PIXELS = 4096  # the picture's longest side; it shows the classes and images that fit
+_GAP = 2
+
+
+def save(dataset: Dataset, path: Path, split: str) -> Path:
+    """Write one split. The file appears whole or not at all."""
+    if (write := _WRITERS.get(path.suffix.lower())) is None:
+        raise InvalidRequestError(f"path: {path.name!r} must end in .zip, .npz or .png")
+    if split not in dataset.splits:
+        raise InvalidRequestError(f"split: there is no {split!r}; {suggest(split, dataset.splits)}")
+    samples = dataset.splits[split]
+    if samples.labels is None or samples.shape is None or not is_pictures(samples):
+        raise InvalidRequestError(
+            "only grey or RGB images of one size, each with a class, can be saved; "
+            "other datasets are best kept in the files that they came from"
+        )
+    try:
+        with TemporaryDirectory(dir=path.parent) as folder:
+            write(dataset, draft := Path(folder, "draft"), split)
+            return draft.replace(path)
+    except OSError as error:
+        raise InvalidRequestError(f"path: {path} cannot be written ({error.strerror})") from None
+
+
+def is_pictures(samples: Samples) -> bool:
+    """Whether these are images that 8-bit pixels can stand for."""
+    plain = samples.shape is None or samples.shape[0] in (1, 3)
+    return samples.are_images and plain and not samples.normalized
+
+
+def read_bytes(samples: Samples, indices: Ints, frame: Frame) -> Array:
+    """(N, C, H, W) in 8 bits."""
+    parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
+    images = (as_float(samples.read(part, frame)[0]) for part in parts)
+    return torch.cat([part.mul(255).round().clamp(0, 255).byte() for part in images]).numpy()
+
+
+def write_arrays(dataset: Dataset, path: Path, *splits: str) -> None:
+    """`x_SPLIT` (N, C, H, W), `y_SPLIT` (N,) and `classes`, which `load_dataset` reads."""
+    arrays: dict[str, Any] = {"classes": np.array(dataset.summary.classes)}
+    for split in splits:
+        samples = dataset.splits[split]
+        arrays[f"x_{split}"] = _read(samples, np.arange(len(samples)))
+        arrays[f"y_{split}"] = samples.labels
+    with path.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def _write_folders(dataset: Dataset, path: Path, split: str) -> None:
+    samples = dataset.splits[split]
+    with zipfile.ZipFile(path, "w") as archive:
+        for label, folder in enumerate(_folder_names(dataset.summary.classes)):
+            for number, index in enumerate(np.flatnonzero(samples.labels == label)):
+                _picture(_read(samples, np.array([index]))[0]).save(file := io.BytesIO(), "PNG")
+                entry = zipfile.ZipInfo(f"{split}/{folder}/{number:05}.png")  # with no date
+                entry.external_attr = 0o100644 << 16
+                archive.writestr(entry, file.getvalue())
+
+
+def _write_grid(dataset: Dataset, path: Path, split: str) -> None:
+    """A row for each class."""
+    samples = dataset.splits[split]
+    assert samples.shape is not None and samples.labels is not None
+    height, width = (side + _GAP for side in samples.shape[1:])
+    labels = np.unique(samples.labels)[: _GRID_PIXELS // height or 1]
+    rows = [np.flatnonzero(samples.labels == n)[: _GRID_PIXELS // width or 1] for n in labels]
+    grid = Image.new("RGB", (width * max(map(len, rows)) + _GAP, height * len(rows) + _GAP))
+    for row, members in enumerate(rows):
+        for column, image in enumerate(_read(samples, members)):
+            grid.paste(_picture(image), (_GAP + column * width, _GAP + row * height))
+    grid.save(path, "PNG")
+
+
+def _read(samples: Samples, indices: Ints) -> Array:
+    assert samples.shape is not None
+    channels, height, width = samples.shape
+    return read_bytes(samples, indices, Frame(channels, height, width))
+
+
+def _picture(image: Array) -> Image.Image:
+    return Image.fromarray(image[0] if len(image) == 1 else image.transpose(1, 2, 0))
+
+
+def _folder_names(classes: Iterable[str]) -> list[str]:
+    """The names, less what would make a path or a hidden file of one, and still distinct."""
+    names: dict[str, None] = {}
+    for name in classes:
+        safe = re.sub(r"[/\\:\x00-\x1f]|^\.|^$", "_", name)
+        while safe in names:
+            safe += "_"
+        names[safe] = None
+    return list(names)
+
+
+_WRITERS: dict[str, Callable[[Dataset, Path, str], None]] = {
+    ".zip": _write_folders,
+    ".npz": write_arrays,
+    ".png": _write_grid,
+}
