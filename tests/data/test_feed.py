@@ -1,4 +1,5 @@
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from secateur.data import samples
 from secateur.data.feed import Feed, convert
@@ -15,6 +17,7 @@ from secateur.spec.errors import InvalidRequestError
 from tests.data.saving import (
     PETS,
     PETS_SEEN,
+    as_bytes,
     card,
     encode,
     feed_of,
@@ -209,3 +212,15 @@ def test_a_teacher_sees_what_its_own_feed_would_give(size):
     teacher = feed_of(dataset, size, mean=(0.1,), std=(0.5,))
     converted = convert(whole(student.report).images, student.card, teacher.card)
     torch.testing.assert_close(converted, whole(teacher.report).images)
+
+
+def test_cifar10_reaches_a_model_exactly_as_its_files_have_it(shared):
+    path = shared / "data/cifar10.zip"
+    feed = feed_of(load_dataset(path), (3, 32, 32))
+    assert [len(split) for split in (feed.train, feed.holdout, feed.report)] == [19200, 800, 10000]
+    images, labels = next(feed.report.batches(100, start=99))
+    with zipfile.ZipFile(path) as archive:
+        names = sorted(name for name in archive.namelist() if name.startswith("test/truck/"))
+        expected = [np.asarray(Image.open(archive.open(name))) for name in names[-100:]]
+    np.testing.assert_array_equal(as_bytes(images), expected)
+    assert labels.tolist() == [9] * 100

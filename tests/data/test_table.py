@@ -90,6 +90,15 @@ def test_a_table_of_other_facts_leaves_class_folders_in_charge(tmp_path):
     )
 
 
+def test_a_test_table_with_other_facts_gives_no_labels(tmp_path):
+    tables = {
+        "train.csv": b"id,age,class_id,class_name\n1,3,0,a\n2,3,1,b",
+        "test.csv": b"id,age\n3,5\n4,6",
+    }
+    files = {f"my test/{name}": data for name, data in (IMAGES | tables).items()}
+    assert seen(load_dataset(zipped(tmp_path, files), test_share=1)) == {"test": {1: "0", 2: "1"}}
+
+
 def test_a_stated_column(tmp_path):
     table = "file,age,breed\n1.png,3,pug\n2.png,3,collie\n"
     assert seen(load(tmp_path, table, label_column="Breed")) == {"test": {1: "pug", 2: "collie"}}

@@ -14,7 +14,7 @@ import PIL
 
 from secateur.data.tree import Tree
 
-FORMAT = 1
+FORMAT = 2
 """Raise it whenever the bytes computed for a row change."""
 
 

@@ -94,8 +94,7 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
     found = _by_name(classes, names)
     if len(found) == len(classes):
         return Match([found[name] for name in classes], names)
-    # Names that are mere positions, or that no training stands behind, bind nothing.
-    if names == numbered(width) or (card.weights == "random" and width == len(classes)):
+    if names == numbered(width):  # Mere positions, from data that had no names.
         return _match_unnamed(classes, width, examples)
     if are_numbers(classes) and not are_numbers(names):
         _check_range(classes, width, examples)

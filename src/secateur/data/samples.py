@@ -142,20 +142,20 @@ class Files(Samples):
         return self._caches[frame]
 
     def _row(self, index: int, frame: Frame, crop: Floats | None = None) -> bytes:
-        """An image as (C, H, W) bytes, followed by its mask in 16 bits."""
+        """An image as (H, W, C) bytes, followed by its mask in 16 bits."""
         enough = 4 * max(frame.height, frame.width)
         image = decode(self.tree, self.inputs[index], frame.channels, enough)
-        row = b"".join(band.tobytes() for band in frame.fit_image(image, crop).split())
+        row = frame.fit_image(image, crop).tobytes()
         if self.masks is None:
             return row
         mask = Image.fromarray(self.mask(index)[1].astype(np.int32))
         return row + np.asarray(frame.fit_image(mask, crop, mask=True), np.uint16).tobytes()
 
     def _unpack(self, rows: list[bytes], frame: Frame) -> tuple[Tensor, Tensor | None]:
-        shape = len(rows), frame.channels, frame.height, frame.width
+        shape = len(rows), frame.height, frame.width, frame.channels
         table = np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(rows), -1)
         pixels, rest = np.hsplit(table, [frame.channels * frame.height * frame.width])
-        images = torch.from_numpy(pixels.reshape(shape))
+        images = torch.from_numpy(pixels.reshape(shape).transpose(0, 3, 1, 2).copy())
         if self.masks is None:
             return images, None
         masks = rest.view(np.uint16).astype(np.int64)

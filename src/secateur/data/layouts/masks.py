@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
+from pathlib import PurePosixPath
 
 import numpy as np
 
@@ -100,8 +101,8 @@ def _pair(survey: Survey) -> Pairs | None:
 
 def _refuse_unpaired(pairs: Pairs, masks: Mapping[str, int], survey: Survey) -> None:
     """Folders called `images` and `masks` are surely not two classes."""
-    folders = [name.lower().split("/")[-2:-1] for name in pairs]
-    if masks and folders and all(folder and _IMAGES.fullmatch(folder[0]) for folder in folders):
+    folders = (PurePosixPath(name.lower()).parent.name for name in pairs)
+    if masks and pairs and all(map(_IMAGES.fullmatch, folders)):
         mask = survey.tree.names[next(iter(masks.values()))]
         raise InvalidDatasetError(
             f"no mask has the name of an image ({mask}, {next(iter(pairs))}); "

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from secateur.data.classes import fold, listed
@@ -34,7 +35,7 @@ def read_table(survey: Survey) -> Contents | None:
         name
         for name in survey.others
         # Kaggle's sample submission lists the test images with made-up labels.
-        if name.lower().endswith((".csv", ".tsv")) and "submission" not in name.lower()
+        if name.lower().endswith((".csv", ".tsv")) and "submission" not in _stem(name)
     ]
     if not names or not survey.images:
         return None
@@ -61,12 +62,21 @@ def _read_sheets(
     names: list[str], survey: Survey, split_of: Mapping[int, str], has_folders: bool
 ) -> dict[int, Entry]:
     index = ImageIndex(survey.images)
+    parsed = (Sheet.parse(name, survey.tree.read(survey.others[name]), index) for name in names)
+    sheets, stated = list(filter(None, parsed)), survey.options.label_column
+    headings = [name for sheet in sheets for name in sheet.headings]
+    if stated and heading(stated) not in headings:
+        hint = suggest(heading(stated), headings) if headings else "add a header"
+        raise InvalidDatasetError(f"{listed(names)} has no column {stated!r}; {hint}")
+    # Where the labels are plain to see elsewhere, other tables hold other facts.
+    guess = not any(map(_headed_as_labels, sheets))
+    guess &= not has_folders or survey.options.layout == "csv"
     entries: dict[int, Entry] = {}
-    for name in names:
-        sheet = Sheet.parse(name, survey.tree.read(survey.others[name]), index)
-        if sheet is None or (column := _label_column(sheet, survey, has_folders)) is None:
+    for sheet in sheets:
+        column = _label_column(sheet, stated, guess=guess or not (has_folders or sheet.headings))
+        if column is None:
             continue
-        survey.use(name)
+        survey.use(sheet.name)
         for file, entry in _entries(sheet, column, index, split_of, survey):
             first = entries.setdefault(file, entry)
             if (fold(first.label), first.split) != (fold(entry.label), entry.split):
@@ -77,8 +87,12 @@ def _read_sheets(
     return entries
 
 
+def _stem(name: str) -> str:
+    return PurePosixPath(name).stem.lower()
+
+
 def _remark_on_unused(names: list[str], survey: Survey, has_folders: bool) -> None:
-    if not has_folders and any("label" in name.lower() for name in names):
+    if not has_folders and any("label" in _stem(name) for name in names):
         raise InvalidDatasetError(
             f"{listed(names)} gives no image a label; it needs a column of file names such as "
             f"{next(iter(survey.images))!r} and a column of labels, or else layout='unlabelled'"
@@ -88,49 +102,48 @@ def _remark_on_unused(names: list[str], survey: Survey, has_folders: bool) -> No
     )
 
 
-def _label_column(sheet: Sheet, survey: Survey, has_folders: bool) -> int | None:
-    if stated := survey.options.label_column:
-        if heading(stated) in sheet.headings:
-            return sheet.headings.index(heading(stated))
-        if len(sheet.headings) == 1 or split_within(sheet.name) == "test":
-            return None
-        hint = suggest(heading(stated), sheet.headings) if sheet.headings else "it has no header"
-        raise InvalidDatasetError(f"{sheet.name} has no column {stated!r}; {hint}")
-    width = len(sheet.headings) or Counter(len(row.cells) for row in sheet.rows).most_common()[0][0]
-    others = [c for c in range(width) if c not in (sheet.files, _split_column(sheet))]
-    known = []
-    if sheet.headings:
-        others = [column for column in others if sheet.headings[column]]  # Not pandas's index.
-        known = [column for column in others if _LABEL_HEADING.fullmatch(sheet.headings[column])]
-    if known:
-        others = known
-    elif has_folders and survey.options.layout is None:
-        return None
-    if not others:
-        return None
-    # A class's name beside its number says the same thing twice.
-    rows = [row for row in sheet.rows if row[others[0]]]
-    pairings = len({tuple(row[column] for column in others) for row in rows})
-    if len(others) == 1 or (
-        known and all(len({row[c] for row in rows}) == pairings for c in others)
-    ):
-        return others[0]
+def _label_column(sheet: Sheet, stated: str | None, *, guess: bool) -> int | None:
+    """With `guess`, a column may be the label just because there is no other."""
+    if stated:
+        return sheet.headings.index(heading(stated)) if heading(stated) in sheet.headings else None
+    headed = _headed_as_labels(sheet)
+    columns = headed or (_spare_columns(sheet) if guess else [])
+    if len(columns) <= 1 or (headed and _say_the_same(sheet, headed)):
+        return next(iter(columns), None)
     if not sheet.headings:
         raise InvalidDatasetError(f"{sheet.name} has several columns; add a header with 'label'")
     raise InvalidDatasetError(
         f"{sheet.name} has several columns that could be the label "
-        f"({listed([sheet.headings[column] for column in others])}); state `label_column`"
+        f"({listed([sheet.headings[column] for column in columns])}); state `label_column`"
     )
 
 
+def _headed_as_labels(sheet: Sheet) -> list[int]:
+    return [column for column, name in enumerate(sheet.headings) if _LABEL_HEADING.fullmatch(name)]
+
+
+def _spare_columns(sheet: Sheet) -> list[int]:
+    """All but the files, the splits, and the nameless index that pandas writes."""
+    columns = [column for column, name in enumerate(sheet.headings) if name]
+    if not columns:
+        ((width, _),) = Counter(len(row.cells) for row in sheet.rows).most_common(1)
+        columns = list(range(width))
+    return sorted(set(columns) - {sheet.files, _split_column(sheet)})
+
+
+def _say_the_same(sheet: Sheet, columns: list[int]) -> bool:
+    """As a class's number and its name do."""
+    combinations = {tuple(row[column] for column in columns) for row in sheet.rows}
+    return all(len(set(values)) == len(combinations) for values in zip(*combinations, strict=True))
+
+
 def _split_column(sheet: Sheet) -> int | None:
+    if "split" in sheet.headings:
+        return sheet.headings.index("split")
     rows = sheet.rows[:1000]
     for column in range(len(sheet.headings) or len(rows[0].cells)):
-        is_label = sheet.headings and _LABEL_HEADING.fullmatch(sheet.headings[column])
         named = sum(bool(split_named(heading(row[column]))) for row in rows)
-        if sheet.headings[column : column + 1] == ["split"] or (
-            2 * named > len(rows) and not is_label
-        ):
+        if 2 * named > len(rows) and column not in _headed_as_labels(sheet):
             return column
     return None
 
@@ -140,14 +153,13 @@ def _entries(
 ) -> Iterator[tuple[int, Entry]]:
     """A split is named by a column, else by the image's folder, else by the sheet's name."""
     splits, missing = _split_column(sheet), []
-    usual = split_within(sheet.name.rpartition("/")[2]) or split_within(sheet.name)
+    usual = split_within(_stem(sheet.name)) or split_named(PurePosixPath(sheet.name).parent.name)
     for row in sheet.rows:
         place, cell = f"{sheet.name} line {row.line}", row[sheet.files]
         files = index.find(cell)
         if not files:
-            if (
-                cell.lower().endswith(SUFFIXES) or whole_number(cell) is not None
-            ):  # Not a total or a comment.
+            # Other rows are totals or comments.
+            if cell.lower().endswith(SUFFIXES) or whole_number(cell) is not None:
                 missing.append(cell)
             continue
         _check_cells(row, column, sheet, place)
