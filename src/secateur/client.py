@@ -84,7 +84,7 @@ class Client:
         self.url = (url or os.environ.get("SECATEUR_URL") or "http://127.0.0.1:8000").rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise InvalidRequestError(f"url: write http://{self.url} or https://{self.url}")
-        key = (api_key or os.environ.get("SECATEUR_API_KEY") or "").strip()
+        key = (os.environ.get("SECATEUR_API_KEY", "") if api_key is None else api_key).strip()
         self._patience = patience
         self._http = httpx.Client(
             base_url=f"{self.url}/v1",

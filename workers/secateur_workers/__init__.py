@@ -1,1 +1,4 @@
-"""The Celery worker and the processes that run jobs."""
+"""The worker: a Celery parent that supervises, and a process for each job that computes.
+
+Only `compute` and `preload` import torch, and only in the parent's descendants.
+"""

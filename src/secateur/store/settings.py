@@ -50,7 +50,7 @@ class Settings(BaseSettings):
     stall_seconds: PositiveFloat = 3600
 
     cpu_slots: PositiveInt = 1
-    cache_size: ByteSize = ByteSize(50 * GIB)
+    input_cache_size: ByteSize = ByteSize(50 * GIB)
     lease_seconds: float = Field(default=30, ge=1)
     snapshot_seconds: PositiveFloat = 30
     drain_seconds: PositiveFloat = 20

@@ -1,0 +1,125 @@
+"""The job process: the only part of the service that reads uploads or runs torch."""
+
+import errno
+import faulthandler
+import os
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic_core import from_json
+
+from secateur.cost.macs import count_macs, count_params
+from secateur.data.loading import load_dataset
+from secateur.model.export import deliver
+from secateur.model.loading import load_model
+from secateur.model.module import Model
+from secateur.pipeline import execute
+from secateur.spec.base import Record
+from secateur.spec.errors import SecateurError
+from secateur.spec.events import Log, Progress, Savable
+from secateur.spec.jobs import Job
+from secateur.spec.service import MODEL_FILE, Failure
+from secateur_workers.messages import (
+    Check,
+    Died,
+    Failed,
+    Order,
+    Product,
+    Run,
+    Source,
+    Stopped,
+    Succeeded,
+    Verdict,
+)
+from secateur_workers.relay import Interrupted, Relay
+
+
+def main(order: Order, pipe: Connection) -> None:
+    faulthandler.enable()
+    if order.threads:
+        torch.set_num_threads(order.threads)
+    relay = Relay(order, pipe, _keep)
+    verdict: Verdict
+    try:
+        if isinstance(order.work, Check):
+            verdict = Succeeded(_check(order.work, order.folder))
+        else:
+            signal.signal(signal.SIGTERM, relay.stop)
+            # Loader processes are forked from this one, and are stopped by that same signal.
+            os.register_at_fork(
+                after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            )
+            verdict = _run(order.work, order.folder, relay)
+    except Interrupted:
+        verdict = Stopped()
+    except SecateurError as error:
+        verdict = Failed(Failure(code=error.code, detail=str(error)))
+    except Exception as error:
+        traceback.print_exc()
+        verdict = _explain(error)
+    relay.send(verdict)
+
+
+def _check(check: Check, folder: Path) -> Product:
+    if check.kind == "model":
+        return _keep(_model(check.source), folder / "checked")
+    dataset = load_dataset(check.source.path, **check.source.options)
+    return Product({"summary": _plain(dataset.summary)})
+
+
+def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
+    job = Job.parse(run.job)
+    result = execute(
+        job,
+        model=_model(run.model),
+        dataset=run.dataset and load_dataset(run.dataset.path, **run.dataset.options),
+        teachers={name: _model(source) for name, source in run.teachers.items()},
+        ancestor=run.ancestor and _model(run.ancestor),
+        on_event=relay,
+        resume=run.resume,
+    )
+    outcome = _plain(result.outcome)
+    if not job.changes_model:
+        return Succeeded(None, outcome)
+    relay(Progress(None, "exporting", 1.0, None))
+    (folder / "delivery").mkdir()
+    delivery = deliver(result.model, folder / "delivery")
+    for note in delivery.notes:
+        relay.send(Log(None, note, "warning"))
+    outcome["notes"] += delivery.notes
+    return Succeeded(Product(_details(result.model), dict(delivery.files)), outcome)
+
+
+def _model(source: Source) -> Model:
+    return load_model(source.path, **source.options)
+
+
+def _keep(model: Savable, stem: Path) -> Product:
+    """Write a model in our own format alone."""
+    assert isinstance(model, Model)
+    path = stem.with_suffix(".safetensors")
+    model.save(path)
+    return Product(_details(model), {MODEL_FILE: path})
+
+
+def _details(model: Model) -> dict[str, Any]:
+    return {"card": _plain(model.card), "macs": count_macs(model), "params": count_params(model)}
+
+
+def _plain(record: Record) -> dict[str, Any]:
+    return from_json(record.model_dump_json())
+
+
+def _explain(error: Exception) -> Failed | Died:
+    summary = str(error).strip().partition("\n")[0][:500]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in summary:
+        detail = "the job ran out of memory; use a smaller batch or input, or a larger worker"
+        return Failed(Failure(code="out_of_memory", detail=detail))
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in summary:
+        return Failed(Failure(code="storage_full", detail="the worker's disk is full; free some"))
+    # Perhaps a bug, but a helper that was killed or a GPU that fell away looks just the same.
+    return Died(f"its process failed with {type(error).__name__}: {summary}")

@@ -1,0 +1,102 @@
+"""A worker's own disk: scratch space, and a bounded cache of what it fetched from S3."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from secateur.store.blobs import Blobs, storage_errors
+from secateur.store.errors import UnavailableError
+from secateur.store.litter import Blob
+
+
+@contextmanager
+def workspace(root: Path, worker: str) -> Iterator[Path]:
+    """A folder of this worker's own. Those that killed workers left are removed first."""
+    root.mkdir(parents=True, exist_ok=True)
+    folder = root / worker
+    with _locked(root):
+        for other in root.iterdir():
+            with suppress(OSError), _locked(other, fcntl.LOCK_NB):
+                shutil.rmtree(other)
+        folder.mkdir()
+        held = os.open(folder, os.O_RDONLY)
+        fcntl.flock(held, fcntl.LOCK_EX)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(held)
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+class Cache:
+    """Blobs by checksum, the least recently used going first.
+
+    A job gets a hard link, so an eviction never takes a file from under it, and nothing is locked.
+    """
+
+    def __init__(self, blobs: Blobs, folder: Path, capacity: int) -> None:
+        self._blobs, self._folder, self._capacity = blobs, folder, capacity
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def fetch(self, blob: Blob, target: Path, *, keep: bool = True) -> Path:
+        with storage_errors():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.unlink(missing_ok=True)
+            if local := self._blobs.path(blob["key"]):
+                _link(local, target)
+                return target
+            cached = self._folder / blob["sha256"]
+            try:
+                target.hardlink_to(cached)
+                os.utime(target, ns=(time.time_ns(), target.stat().st_mtime_ns))
+            except OSError:
+                self._download(blob, target)
+                if keep and blob["size"] <= self._capacity:
+                    self._add(target, cached)
+        return target
+
+    def _download(self, blob: Blob, target: Path) -> None:
+        digest = hashlib.sha256()
+        with target.open("wb") as file:
+            for chunk in self._blobs.read(blob["key"], 0, blob["size"]):
+                digest.update(chunk)
+                file.write(chunk)
+        if digest.hexdigest() != blob["sha256"]:
+            raise UnavailableError(f"the file store's copy of {blob['key']} is damaged")
+
+    def _add(self, source: Path, cached: Path) -> None:
+        with suppress(OSError):  # another slot has added the same blob
+            cached.hardlink_to(source)
+            os.utime(cached)
+        entries = []
+        for path in self._folder.iterdir():
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_atime_ns, status.st_size, path))
+        held = 0
+        for _, size, path in sorted(entries, reverse=True):
+            held += size
+            if held > self._capacity:
+                path.unlink(missing_ok=True)
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # another file system
+        target.symlink_to(source)

@@ -1,0 +1,59 @@
+"""Turning a claimed job into work that needs only local files."""
+
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Row
+
+from secateur.spec.jobs import Job
+from secateur.spec.service import MODEL_FILE
+from secateur.store import assets, leases
+from secateur.store.backends import Store
+from secateur.store.leases import FencedError
+from secateur_workers.disk import Cache
+from secateur_workers.messages import Check, Run, Source
+
+
+class Inputs:
+    def __init__(self, store: Store, job: Row[Any]) -> None:
+        self._job, self._settings = job, store.settings
+        with store.read() as db:
+            self._assets = leases.inputs(db, job)
+        if not self._assets:  # they are let go only when the job has ended
+            raise FencedError(job.id)
+
+    @property
+    def ancestor(self) -> str | None:
+        """The uncompressed model that the job's input descends from."""
+        lineage = self._assets[self._job.request["model"]].lineage
+        return lineage["ancestor"] if lineage else None
+
+    def stage(self, cache: Cache, folder: Path) -> Check | Run:
+        def source(asset_id: str) -> Source:
+            return self._source(self._assets[asset_id], cache, folder / asset_id)
+
+        if self._job.kind == "check":
+            return Check(self._assets[self._job.id].kind, source(self._job.id))
+        request, snapshot = self._job.request, self._job.snapshot
+        fields = {name: value for name, value in request.items() if name in Job.model_fields}
+        return Run(
+            job=fields,
+            model=source(request["model"]),
+            dataset=request["dataset"] and source(request["dataset"]),
+            teachers={name: source(name) for name in Job.parse(fields).teachers},
+            ancestor=source(self.ancestor) if self.ancestor in self._assets else None,
+            resume=snapshot and cache.fetch(snapshot["blob"], folder / "resume", keep=False),
+        )
+
+    def _source(self, asset: Row[Any], cache: Cache, folder: Path) -> Source:
+        if asset.kind == "model" and asset.status == "ready":
+            blob = asset.files[MODEL_FILE]
+            return Source(cache.fetch(blob, folder / MODEL_FILE), {})
+        options = dict(asset.options)
+        if path := options.pop("path", None):
+            # Again here, since this is the disk that is read, and a link may have changed since.
+            return Source(assets.permitted_path(path, self._settings), options)
+        for name, blob in asset.files.items():
+            # Under its own name, which the readers' messages quote.
+            return Source(cache.fetch(blob, folder / name), options)
+        return Source(None, options)

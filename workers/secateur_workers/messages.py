@@ -1,0 +1,103 @@
+"""What a supervisor and its job process tell each other, beside the pipeline's own events.
+
+The job process reads and writes local files only. Its supervisor does all the storing.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from secateur.spec.events import Log, Point, Progress, Timing
+from secateur.spec.service import Failure
+
+
+@dataclass(frozen=True)
+class Source:
+    """The arguments of `load_model` or `load_dataset`."""
+
+    path: Path | None
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Read an upload and describe it."""
+
+    kind: str
+    source: Source
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run a job's steps."""
+
+    job: dict[str, Any]
+    model: Source
+    dataset: Source | None
+    teachers: dict[str, Source]
+    ancestor: Source | None
+    resume: Path | None
+
+
+@dataclass(frozen=True)
+class Order:
+    work: Check | Run
+    folder: Path
+    """Scratch space, removed after the attempt."""
+    environment: dict[str, str]
+    threads: int | None
+    """None leaves the count to torch."""
+    snapshot_seconds: float
+
+
+@dataclass(frozen=True)
+class Product:
+    """A model or a dataset, on its way to becoming a record."""
+
+    details: dict[str, Any]
+    files: dict[str, Path] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SnapshotSaved:
+    path: Path
+    iterations: int
+
+
+@dataclass(frozen=True)
+class CheckpointSaved:
+    product: Product
+    step: int
+    iteration: int
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    product: Product | None
+    """None where a job leaves its model as it was."""
+    outcome: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failed:
+    """The work cannot be done, and another attempt would fare no better."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The job was asked to stop, and has saved all that it could."""
+
+
+@dataclass(frozen=True)
+class Died:
+    """The process ended in a way that another attempt might not."""
+
+    reason: str
+    lapsed: bool = False
+    """Whether its guard killed it because the lease was not renewed."""
+
+
+Verdict = Succeeded | Failed | Stopped | Died
+Message = Log | Progress | Point | Timing | SnapshotSaved | CheckpointSaved | Verdict

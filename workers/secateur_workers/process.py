@@ -1,0 +1,106 @@
+"""A supervisor's handle on one job process."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerContext, SpawnContext
+
+import psutil
+
+from secateur_workers.guard import RENEWAL, guard, kill_group
+from secateur_workers.messages import Died, Message, Order
+
+Launcher = ForkServerContext | SpawnContext
+
+
+def launcher(*, has_gpus: bool) -> Launcher:
+    """How job processes start: forked from one that has already imported torch, where that is safe.
+
+    CUDA reads which GPUs it may use only once, and does not survive a fork; nor do macOS's
+    frameworks. There each job pays for a fresh interpreter.
+    """
+    # Or the new interpreter would import a user's own `torch.py` from the current folder.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    if has_gpus or sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["secateur_workers.preload"])
+    multiprocessing.forkserver.ensure_running()
+    return context
+
+
+class JobProcess:
+    """`receive` and `close` belong to one thread; any thread may signal."""
+
+    def __init__(self, launcher: Launcher, order: Order, lease_seconds: float) -> None:
+        self._control, their_control = launcher.Pipe()
+        self._events, their_events = launcher.Pipe()
+        self._sending = threading.Lock()
+        self._end: Died | None = None
+        self.paused = False
+        with their_control, their_events:
+            arguments = (order, their_control, their_events, lease_seconds)
+            self._guard = launcher.Process(target=guard, args=arguments)
+            self._guard.start()
+        self.pid: int = self._control.recv()
+
+    def receive(self, timeout: float) -> Message | None:
+        """The job's next message, or `Died` once it is gone and all that it said has been read."""
+        if self._end is None and self._control in wait([self._events, self._control], timeout):
+            self._await_end()
+        try:
+            return self._events.recv() if self._events.poll() else self._end
+        except (EOFError, OSError):
+            return self._await_end()
+
+    def _await_end(self) -> Died:
+        if self._end is None:
+            try:
+                self._end = self._control.recv()
+            except (EOFError, OSError):
+                kill_group(self.pid)
+                self._end = Died("the process that guards it was killed")
+        return self._end
+
+    def answer(self) -> None:
+        """Let go on a job that waits for its supervisor."""
+        with suppress(OSError):
+            self._events.send(None)
+
+    def renew(self) -> None:
+        self.signal(RENEWAL)
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        self.signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def signal(self, number: int) -> None:
+        # Through the guard, which alone knows that the pid still means this job.
+        with self._sending, suppress(OSError):
+            self._control.send(int(number))
+
+    def exceeds(self, limit: int) -> bool:
+        """Whether the job and its helpers together hold more than `limit` bytes."""
+        with suppress(psutil.Error):
+            job = psutil.Process(self.pid)
+            family = [job, *job.children(recursive=True)]
+            if sum(member.memory_info().rss for member in family) > limit:
+                # Resident sizes count shared pages many times. The exact figure is slow to get.
+                usages = [member.memory_full_info() for member in family]
+                return sum(getattr(usage, "pss", usage.uss) for usage in usages) > limit
+        return False
+
+    def close(self) -> None:
+        """Kill whatever is left of the job, and wait until it is gone."""
+        self.signal(signal.SIGKILL)
+        self._await_end()
+        with self._sending:
+            self._control.close()
+        self._events.close()
+        self._guard.join()

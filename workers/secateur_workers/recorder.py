@@ -1,0 +1,125 @@
+"""Writing down what a job process reports: its log, series, snapshots and products."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import Connection, Row
+
+from secateur.spec.events import Log, Point, Progress
+from secateur.spec.service import Failure, Lineage
+from secateur.store import assets, jobs, journal, leases
+from secateur.store.litter import Blob
+from secateur.store.logs import printable
+from secateur.store.tables import new_id
+from secateur_workers.lease import Lease
+from secateur_workers.messages import CheckpointSaved, Product, SnapshotSaved, Succeeded
+
+_FLUSH_SECONDS = 0.5
+_KEEPS_SIZE = {"train", "evaluate", "analyze"}
+
+
+class Recorder:
+    def __init__(self, lease: Lease) -> None:
+        self._lease, self._job = lease, lease.job
+        self._lines: list[Log] = []
+        self._points: list[Point] = []
+        self._progress: Progress | None = None
+        self._written: int = self._job.snapshot["points"] if self._job.snapshot else 0
+        self._flushed = 0.0
+        self.ancestor: str | None = None
+        """That of the job's input model."""
+
+    def add(self, event: Log | Progress | Point) -> None:
+        match event:
+            case Log():
+                self._lines.append(event)
+            case Point():
+                self._points.append(event)
+            case Progress():
+                self._progress = event
+
+    def flush_if_due(self) -> None:
+        pending = self._lines or self._points or self._progress
+        if pending and time.monotonic() > self._flushed + _FLUSH_SECONDS:
+            self._write(lambda db, job: None)
+
+    def _write(self, change: Callable[[Connection, Row[Any]], object]) -> None:
+        """Make `change` in one transaction with everything that was reported before it."""
+
+        def both(db: Connection, job: Row[Any]) -> None:
+            for line in self._lines:
+                journal.log(db, job.id, printable(line.message), line.level, line.step)
+            if self._points:
+                journal.write_points(db, job.id, self._written, self._points)
+            change(db, job)
+
+        self._lease.write(both, **({"progress": vars(self._progress)} if self._progress else {}))
+        self._written += len(self._points)
+        self._lines, self._points, self._progress = [], [], None
+        self._flushed = time.monotonic()
+
+    def snapshot(self, saved: SnapshotSaved) -> None:
+        blob, points = self._lease.put(saved.path), self._written + len(self._points)
+        self._write(lambda db, job: leases.set_snapshot(db, job, blob, saved.iterations, points))
+
+    def checkpoint(self, saved: CheckpointSaved) -> None:
+        files = self._put(saved.product)
+        lineage = self._lineage(step=saved.step, iteration=saved.iteration)
+
+        def record(db: Connection, job: Row[Any]) -> None:
+            # A resumed job passes again the checkpoints that came after its snapshot.
+            if not assets.has_checkpoint(db, job.id, saved.step, saved.iteration):
+                self._add_model(db, saved.product, files, lineage=lineage, checkpoint_of=job.id)
+
+        self._write(record)
+
+    def succeed(self, done: Succeeded) -> None:
+        product = done.product
+        files = self._put(product) if product else {}
+
+        def accept_upload(db: Connection, job: Row[Any]) -> None:
+            assert product is not None
+            jobs.end(db, job, "succeeded", "Ready")
+            assets.update(db, job.id, files or None, status="ready", details=product.details)
+
+        def finish_job(db: Connection, job: Row[Any]) -> None:
+            model = job.request["model"]
+            if product:
+                model = self._add_model(db, product, files, lineage=self._lineage())
+            result = {**done.outcome, "model": model}
+            progress = vars(Progress(None, "done", 1.0, 0.0))
+            jobs.end(db, job, "succeeded", "Succeeded", result=result, progress=progress)
+
+        self._write(accept_upload if self._job.kind == "check" else finish_job)
+
+    def fail(self, failure: Failure) -> None:
+        failure = Failure(code=failure.code, detail=printable(failure.detail))
+        self._write(lambda db, job: jobs.fail(db, job, failure))
+
+    def requeue(self, setback: leases.Setback, reason: str) -> None:
+        self._write(lambda db, job: leases.requeue(db, job, setback, printable(reason)))
+
+    def _put(self, product: Product) -> dict[str, Blob]:
+        return {name: self._lease.put(path) for name, path in product.files.items()}
+
+    def _add_model(
+        self, db: Connection, product: Product, files: dict[str, Blob], **more: Any
+    ) -> str:
+        model_id, job = new_id("model"), self._job
+        more |= {"details": product.details, "name": job.request["name"]}
+        assets.add(db, job.project, "model", model_id, files, **more)
+        return model_id
+
+    def _lineage(self, step: int | None = None, iteration: int | None = None) -> Lineage:
+        request = self._job.request
+        taken = request["steps"][: None if step is None else step + 1]
+        compressed = any(spec["type"] not in _KEEPS_SIZE for spec in taken)
+        return Lineage(
+            job=self._job.id,
+            model=request["model"],
+            dataset=request["dataset"],
+            ancestor=(self.ancestor or request["model"]) if compressed else None,
+            step=step,
+            iteration=iteration,
+        )

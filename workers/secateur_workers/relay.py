@@ -1,0 +1,85 @@
+"""The pipeline's callback in a job process: it passes events on, and keeps the snapshots' clock."""
+
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from secateur.spec.events import Checkpoint, Event, Point, Progress, Savable, Snapshot, Timing
+from secateur_workers.messages import CheckpointSaved, Message, Order, Product, SnapshotSaved
+
+_PROGRESS_SECONDS = 0.25
+_SAVING_SHARE = 0.05
+"""The most of a job's time that snapshots by the clock may take."""
+
+
+class Interrupted(BaseException):
+    """Not an `Exception`, so that no handler in the engine mistakes it for a fault."""
+
+
+class Relay:
+    def __init__(
+        self, order: Order, pipe: Connection, keep: Callable[[Savable, Path], Product]
+    ) -> None:
+        self._order, self._pipe, self._keep = order, pipe, keep
+        self._sending = threading.Lock()
+        self._files = 0
+        self._progress_due = 0.0
+        self._phase: tuple[int | None, str] | None = None
+        self._snapshot_due = time.monotonic() + order.snapshot_seconds
+        self._last_snapshot: Path | None = None
+        self._unsaved = False
+        self._stopping = False
+
+    def stop(self, *_: object) -> None:
+        """Have the job end at the next moment at which no training is lost."""
+        self._stopping = True
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Snapshot():
+                self._snapshot(event)
+            case Checkpoint(step, iteration, model):
+                self.send(CheckpointSaved(self._keep(model, self._path()), step, iteration))
+            case Point(step, iteration, values):
+                self.send(Point(step, iteration, {k: float(v) for k, v in values.items()}))
+            case Progress():
+                self._progress(event)
+            case Timing():
+                self.send(event)
+                self._pipe.recv()
+                return
+            case _:
+                self.send(event)
+        if self._stopping and not self._unsaved:
+            raise Interrupted
+
+    def send(self, message: Message) -> None:
+        with self._sending:
+            self._pipe.send(message)
+
+    def _progress(self, event: Progress) -> None:
+        now, phase = time.monotonic(), (event.step, event.phase)
+        if now >= self._progress_due or phase != self._phase:
+            self._progress_due, self._phase = now + _PROGRESS_SECONDS, phase
+            self.send(event)
+
+    def _snapshot(self, offer: Snapshot) -> None:
+        start = time.monotonic()
+        # The supervisor removes a file once it is stored; until then, another would only pile up.
+        due = start >= self._snapshot_due and not (
+            self._last_snapshot and self._last_snapshot.exists()
+        )
+        self._unsaved = not (due or offer.step_finished or self._stopping)
+        if self._unsaved:
+            return
+        self._last_snapshot = self._path()
+        offer.save(self._last_snapshot)
+        self.send(SnapshotSaved(self._last_snapshot, offer.iterations))
+        end = time.monotonic()
+        self._snapshot_due = end + max(self._order.snapshot_seconds, (end - start) / _SAVING_SHARE)
+
+    def _path(self) -> Path:
+        self._files += 1
+        return self._order.folder / f"saved-{self._files}"

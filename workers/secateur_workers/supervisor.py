@@ -1,0 +1,197 @@
+"""One attempt at one job: fetch its inputs, start its process, follow it, record its end."""
+
+import logging
+import os
+import shutil
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize
+from sqlalchemy import Row
+
+from secateur.spec.errors import SecateurError
+from secateur.spec.events import Log, Point, Progress, Timing
+from secateur.spec.service import Failure, Hardware
+from secateur.store.backends import Store
+from secateur.store.errors import StoreError, UnavailableError
+from secateur.store.leases import FencedError
+from secateur.store.periodic import every
+from secateur_workers.disk import Cache
+from secateur_workers.floor import Floor
+from secateur_workers.guard import OUTPUT
+from secateur_workers.inputs import Inputs
+from secateur_workers.lease import Drain, Lease
+from secateur_workers.messages import (
+    CheckpointSaved,
+    Died,
+    Failed,
+    Order,
+    SnapshotSaved,
+    Stopped,
+    Succeeded,
+    Verdict,
+)
+from secateur_workers.process import JobProcess, Launcher
+from secateur_workers.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the attempts on one worker share."""
+
+    store: Store
+    hardware: Hardware
+    workspace: Path
+    cache: Cache
+    launcher: Launcher
+    floor: Floor
+    drain: Drain
+
+
+class Supervisor:
+    def __init__(self, site: Site, job: Row[Any], gpus: Sequence[str]) -> None:
+        self._site, self._job, self._gpus = site, job, gpus
+        self._settings = site.store.settings
+        self._lease = Lease(site.store, job, site.drain)
+        self._recorder = Recorder(self._lease)
+        self._folder = site.workspace / f"{job.id}.{job.attempt}"
+
+    def run(self) -> None:
+        """Never raises: a job whose end cannot be recorded is left to the sweeper."""
+        log.info("%s: attempt %d started", self._job.id, self._job.attempt)
+        try:
+            with every(self._settings.tick_seconds, self._lease.renew):
+                self._attempt()
+        except FencedError:
+            log.info("%s: cancelled, or given to another worker", self._job.id)
+        except StoreError as error:
+            log.warning("%s: its end could not be recorded: %s", self._job.id, error)
+        except Exception:
+            log.exception("%s: its end could not be recorded", self._job.id)
+        finally:
+            self._lease.tidy()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _attempt(self) -> None:
+        try:
+            self._conclude(self._compute())
+        except UnavailableError as error:
+            # Patience ends only with a shutdown or with the job's time.
+            self._conclude(Stopped() if self._site.drain.begun else _failed(error.code, str(error)))
+        except SecateurError as error:
+            shutil.rmtree(self._folder, ignore_errors=True)  # the disk may be full of it
+            self._conclude(_failed(error.code, str(error)))
+        except (OSError, EOFError) as error:
+            self._conclude(Died(f"its process could not be started ({error!r})"))
+
+    def _compute(self) -> Verdict:
+        site, lease = self._site, self._lease
+        self._folder.mkdir()
+        inputs = lease.persist(lambda: Inputs(site.store, self._job))
+        if self._job.kind == "job":
+            self._recorder.ancestor = inputs.ancestor
+        slots = self._settings.cpu_slots
+        order = Order(
+            work=lease.persist(lambda: inputs.stage(site.cache, self._folder / "inputs")),
+            folder=self._folder,
+            environment={
+                "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
+                "SECATEUR_CACHE_DIR": os.environ.get("SECATEUR_CACHE_DIR")
+                or str(self._settings.home / "cache"),
+            },
+            threads=max(1, site.hardware.cores // slots) if slots > 1 else None,
+            snapshot_seconds=self._settings.snapshot_seconds,
+        )
+        lease.process = JobProcess(site.launcher, order, self._settings.lease_seconds)
+        with closing(lease.process) as process, site.floor.shared_by(process):
+            return self._follow(process)
+
+    def _follow(self, process: JobProcess) -> Verdict:
+        heard = inspected = time.monotonic()
+        while True:
+            message = process.receive(timeout=0.5)
+            match message:
+                case Log() | Progress() | Point():
+                    self._recorder.add(message)
+                case SnapshotSaved():
+                    self._recorder.snapshot(message)
+                case CheckpointSaved():
+                    self._recorder.checkpoint(message)
+                case Timing():
+                    self._time(process, message.active)
+                case Succeeded() | Failed() | Stopped() | Died():
+                    return message
+            self._recorder.flush_if_due()
+            now = time.monotonic()
+            if message is not None or process.paused:
+                heard = now
+            if now > inspected + 1:
+                inspected = now
+                if verdict := self._inspect(process, silence=now - heard):
+                    return verdict
+
+    def _time(self, process: JobProcess, active: bool) -> None:
+        if not active:
+            self._site.floor.give_back(process)
+        elif self._job.request["target"]["device"] == "cpu":  # a GPU is never shared anyway
+            self._site.floor.take(process)
+        process.answer()
+
+    def _inspect(self, process: JobProcess, silence: float) -> Verdict | None:
+        """Hold the job to its limits, and to a shutdown."""
+        settings, drain = self._settings, self._site.drain
+        if drain.overdue:
+            return Stopped()
+        if drain.begun:
+            process.signal(signal.SIGTERM)
+        if self._lease.out_of_time:
+            return _failed(
+                "time_limit",
+                f"the job ran past its limit of {settings.max_job_seconds:g} seconds; "
+                "split it into several jobs, or raise SECATEUR_MAX_JOB_SECONDS",
+            )
+        memory = settings.max_job_memory or int(self._site.hardware.memory_bytes * _MEMORY_SHARE)
+        if process.exceeds(memory):
+            return _failed(
+                "memory_limit",
+                f"the job needed more than its limit of {ByteSize(memory).human_readable()} of "
+                "memory; use a smaller batch or input, or raise SECATEUR_MAX_JOB_MEMORY",
+            )
+        if silence > settings.stall_seconds:
+            return Died(f"it made no progress for {settings.stall_seconds:g} seconds")
+        return None
+
+    def _conclude(self, verdict: Verdict) -> None:
+        match verdict:
+            case Succeeded():
+                self._recorder.succeed(verdict)
+                log.info("%s: succeeded", self._job.id)
+            case Failed(failure):
+                self._recorder.fail(failure)
+                log.info("%s: failed: %s", self._job.id, failure.detail, extra=self._output())
+            case Died(reason, lapsed) if not self._site.drain.begun:
+                self._recorder.requeue("lapse" if lapsed else "crash", reason)
+                log.warning("%s: %s", self._job.id, reason, extra=self._output())
+            case _:
+                self._recorder.requeue("shutdown", "its worker shut down")
+                log.info("%s: queued again", self._job.id)
+
+    def _output(self) -> dict[str, Any]:
+        """The last that the process printed, for the operator's log."""
+        with suppress(OSError), (self._folder / OUTPUT).open("rb") as file:
+            file.seek(max(0, file.seek(0, 2) - 8000))
+            return {"fields": {"output": file.read().decode(errors="replace") or None}}
+        return {}
+
+
+def _failed(code: str, detail: str) -> Failed:
+    return Failed(Failure(code=code, detail=detail))
