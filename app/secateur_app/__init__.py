@@ -1,1 +1,1 @@
-"""The HTTP API and the command line."""
+"""The REST API and the command line. Neither imports torch."""

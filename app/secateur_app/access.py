@@ -1,0 +1,82 @@
+"""Who is calling: the holder of a project's key, or, while there are no keys, a local user."""
+
+import ipaddress
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request
+from sqlalchemy import Connection
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+
+from secateur.store import keys
+from secateur.store.backends import Store
+from secateur.store.jobs import Admission
+from secateur_app.problems import RefusedError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Identity:
+    store: Store
+    project: str
+
+    def admission(self, idempotency_key: str | None = None) -> Admission:
+        return Admission(self.project, self.store.settings.max_queued_jobs, idempotency_key)
+
+
+async def look_up(store: Store, query: Callable[[Connection], T]) -> T:
+    """Run a query of a few rows from the event loop."""
+
+    def run() -> T:
+        with store.read() as db:
+            return query(db)
+
+    # SQLite's readers never wait, and are done sooner than a thread could be woken.
+    return run() if store.database.is_sqlite else await run_in_threadpool(run)
+
+
+def project_of(db: Connection, request: Request) -> str:
+    headers = request.headers
+    if authorization := headers.get("authorization"):
+        scheme, _, secret = authorization.partition(" ")
+        if scheme.lower() == "bearer" and (project := keys.project_of(db, secret.strip())):
+            return project
+        raise RefusedError(401, "unauthorized", "this API key is unknown or revoked; use another")
+    if request.app.state.exposed or keys.required(db):
+        raise RefusedError(401, "unauthorized", "send an API key as `Authorization: Bearer KEY`")
+    _require_local(headers)
+    return keys.DEFAULT_PROJECT
+
+
+async def _identify(request: Request) -> Identity:
+    store = request.app.state.store
+    return Identity(store, await look_up(store, lambda db: project_of(db, request)))
+
+
+Caller = Annotated[Identity, Depends(_identify)]
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _require_local(headers: Headers) -> None:
+    """Keep web pages out. One that rebinds its name to us still sends that name as Host."""
+    host, origin = headers.get("host", ""), headers.get("origin")
+    try:
+        local = is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        local = False
+    if not local:
+        detail = "without API keys, the service answers only to localhost; see `secateur keys`"
+        raise RefusedError(403, "forbidden_host", detail)
+    if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
+        detail = "without API keys, the service does not answer other sites' pages"
+        raise RefusedError(403, "forbidden_origin", detail)

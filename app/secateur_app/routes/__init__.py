@@ -1,0 +1,1 @@
+"""The routes. They stay thin: the rules are in `secateur.store`."""

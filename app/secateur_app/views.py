@@ -1,0 +1,60 @@
+"""Rows as the records of `secateur.spec.service`, in plain dictionaries."""
+
+from typing import Any
+
+from sqlalchemy import Row
+
+from secateur.store.database import moment
+
+View = dict[str, Any]
+
+
+def asset(row: Row[Any]) -> View:
+    files = {
+        name: {"size": blob["size"], "sha256": blob["sha256"]} for name, blob in row.files.items()
+    }
+    unknown = ("card", "macs", "params") if row.kind == "model" else ("summary",)
+    return {
+        "id": row.id,
+        "name": row.name,
+        "status": row.status,
+        "error": row.error,
+        "options": row.options,
+        **dict.fromkeys(unknown),
+        **row.details,
+        "files": files,
+        "lineage": row.lineage,
+        "created_at": moment(row.created_at),
+    }
+
+
+def job(row: Row[Any], waits: dict[str, str]) -> View:
+    return {
+        "id": row.id,
+        "status": row.status,
+        "waiting_for": waits.get(row.id),
+        **row.request,
+        "attempt": max(row.attempt, 1),
+        "resumed_from": row.resumed_from,
+        "worker": row.worker,
+        "progress": row.progress,
+        "error": row.error,
+        "result": row.result,
+        "created_at": moment(row.created_at),
+        "started_at": moment(row.started_at),
+        "finished_at": moment(row.finished_at),
+    }
+
+
+def event(row: Row[Any]) -> View:
+    return {
+        "id": row.id,
+        "time": moment(row.time),
+        "level": row.level,
+        "step": row.step,
+        "message": row.message,
+    }
+
+
+def point(row: Row[Any]) -> View:
+    return {"id": row.id, "step": row.step, "iteration": row.iteration, "values": row.values}
