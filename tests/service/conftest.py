@@ -1,0 +1,53 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from tests.service.deployment import Deployment
+from tests.service.servers import MissingProgramError, Servers
+from tests.service.workload import Workload
+
+SETUPS = ("embedded", "distributed")
+
+
+@pytest.fixture(scope="session")
+def servers():
+    try:
+        with Servers() as running:
+            yield running
+    except MissingProgramError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@pytest.fixture(scope="module", params=SETUPS)
+def backing(request):
+    """None for SQLite and a folder; else Redis, PostgreSQL and S3."""
+    return request.getfixturevalue("servers") if request.param == "distributed" else None
+
+
+@pytest.fixture(scope="session")
+def _shared_service(tmp_path_factory):
+    """A worker takes seconds to start, so tests that do it no harm share one for each set-up."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(backing):
+            folder = tmp_path_factory.mktemp("service")
+            (folder / "data").mkdir()
+            deployment = Deployment(folder, backing, data_roots=folder / "data")
+            stack.enter_context(deployment)
+            deployment.start() if backing else deployment.start_api()
+            return deployment, Workload(deployment)
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def service(_shared_service, backing):
+    return _shared_service(backing)[0]
+
+
+@pytest.fixture(scope="module")
+def work(_shared_service, backing):
+    return _shared_service(backing)[1]
