@@ -1,17 +1,21 @@
 """Convolutions and linears seen alike: as matrices that multiply patches of their input."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from math import prod
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from secateur.channels.labels import Axis
 from secateur.cost.macs import PRODUCTS
 from secateur.model.graph import Graph, Node, Stored, Value
 from secateur.model.layers import CONVOLUTIONS
+
+Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -80,38 +84,53 @@ class Reader:
         """What the weight multiplies at the output rows `at`: (groups, rows, taps, inputs)."""
         rows = self.rows(inputs)
         if self.convolves:
-            index, inside = self._taps(inputs.shape[2:], weight.shape[2:], output[2:], at)
-            patches = rows.index_select(0, index.flatten()).mul_(inside.reshape(-1, 1))
+            padding = self.node["padding"]
+            table = _taps(
+                inputs.shape[2:],
+                weight.shape[2:],
+                output[2:],
+                tuple(self.node["stride"]),
+                padding if isinstance(padding, str) else tuple(padding),
+                tuple(self.node["dilation"]),
+                self.transposed,
+            ).to(at.device)
+            # Each image gets one more row, of zeros, for the taps that fall outside it.
+            images = functional.pad(rows.view(len(inputs), -1, rows.shape[1]), (0, 0, 0, 1))
+            index = table.index_select(0, at % len(table))
+            index += (at // len(table) * images.shape[1])[:, None]
+            patches = images.flatten(0, 1).index_select(0, index.flatten())
         else:
             patches = rows.index_select(0, at)
         return patches.view(len(at), -1, self.groups, rows.shape[1] // self.groups).movedim(2, 0)
 
-    def _taps(
-        self, size: torch.Size, kernel: torch.Size, output: torch.Size, at: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The input row under each tap, and whether it is inside the input: (rows, taps) both."""
-        index = (at // prod(output))[:, None]
-        inside = torch.ones_like(index, dtype=torch.bool)
-        for axis, length in enumerate(size):
-            stride, dilation = (self._setting(name, axis) for name in ("stride", "dilation"))
-            reach = torch.arange(kernel[axis], device=at.device) * dilation
-            if isinstance(self.node["padding"], str):
-                padding = int(reach[-1]) // 2 if self.node["padding"] == "same" else 0
-            else:
-                padding = self._setting("padding", axis)
-            centre = (at // prod(output[axis + 1 :]) % output[axis])[:, None]
-            if self.transposed:
-                spot, missed = (
-                    (centre + padding - reach) // stride,
-                    (centre + padding - reach) % stride,
-                )
-            else:
-                spot, missed = centre * stride - padding + reach, torch.zeros_like(reach)
-            hit = (spot >= 0) & (spot < length) & (missed == 0)
-            index = (index[:, :, None] * length + spot.clamp(0, length - 1)[:, None]).flatten(1)
-            inside = (inside[:, :, None] & hit[:, None]).flatten(1)
-        return index, inside
 
-    def _setting(self, name: str, axis: int) -> int:
-        values = self.node[name]
-        return values[axis if len(values) > 1 else 0]
+@lru_cache(maxsize=16)
+def _taps(
+    size: Sizes,
+    kernel: Sizes,
+    output: Sizes,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    transposed: bool,
+) -> Tensor:
+    """(output positions, taps): the input position under each tap, or one past the last."""
+    index, inside = torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1, dtype=torch.bool)
+    for axis, length in enumerate(size):
+        step = stride[axis % len(stride)]  # one value may stand for all axes
+        reach = torch.arange(kernel[axis]) * dilation[axis % len(dilation)]
+        if isinstance(padding, str):
+            margin = int(reach[-1]) // 2 if padding == "same" else 0
+        else:
+            margin = padding[axis % len(padding)]
+        centre = torch.arange(output[axis])[:, None]
+        if transposed:
+            spot, hit = (centre + margin - reach) // step, (centre + margin - reach) % step == 0
+        else:
+            spot = centre * step - margin + reach
+            hit = torch.ones_like(spot, dtype=torch.bool)
+        hit &= (spot >= 0) & (spot < length)
+        # (positions so far, positions here, taps so far, taps here)
+        index = (index[:, None, :, None] * length + spot[:, None]).flatten(2).flatten(0, 1)
+        inside = (inside[:, None, :, None] & hit[:, None]).flatten(2).flatten(0, 1)
+    return index.where(inside, prod(size))

@@ -14,7 +14,7 @@ from secateur.model.graph import Node, leaves, main_output
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.train.context import Context
 
-TEMPERATURE = 2.0
+TEMPERATURE = 4.0
 """A model is sure of its training images. Softened, more than a few of them give a gradient."""
 
 _BATCH_FLOATS = 2**25  # the activations of one batch, which a backward pass keeps

@@ -1,11 +1,16 @@
 """Each layer's share of the loss's curvature, as a product of input and output statistics.
 
-Changing a layer's weights by D costs about tr(G D H Dᵀ), where H is the second moment of its
-input patches and G that of the gradient at its output.
+Changing a layer's weights by D costs about tr(G D H Dᵀ). With Δ one image's gradient of the
+weights, G is the mean of Δ Δᵀ, and H, scaled to a trace of one, comes half from Δᵀ Δ and half from
+the plain second moment of the input patches.
+
+Δ sums over positions before it is squared. Squaring each position on its own, as K-FAC does,
+misses that smooth errors add up under a smooth gradient, and so undervalues the last layers.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 
 import numpy as np
@@ -20,9 +25,10 @@ from secateur.model.execution import Frame
 from secateur.model.graph import Node
 from secateur.prune.calibration import Calibration, probe, watch
 from secateur.prune.refit import intercept_of
-from secateur.prune.regression import damped, input_ranges, sample_rows, wanted_rows
+from secateur.prune.regression import damped_factor, gram, input_ranges, sample_rows, wanted_rows
 
 _SKETCH_ROWS = 1024
+_PATCH_FLOATS = 2**24
 
 
 @dataclass(frozen=True)
@@ -38,60 +44,102 @@ class Block:
 
 
 class _Collector:
-    """Watches one reader, forward and backward."""
+    """Watches one reader, forward and backward. It sees Δ only through random projections."""
 
-    def __init__(
-        self, reader: Reader, calibration: Calibration, generator: torch.Generator
-    ) -> None:
-        self.reader, self._images, self._generator = reader, len(calibration), generator
-        self._rows = 0
-        self._sums: list[Tensor] = []  # for each range of inputs, (groups, 1, columns)
-        self._moments: list[Tensor] = []  # and (groups, columns, columns)
-        # Adding gradients into random rows with random signs keeps G, at a cost linear in width.
-        self._sketch = torch.zeros(_SKETCH_ROWS, len(reader.outputs), device=calibration.device)
+    def __init__(self, reader: Reader, centred: bool, images: int, generator: torch.Generator):
+        self._reader, self._centred, self._images = reader, centred, images
+        self._generator = generator
+        self._rows = self._batches = 0
+        self._mean: Tensor | float = 0.0  # of the patches so far, (groups, 1, columns)
+        self._moments: list[Tensor] = []  # for each range of inputs, (groups, columns, columns)
+        # Rows added at random places with random signs keep G, at a cost linear in the width.
+        self._sketch = torch.zeros(_SKETCH_ROWS, len(reader.outputs), device=generator.device)
 
     def __call__(self, frame: Frame, node: Node) -> Tensor:
         output = frame.call(node)
         if not output.requires_grad:
             output = output.requires_grad_().clone()
-        output.register_hook(self._add_gradient)
-        with torch.no_grad():
-            self._add_inputs(frame, output)
+        inputs, self._weight = (
+            frame[r].detach() for r in (self._reader.source, self._reader.weight)
+        )
+        output.register_hook(partial(self._observe, inputs, frame.batch / self._images))
         return output
 
-    def _add_inputs(self, frame: Frame, output: Tensor) -> None:
-        reader, weight = self.reader, frame[self.reader.weight]
-        self._matrix = reader.matrix(weight.detach())  # (groups, outputs, taps, inputs)
-        count = ceil(wanted_rows(self._matrix, scoring=True) * frame.batch / self._images)
-        at = sample_rows(output.numel() // len(reader.outputs), count, self._generator)
-        patches = reader.patches(frame[reader.source], weight, output.shape, at)
-        for place, inputs in enumerate(input_ranges(self._matrix)):
-            rows = patches[..., inputs].flatten(2)  # (groups, rows, columns)
-            if not self._rows:
-                self._sums.append(torch.zeros_like(rows[:, :1]))
-                self._moments.append(rows.new_zeros(len(rows), rows.shape[2], rows.shape[2]))
-            self._sums[place] += rows.sum(1, keepdim=True)
-            self._moments[place].baddbmm_(rows.mT, rows)
-        self._rows += len(at)
+    def _observe(self, inputs: Tensor, share: float, gradient: Tensor) -> None:
+        """Take in a batch that is `share` of all the images."""
+        reader, matrix = self._reader, self._reader.matrix(self._weight)
+        rows = reader.rows(gradient)
+        at = self._windows(
+            len(gradient) if gradient.ndim > 1 else 1, len(rows), matrix[:, 0].numel()
+        )
+        # Both (groups, samples, positions, columns or outputs).
+        x = reader.patches(inputs, self._weight, gradient.shape, at.flatten())
+        x = x.flatten(2).unflatten(1, at.shape)
+        g = (
+            rows[at].unflatten(2, (reader.groups, -1)).movedim(2, 0)
+            * (len(rows) / at.numel()) ** 0.5
+        )
 
-    def _add_gradient(self, gradient: Tensor) -> None:
-        rows = self.reader.rows(gradient)
+        count = ceil(wanted_rows(matrix) / 4 * share)  # ranking needs fewer rows than solving
+        plain = x.flatten(1, 2)[:, sample_rows(at.numel(), count, self._generator)]
+        self._batches += 1
+        if self._centred:
+            self._mean += (plain.mean(1, keepdim=True) - self._mean) / self._batches
+            x -= torch.as_tensor(self._mean)[:, None]
+            plain -= self._mean
+        pooled = self._project(g, x, ceil(count / len(at)))
+        pooled *= (plain.norm(dim=(1, 2)) / (pooled.norm(dim=(1, 2)) + 1e-30))[:, None, None]
+        self._add_moments(torch.cat([plain, pooled], 1).unflatten(2, matrix.shape[2:]), matrix)
+        self._add_to_sketch(self._project(x, g, max(4, ceil(2 * _SKETCH_ROWS * share / len(at)))))
+
+    def _windows(self, samples: int, rows: int, floats: int) -> Tensor:
+        """(samples, positions): every row, or where that is too much, one run from each sample."""
+        positions, device = rows // samples, self._generator.device
+        length = min(positions, max(1, _PATCH_FLOATS // (samples * floats)))
+        start = torch.randint(
+            positions - length + 1, (samples, 1), generator=self._generator, device=device
+        )
+        start += torch.arange(samples, device=device)[:, None] * positions
+        return start + torch.arange(length, device=device)
+
+    def _project(self, left: Tensor, right: Tensor, count: int) -> Tensor:
+        """Random mixtures of the rows of each sample's leftᵀ right: (groups, rows, right's width)."""
+        groups, samples, positions, width = left.shape
+        count = min(count, width, 4 * positions)
+        mix = torch.randn(
+            groups, samples, width, count, generator=self._generator, device=left.device
+        )
+        return ((left @ mix).mT @ right).flatten(1, 2) / count**0.5
+
+    def _add_moments(self, patches: Tensor, matrix: Tensor) -> None:
+        for place, inputs in enumerate(input_ranges(matrix)):
+            if not self._rows:
+                self._moments.append(gram(patches[..., inputs].flatten(2)))
+            else:
+                gram(patches[..., inputs].flatten(2), into=self._moments[place])
+        self._rows += patches.shape[1]
+
+    def _add_to_sketch(self, rows: Tensor) -> None:
+        rows = rows.movedim(0, 1).flatten(1)
         draws = torch.randint(
             2 * _SKETCH_ROWS, (len(rows),), generator=self._generator, device=rows.device
         )
         self._sketch.index_add_(0, draws // 2, rows * (draws % 2 * 2 - 1)[:, None])
 
     def blocks(self, channels: Channels) -> list[Block]:
-        groups, _, taps, _ = self._matrix.shape
-        units = channels.unit[self.reader.inputs].reshape(groups, -1)
+        if not self._moments:
+            return []  # no gradient comes this way
+        matrix = self._reader.matrix(self._weight)
+        groups, _, taps, _ = matrix.shape
+        units = channels.unit[self._reader.inputs].reshape(groups, -1)
         sketch = self._sketch.view(_SKETCH_ROWS, groups, -1).movedim(1, 0)
         root = torch.linalg.qr(sketch, mode="r").R / self._images**0.5  # RᵀR = G
-        centred = intercept_of(channels.model.graph, self.reader) is not None
+        trace = torch.stack([moment.diagonal(0, 1, 2).sum(1) for moment in self._moments]).sum(0)
         blocks = []
-        for inputs in input_ranges(self._matrix):
-            moment, mean = self._moments.pop(0) / self._rows, self._sums.pop(0) / self._rows
-            inverse = torch.cholesky_inverse(damped(moment, mean if centred else None, self._rows))
-            weights = (root @ self._matrix[..., inputs].flatten(2)).mT.contiguous()
+        for inputs in input_ranges(matrix):
+            moment = self._moments.pop(0).div_(trace.view(-1, 1, 1) + 1e-30)
+            inverse = torch.cholesky_inverse(damped_factor(moment, self._rows // 2))
+            weights = (root @ matrix[..., inputs].flatten(2)).mT.contiguous()
             blocks += [
                 Block(np.tile(units[group, inputs], taps), inverse[group], weights[group])
                 for group in range(groups)
@@ -105,7 +153,9 @@ def measure_curvature(
     model, generator = channels.model, calibration.generator()
     tensors = calibration.tensors(model)
     collectors = {
-        reader.node.name: _Collector(reader, calibration, generator)
+        reader.node.name: _Collector(
+            reader, intercept_of(model.graph, reader) is not None, len(calibration), generator
+        )
         for reader in mixing_readers(channels)
     }
     for images in calibration.batches(progress):

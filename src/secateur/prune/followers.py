@@ -28,10 +28,18 @@ def following_norm(graph: Graph, reader: Reader) -> Node | None:
     return node if fixed and (reader.convolves or reader.rank == 2) else None
 
 
-def norm_scale(norm: Node, frame: Frame) -> Tensor:
-    """What a batch norm multiplies each channel by."""
+def norm_affine(norm: Node, frame: Frame) -> tuple[Tensor, Tensor]:
+    """What a batch norm multiplies each channel by, and what it then adds."""
     scale = (frame[norm["running_var"]] + norm["eps"]).rsqrt()
-    return scale if norm["weight"] is None else scale * frame[norm["weight"]]
+    scale = scale if norm["weight"] is None else scale * frame[norm["weight"]]
+    shift = -scale * frame[norm["running_mean"]]
+    return scale, shift if norm["bias"] is None else shift + frame[norm["bias"]]
+
+
+def is_rectified(graph: Graph, node: Node) -> bool:
+    """Whether a ReLU alone reads the node, so that all its negative values are as good as equal."""
+    user = _only_user(graph, node)
+    return user is not None and (user.kind in ("relu", "relu6") or user.args.get("min_val") == 0)
 
 
 def find_branches(graph: Graph, shapes: Frame, readers: list[Reader]) -> dict[str, Branch]:

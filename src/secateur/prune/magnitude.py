@@ -10,7 +10,7 @@ from secateur.channels.labels import Axis
 from secateur.channels.readers import Reader
 from secateur.model.execution import Frame
 from secateur.prune.allocation import FixedScores, Losses, with_scarcity
-from secateur.prune.followers import following_norm, norm_scale
+from secateur.prune.followers import following_norm, norm_affine
 from secateur.prune.scope import Bounds
 
 
@@ -39,7 +39,7 @@ def _filter_norms(channels: Channels, reader: Reader, weights: Frame) -> Tensor:
     """Squared, and as the next layer sees them: a batch norm may undo or add any scale."""
     norms = reader.matrix(weights[reader.weight]).square().sum((2, 3)).flatten().double()
     if norm := following_norm(channels.model.graph, reader):
-        norms *= norm_scale(norm, weights).square()
+        norms *= norm_affine(norm, weights)[0].square()
     return norms
 
 

@@ -5,6 +5,7 @@ dense one. So it makes up for its own lost columns and for every error before it
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,7 +23,8 @@ from secateur.prune.followers import (
     Branch,
     find_branches,
     following_norm,
-    norm_scale,
+    is_rectified,
+    norm_affine,
     shortcuts_first,
 )
 from secateur.prune.frontier import Frontier
@@ -54,7 +56,7 @@ def refit(
                 teacher.advance(name, inclusive=True),
                 strict=True,
             )
-            layer.solve(*layer.sample(frames, len(calibration), generator))
+            layer.solve(layer.sample(frames, len(calibration), generator))
             progress((done + 1) / len(readers))
     for name, tensor in pruned.tensors().items():
         tensor.copy_(tensors[name])
@@ -93,50 +95,76 @@ class _Layer:
     ) -> None:
         self._graph, self._tensors, self._branch = pruned.graph, tensors, branch
         self._reader = dense.narrowed(pruned.graph, stays)
+        self._norm = following_norm(pruned.graph, self._reader)
         self._weight = tensors[dense.weight.name]
         self._mask = pruned.masks.get(dense.weight.name)
         self._kept = torch.from_numpy(stays[dense.outputs]).nonzero()[:, 0].to(self._weight.device)
 
     def sample(
         self, frames: Iterable[tuple[Frame, Frame]], images: int, generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Patches (groups, rows, taps, inputs), and the outputs (rows, outputs) wanted for them."""
+    ) -> "_Sample":
         reader, rows = self._reader, wanted_rows(self._reader.matrix(self._weight))
-        patches, targets = [], []
+        patches, outputs, ours_added, dense_added = [], [], [], []
         for ours, dense in frames:
             output = dense[Value(reader.node.name)]
             positions = output.numel() // output.shape[reader.channel_axis]
             at = sample_rows(positions, ceil(rows * ours.batch / images), generator)
             patches.append(reader.patches(ours[reader.source], self._weight, output.shape, at))
-            target = reader.rows(output)[at][:, self._kept]
-            if (bias := reader.node.args.get("bias")) is not None:
-                target -= ours[bias]
+            outputs.append(reader.rows(output)[at][:, self._kept])
             if self._branch:
-                target += self._shortcut_error(self._branch.shortcut, ours, dense, at)
-            targets.append(target)
-        return torch.cat(patches, dim=1), torch.cat(targets)
+                ours_added.append(reader.rows(ours[self._branch.shortcut])[at])
+                dense_added.append(reader.rows(dense[self._branch.shortcut])[at][:, self._kept])
+        shortcuts = (torch.cat(ours_added), torch.cat(dense_added)) if self._branch else (0.0, 0.0)
+        return _Sample(torch.cat(patches, dim=1), torch.cat(outputs), *shortcuts, ours)
 
-    def solve(self, patches: Tensor, targets: Tensor) -> None:
-        reader = self._reader
+    def solve(self, sample: "_Sample") -> None:
+        reader, frame = self._reader, sample.frame
+        scale, shift = norm_affine(self._norm, frame) if self._norm else (torch.ones(()), 0.0)
+        # A channel that the norm all but switches off would need huge weights to help.
+        inverse = scale / (scale.square() + 0.01 * scale.square().mean() * bool(self._norm) + 1e-12)
+        # The layer also makes up for its shortcut's error, so that their sum comes out right.
+        targets = sample.outputs + (sample.dense_shortcut - sample.shortcut) * inverse
+        bias = frame[reader.node.args.get("bias")]
         matrix = reader.matrix(self._weight)
-        errors = targets.view(len(targets), reader.groups, -1).movedim(1, 0)
-        errors = errors - patches.flatten(2) @ matrix.flatten(2).mT  # (groups, rows, outputs)
+        errors = self._by_group(targets if bias is None else targets - bias)
+        errors = errors - sample.patches.flatten(2) @ matrix.flatten(2).mT
         if errors.norm() <= 1e-5 * targets.norm():
             return  # nothing before this layer has changed
+
+        leeway = None
+        if is_rectified(
+            self._graph, self._branch.join if self._branch else self._norm or reader.node
+        ):
+            leeway = self._leeway(targets * scale + shift + sample.shortcut, inverse)
         intercept = intercept_of(self._graph, reader)
         mask = None if self._mask is None else reader.matrix(self._mask.to(matrix.device))
-        change, offset = regress(patches, errors, intercept=intercept is not None, mask=mask)
+        change, offset = regress(
+            sample.patches, errors, intercept=intercept is not None, mask=mask, leeway=leeway
+        )
         self._weight += reader.unmatrix(change, self._weight.shape)
         if intercept:
             name, sign = intercept
             self._tensors[name] += sign * offset
 
-    def _shortcut_error(self, shortcut: Value, ours: Frame, dense: Frame, at: Tensor) -> Tensor:
-        """What the layer must add to its output so that the sum comes out right too."""
-        rows = self._reader.rows
-        error = rows(dense[shortcut])[at][:, self._kept] - rows(ours[shortcut])[at]
-        if norm := following_norm(self._graph, self._reader):
-            # A channel that the norm all but switches off would need huge weights to help.
-            scale = norm_scale(norm, ours)
-            error *= scale / (scale.square() + 0.01 * scale.square().mean() + 1e-12)
-        return error
+    def _leeway(self, before_relu: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the ReLU is off, an output may rise until it comes on, and fall without limit."""
+        rise = before_relu.neg().clamp_(min=0) * inverse
+        fall = (before_relu < 0) * (-1e30 * inverse.sign())
+        return self._by_group(torch.minimum(rise, fall)), self._by_group(torch.maximum(rise, fall))
+
+    def _by_group(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), self._reader.groups, -1).movedim(1, 0)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """One layer at the same positions in the pruned model and in the dense one."""
+
+    patches: Tensor
+    """(groups, rows, taps, inputs), of the pruned model."""
+    outputs: Tensor
+    """(rows, outputs), of the dense model."""
+    shortcut: Tensor | float
+    dense_shortcut: Tensor | float
+    frame: Frame
+    """Of the pruned model, for its tensors."""

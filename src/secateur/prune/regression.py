@@ -1,13 +1,10 @@
 """Ridge regression on sampled patches, in bounded memory."""
 
-
 import torch
 from torch import Tensor
 
-RIDGE = 0.01
-"""As a share of the inputs' variance."""
-FEW = 0.1
-OWN = 0.0
+_RIDGE = 0.01  # as a share of the inputs' mean variance
+_RIDGE_FOR_FEW_ROWS = 0.1  # and this much more for each column per row
 
 MOST_COLUMNS = 4608
 """Wider layers are solved in ranges of their inputs. This is a 3x3 convolution of 512."""
@@ -15,14 +12,15 @@ MOST_COLUMNS = 4608
 _ROWS_PER_COLUMN = 32
 _MOST_FLOATS = 2**27
 _CONJUGATE_STEPS = 25
+_LEEWAY_ROUNDS = 4
+_PANEL = 192
 
 
-def wanted_rows(matrix: Tensor, *, scoring: bool = False) -> int:
+def wanted_rows(matrix: Tensor) -> int:
     """How many patches to sample for a weight of shape (groups, outputs, taps, inputs)."""
-    groups, _, taps, inputs = matrix.shape
+    groups, outputs, taps, inputs = matrix.shape
     rows = max(_ROWS_PER_COLUMN * taps * inputs, 2**14 // groups)
-    # Ranking channels needs less precision than solving for their weights.
-    return min(rows, _MOST_FLOATS // (groups * taps * inputs)) // (2 if scoring else 1)
+    return min(rows, _MOST_FLOATS // (groups * (taps * inputs + outputs)))
 
 
 def sample_rows(available: int, count: int, generator: torch.Generator) -> Tensor:
@@ -40,48 +38,59 @@ def input_ranges(matrix: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, inputs, width)]
 
 
-def damped(moment: Tensor, mean: Tensor | None, rows: int) -> Tensor:
-    """The Cholesky factor of a second moment with a ridge, centred if `mean` is given.
+def gram(x: Tensor, into: Tensor | None = None) -> Tensor:
+    """The lower triangle of xᵀx for each group, which takes half the work and is all we read."""
+    groups, _, columns = x.shape
+    into = x.new_zeros(groups, columns, columns) if into is None else into
+    panel = max(_PANEL, -(-columns // 8))
+    for start in range(0, columns, panel):
+        stop = start + panel
+        into[:, start:stop, :stop] += x[..., start:stop].mT @ x[..., :stop]
+    return into
 
-    `moment` is (groups, columns, columns) and is overwritten. The ridge grows as rows run short.
-    """
-    rounding = 1e-5 * moment.diagonal(0, 1, 2) + 1e-20
-    if mean is not None:
-        moment.baddbmm_(mean.mT, mean, alpha=-1)
+
+def damped_factor(moment: Tensor, rows: int) -> Tensor:
+    """The Cholesky factor of a second moment with a ridge. `moment` is overwritten."""
     variance = moment.diagonal(0, 1, 2)
-    ridge = (RIDGE + FEW * moment.shape[1] / rows) * (
-        OWN * variance + (1 - OWN) * variance.mean(1, keepdim=True)
-    ).clamp(min=0)
-    variance += ridge + rounding
+    share = _RIDGE + _RIDGE_FOR_FEW_ROWS * moment.shape[1] / rows
+    variance += share * variance.mean(1, keepdim=True) + 1e-12
     return torch.linalg.cholesky(moment)
 
 
 def regress(
-    patches: Tensor, errors: Tensor, *, intercept: bool, mask: Tensor | None = None
+    patches: Tensor,
+    errors: Tensor,
+    *,
+    intercept: bool,
+    mask: Tensor | None = None,
+    leeway: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The change of weights, and of the intercept, that best explains `errors`.
 
-    `patches` is (groups, rows, taps, inputs) and `errors` is (groups, rows, outputs); both are
-    overwritten. The change, like `mask`, is (groups, outputs, taps, inputs).
+    `patches` is (groups, rows, taps, inputs) and is overwritten; `errors` is (groups, rows,
+    outputs). The change, like `mask`, is (groups, outputs, taps, inputs). `leeway` bounds, from
+    below and above, how far each error may be missed at no cost.
     """
     groups, rows, taps, inputs = patches.shape
     change = patches.new_zeros(groups, errors.shape[2], taps, inputs)
-    offset = errors.mean(1) * intercept  # (groups, outputs)
-    errors -= offset[:, None]
+    offset = patches.new_zeros(groups, 1, errors.shape[2])
     # Each range explains what the ranges before it have left.
-    for place, part in enumerate(ranges := input_ranges(change), 1):
+    for part in input_ranges(change):
         x = patches[..., part].flatten(2)  # (groups, rows, columns)
         mean = x.mean(1, keepdim=True) * intercept
         x -= mean
-        factor, target = damped(x.mT @ x / rows, None, rows), x.mT @ errors / rows
-        if mask is None:
-            solution = torch.cholesky_solve(target, factor)  # (groups, columns, outputs)
-        else:
-            solution = _solve_masked(factor @ factor.mT, target, mask[..., part].flatten(2).mT)
+        factor, goal = damped_factor(gram(x) / rows, rows), errors
+        for _ in range(_LEEWAY_ROUNDS if leeway else 1):
+            shift, target = goal.mean(1, keepdim=True) * intercept, x.mT @ goal / rows
+            if mask is None:
+                solution = torch.cholesky_solve(target, factor)  # (groups, columns, outputs)
+            else:
+                solution = _solve_masked(factor @ factor.mT, target, mask[..., part].flatten(2).mT)
+            miss = torch.baddbmm(shift - errors, x, solution)
+            goal = miss.clamp(*leeway).add_(errors) if leeway else goal
         change[..., part] = solution.mT.unflatten(2, (taps, -1))
-        offset -= (mean @ solution)[:, 0]
-        if place < len(ranges):
-            errors.baddbmm_(x, solution, alpha=-1)
+        offset += shift - mean @ solution
+        errors = miss.neg_()
     return change, offset.flatten()
 
 

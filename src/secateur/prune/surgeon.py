@@ -16,26 +16,33 @@ from secateur.prune.curvature import Block
 
 
 class Surgeon:
-    """A unit's loss is the sum over the blocks that read it."""
+    """Scores each unit from the blocks that read it.
+
+    The readers of a residual stream all lose the same signal, so their errors add up as
+    amplitudes rather than as independent variances.
+    """
 
     def __init__(self, blocks: Sequence[Block], count: int) -> None:
-        self.losses = np.zeros(count)
+        self._amplitudes = np.zeros(count)
         self._patients = [_Patient(block) for block in blocks]
         self._readers: dict[int, list[int]] = defaultdict(list)
         for index, patient in enumerate(self._patients):
-            self.losses[patient.units] += patient.losses
+            self._amplitudes[patient.units] += np.sqrt(patient.losses)
             for unit in patient.units.tolist():
                 self._readers[unit].append(index)
+        self.losses = self._amplitudes**2
 
     def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         changed = [units]
         for index in sorted({index for unit in units.tolist() for index in self._readers[unit]}):
             patient = self._patients[index]
-            self.losses[patient.units] -= patient.losses
+            self._amplitudes[patient.units] -= np.sqrt(patient.losses)
             patient.remove(units)
-            self.losses[patient.units] += patient.losses
+            self._amplitudes[patient.units] += np.sqrt(patient.losses)
             changed.append(patient.units)
-        return np.concatenate(changed)
+        stale = np.concatenate(changed)
+        self.losses[stale] = self._amplitudes[stale] ** 2
+        return stale
 
 
 class _Patient:
