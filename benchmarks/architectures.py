@@ -1,9 +1,10 @@
 """Capture, prune, train, save and load many architectures, and print a table.
 
-python -m benchmarks.architectures [--unlisted] [--formats safetensors] [NAME ...]
+python -m benchmarks.architectures [--unlisted] [--refit] [--formats safetensors] [NAME ...]
 """
 
 import argparse
+import os
 import tempfile
 import time
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def build(name: str) -> tuple[nn.Module, Tensor]:
     return module.eval(), inputs
 
 
-def check(name: str, formats: tuple[str, ...] = FORMATS) -> Row:
+def check(name: str, formats: tuple[str, ...] = FORMATS, refit: bool = False) -> Row:
     """Raises where any part fails."""
     module, inputs = build(name)
     model = secateur.capture(module, inputs[:1])
@@ -85,7 +86,8 @@ def check(name: str, formats: tuple[str, ...] = FORMATS) -> Row:
     assert_same(counted_outputs(model, inputs)[0], expected)
 
     steps = [{"type": "analyze"}, {"type": "prune", "budget": {"macs": BUDGET}}]
-    result = secateur.run(steps, model=model)
+    noise = secateur.load_dataset({"x_train": torch.rand(7, *inputs.shape[1:])}) if refit else None
+    result = secateur.run(steps, model=model, dataset=noise)
     analysis, pruning = result.steps
     pruned, share = result.model, result.after.macs / result.before.macs
     assert share <= BUDGET
@@ -142,10 +144,12 @@ def assert_same(actual: list[Tensor], expected: list[Tensor]) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault("SECATEUR_TIMING_SECONDS", "0")  # speed is not what this table shows
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as timm:resnet18; by default the 50")
     parser.add_argument("--unlisted", action="store_true", help="30 further timm families")
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--refit", action="store_true", help="on a few images of noise")
     arguments = parser.parse_args()
     unlisted = [f"timm:{name}" for name in UNLISTED.split()]
     names = arguments.names or (unlisted if arguments.unlisted else LISTED)
@@ -156,7 +160,7 @@ def main() -> None:
     for name in names:
         start = time.process_time()
         try:
-            row = check(name, tuple(arguments.formats))
+            row = check(name, tuple(arguments.formats), arguments.refit)
         except Exception as error:
             print(f"| {name} | FAILED: {error!r:.400} |", flush=True)
             continue

@@ -86,7 +86,7 @@ def probe(model: Model, output: Any, generator: torch.Generator) -> Tensor:
     Outputs other than class scores are held to their squared error.
     """
     scores = main_output(output) if model.card.task else None
-    total = torch.zeros((), device=generator.device)
+    total = torch.zeros((), device=generator.device, requires_grad=True)
     for leaf in leaves(output):
         if not (isinstance(leaf, Tensor) and leaf.requires_grad):
             continue

@@ -103,7 +103,7 @@ class _Collector:
         return start + torch.arange(length, device=device)
 
     def _project(self, left: Tensor, right: Tensor, count: int) -> Tensor:
-        """Random mixtures of the rows of each sample's leftᵀ right: (groups, rows, right's width)."""
+        """Random mixtures of the rows of each sample's leftᵀ right, as (groups, rows, width)."""
         groups, samples, positions, width = left.shape
         count = min(count, width, 4 * positions)
         mix = torch.randn(

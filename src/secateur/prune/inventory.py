@@ -1,19 +1,19 @@
 """The `analyze` step: what a model is made of, and what pruning could do with it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from decimal import ROUND_CEILING
 from decimal import Context as Rounding
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secateur.channels.analysis import FIXED, Channels
 from secateur.channels.columns import columns, weights_of
-from secateur.channels.costs import costs
-from secateur.channels.labels import Axis
+from secateur.channels.costs import Cost, costs
 from secateur.cost.macs import node_macs
 from secateur.model.graph import Stored
 from secateur.model.module import Model
+from secateur.prune.profiles import Profiler
 from secateur.prune.scope import Bounds, analyse_scope
 from secateur.spec.pruning import Analyze, AnalyzeResult, Columns, GroupReport, LayerReport
 from secateur.train.context import Context
@@ -21,11 +21,12 @@ from secateur.train.context import Context
 
 def analyze(model: Model, step: Analyze, context: Context) -> tuple[Model, AnalyzeResult]:
     channels, _ = analyse_scope(model, step)
+    align = Profiler(model, context).align(step.align, measured=False)
     return model, AnalyzeResult(
         layers=layer_reports(channels),
         groups=group_reports(channels),
         frozen_macs=frozen_macs(channels),
-        smallest_budget=smallest_budget(channels, Bounds.of(channels, step.align or 1)),
+        smallest_budget=smallest_budget(channels, Bounds.of(channels, align)),
     )
 
 
@@ -78,51 +79,53 @@ def layer_reports(channels: Channels) -> tuple[LayerReport, ...]:
 def group_reports(channels: Channels) -> tuple[GroupReport, ...]:
     """Channels by the layers that write them and, where they are frozen, by the reason."""
     labels = channels.labels
-    writers: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for reader in {reader.layer: reader for reader in channels.readers}.values():
-        for root in labels.find(reader.outputs).tolist():
-            writers[root][reader.layer] += 1
-    members: dict[tuple[tuple[str, ...], str | None], list[int]] = defaultdict(list)
-    for root, layers in writers.items():
-        reason = None if channels.unit[root] != FIXED else labels.reason(root) or _INPUT
-        members[tuple(layers), reason].append(root)
-
+    members = _members(channels)
     group_of = np.full(labels.count, -1)
     for index, roots in enumerate(members.values()):
         group_of[roots] = index
-
-    def touched(axes: Iterable[Axis]) -> set[int]:
-        return {int(g) for axis in axes for g in np.unique(group_of[labels.find(axis)])} - {-1}
-
-    def shares(terms: Sequence[tuple[float, Sequence[Axis]]]) -> list[float]:
-        totals = [0.0] * len(members)
-        for cost, axes in terms:
-            untouched = defaultdict[int, float](lambda: 1.0)
-            for axis in axes:
-                held = group_of[labels.find(axis)]
-                for group in touched([axis]):
-                    untouched[group] *= float(np.mean(held != group))
-            for group, share in untouched.items():
-                totals[group] += cost * (1 - share)
-        whole = max(1, sum(cost for cost, _ in terms))
-        return [total / whole for total in totals]
+    group_of = group_of[labels.find(np.arange(labels.count))]
 
     readers = defaultdict[int, dict[str, None]](dict)
     for reader in channels.readers:
-        for group in touched([reader.inputs]):
+        for group in np.unique(group_of[reader.inputs]):
             readers[group][reader.layer] = None
-    macs, params = (shares(cost.terms) for cost in costs(channels).values())
+    outputs = {reader.layer: reader.outputs for reader in channels.readers}
+    shares = {unit: _shares(cost, group_of) for unit, cost in costs(channels).items()}
     return tuple(
         GroupReport(
             layers=layers,
             readers=tuple(readers[index]),
-            width=sum(writers[root][layers[0]] for root in roots),
-            macs_share=macs[index],
-            params_share=params[index],
+            width=int(np.sum(group_of[outputs[layers[0]]] == index)),
+            macs_share=shares["macs"][index],
+            params_share=shares["params"][index],
             frozen=reason,
         )
-        for index, ((layers, reason), roots) in enumerate(members.items())
+        for index, (layers, reason) in enumerate(members)
     )
 
 
-_INPUT = "no layer's filters make them"
+def _members(channels: Channels) -> dict[tuple[tuple[str, ...], str | None], list[int]]:
+    """The root labels that share their writers and their reason for being frozen."""
+    writers = defaultdict[int, dict[str, None]](dict)
+    for reader in channels.readers:
+        for root in channels.labels.find(reader.outputs).tolist():
+            writers[root][reader.layer] = None
+    members = defaultdict(list)
+    for root, layers in writers.items():
+        frozen = channels.unit[root] == FIXED
+        reason = (channels.labels.reason(root) or "no filter makes them") if frozen else None
+        members[tuple(layers), reason].append(root)
+    return members
+
+
+def _shares(cost: Cost, group_of: NDArray[np.int64]) -> dict[int, float]:
+    """For each group, the share of the cost that would go if all of it went."""
+    shares = defaultdict[int, float](float)
+    for dense, axes in cost.terms:
+        left = defaultdict[int, float](lambda: 1.0)
+        for axis in axes:
+            for group, count in zip(*np.unique(group_of[axis], return_counts=True), strict=True):
+                left[group] *= 1 - count / len(axis)
+        for group, share in left.items():
+            shares[group] += (1 - share) * dense / cost.dense
+    return shares

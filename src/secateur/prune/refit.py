@@ -82,6 +82,20 @@ def _is_private(graph: Graph, argument: object) -> bool:
     return isinstance(argument, Stored) and graph.uses[argument] == 1
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """One layer at the same positions in the pruned model and in the dense one."""
+
+    patches: Tensor
+    """(groups, rows, taps, inputs), of the pruned model."""
+    outputs: Tensor
+    """(rows, outputs), of the dense model."""
+    shortcut: Tensor | float
+    dense_shortcut: Tensor | float
+    frame: Frame
+    """Of the pruned model, for its tensors."""
+
+
 class _Layer:
     """The regression problem of one layer of the pruned model."""
 
@@ -102,7 +116,7 @@ class _Layer:
 
     def sample(
         self, frames: Iterable[tuple[Frame, Frame]], images: int, generator: torch.Generator
-    ) -> "_Sample":
+    ) -> _Sample:
         reader, rows = self._reader, wanted_rows(self._reader.matrix(self._weight))
         patches, outputs, ours_added, dense_added = [], [], [], []
         for ours, dense in frames:
@@ -117,11 +131,9 @@ class _Layer:
         shortcuts = (torch.cat(ours_added), torch.cat(dense_added)) if self._branch else (0.0, 0.0)
         return _Sample(torch.cat(patches, dim=1), torch.cat(outputs), *shortcuts, ours)
 
-    def solve(self, sample: "_Sample") -> None:
+    def solve(self, sample: _Sample) -> None:
         reader, frame = self._reader, sample.frame
-        scale, shift = norm_affine(self._norm, frame) if self._norm else (torch.ones(()), 0.0)
-        # A channel that the norm all but switches off would need huge weights to help.
-        inverse = scale / (scale.square() + 0.01 * scale.square().mean() * bool(self._norm) + 1e-12)
+        scale, shift, inverse = self._affine(frame)
         # The layer also makes up for its shortcut's error, so that their sum comes out right.
         targets = sample.outputs + (sample.dense_shortcut - sample.shortcut) * inverse
         bias = frame[reader.node.args.get("bias")]
@@ -132,9 +144,8 @@ class _Layer:
             return  # nothing before this layer has changed
 
         leeway = None
-        if is_rectified(
-            self._graph, self._branch.join if self._branch else self._norm or reader.node
-        ):
+        last = self._branch.join if self._branch else self._norm or reader.node
+        if is_rectified(self._graph, last):
             leeway = self._leeway(targets * scale + shift + sample.shortcut, inverse)
         intercept = intercept_of(self._graph, reader)
         mask = None if self._mask is None else reader.matrix(self._mask.to(matrix.device))
@@ -146,6 +157,14 @@ class _Layer:
             name, sign = intercept
             self._tensors[name] += sign * offset
 
+    def _affine(self, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
+        """The scale and shift that follow the layer, and a safe inverse of the scale."""
+        if self._norm is None:
+            return torch.ones(()), torch.zeros(()), torch.ones(())
+        scale, shift = norm_affine(self._norm, frame)
+        # A channel that the norm all but switches off would need huge weights to help.
+        return scale, shift, scale / (scale.square() + 0.01 * scale.square().mean() + 1e-12)
+
     def _leeway(self, before_relu: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
         """Where the ReLU is off, an output may rise until it comes on, and fall without limit."""
         rise = before_relu.neg().clamp_(min=0) * inverse
@@ -154,17 +173,3 @@ class _Layer:
 
     def _by_group(self, rows: Tensor) -> Tensor:
         return rows.view(len(rows), self._reader.groups, -1).movedim(1, 0)
-
-
-@dataclass(frozen=True)
-class _Sample:
-    """One layer at the same positions in the pruned model and in the dense one."""
-
-    patches: Tensor
-    """(groups, rows, taps, inputs), of the pruned model."""
-    outputs: Tensor
-    """(rows, outputs), of the dense model."""
-    shortcut: Tensor | float
-    dense_shortcut: Tensor | float
-    frame: Frame
-    """Of the pruned model, for its tensors."""

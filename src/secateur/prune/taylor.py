@@ -28,7 +28,9 @@ def score_by_taylor(
         for images in batch.split(4):
             with torch.enable_grad():
                 output = watch(model, tensors, images, gated_readers(channels, gates))
-                (gradient,) = torch.autograd.grad(probe(model, output, generator), gates)
+                (gradient,) = torch.autograd.grad(
+                    probe(model, output, generator), gates, materialize_grads=True
+                )
             losses += gradient.cpu().square()
     return FixedScores(with_scarcity(channels, losses.numpy()))
 
