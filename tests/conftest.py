@@ -13,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Results go untimed, and so repeat exactly, except where a test asks otherwise.
+os.environ["SECATEUR_TIMING_SECONDS"] = "0"
+
 
 @pytest.fixture(scope="session")
 def shared():

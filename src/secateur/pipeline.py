@@ -12,24 +12,34 @@ from weakref import WeakKeyDictionary
 import torch
 
 from secateur.channels.columns import column_norms
+from secateur.compress.judge import set_aside
+from secateur.compress.step import compress
+from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
+from secateur.decompose.decomposer import decompose
 from secateur.model.loading import load_model
 from secateur.model.module import Model
 from secateur.progress import Relay
 from secateur.prune.inventory import analyze
 from secateur.prune.masks import mask
+from secateur.prune.profiles import profile
 from secateur.prune.projection import column_counts, project
-from secateur.prune.pruner import prune
 from secateur.prune.scope import analyse_scope
+from secateur.prune.steps import prune
+from secateur.quantize.int8 import as_delivered
+from secateur.quantize.quantizer import quantize
 from secateur.resume import State
 from secateur.spec.base import StepSpec
+from secateur.spec.compression import Compress
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, Measures
 from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome, StepResult
 from secateur.spec.projection import Project
 from secateur.spec.pruning import Scope
+from secateur.spec.speed import Speed
+from secateur.timing import measure_speed, with_speed
 from secateur.train.checks import preflight
 from secateur.train.context import Context
 from secateur.train.evaluation import evaluate, measure
@@ -43,7 +53,13 @@ STEPS: dict[str, Callable[[Model, Any, Context], tuple[Model, Any]]] = {
     "mask": mask,
     "train": train,
     "distill": distill,
+    "profile": profile,
+    "decompose": decompose,
+    "quantize": quantize,
+    "compress": compress,
 }
+
+_UNTAUGHT = ("prune", "project", "decompose", "quantize")  # these leave random weights random
 
 # What each result was compressed from, so that a later `distill` finds its teacher.
 _ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
@@ -55,6 +71,8 @@ class Result:
 
     model: Model = field(repr=False)
     outcome: Outcome
+    models: tuple[Model, ...] = field(default=(), repr=False)
+    """The frontier of a `compress` step, or the samples that `profile` exports, in order."""
 
     @property
     def before(self) -> Measures:
@@ -67,6 +85,10 @@ class Result:
     @property
     def steps(self) -> tuple[StepResult, ...]:
         return self.outcome.steps
+
+    @property
+    def speed(self) -> Speed | None:
+        return self.outcome.speed
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -126,6 +148,7 @@ def execute(
     job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
     assert model is not None
     source = deepcopy(model).cpu().eval()
+    source.int8 = None
     feed = None if dataset is None else Feed(dataset, source.card, job.seed)
     source.card = feed.card if feed else source.card
     state = State.load(resume) if resume else State(source, ancestor)
@@ -138,7 +161,10 @@ def execute(
         devices=job.devices,
         reporter=relay,
         teachers=teachers or {},
+        bench=Bench(job.target, relay),
+        unseen=set_aside(feed) if feed and any(map(_judges_a_drop, job.steps)) else None,
     )
+    context.bench.check(job.meters)
     if not resume:
         for note in feed.notes if feed else ():
             relay.warn(note)
@@ -149,24 +175,26 @@ def execute(
 
     for index, step in list(enumerate(job.steps))[len(state.results) :]:
         relay.start_step(index)
-        _run_step(step, state, replace(context, ancestor=state.ancestor))
+        readings = job.readings_before(index)
+        _run_step(step, state, replace(context, ancestor=state.ancestor, readings=readings))
         relay.finish_step()
 
     after = _final_measures(job, state, context)
+    speed = measure_speed(job, state.model, context) if state.compressed else None
     relay.progress("done", 1)
     if state.compressed:
         _ancestors[state.model] = state.ancestor or source
     outcome = Outcome(
         before=state.before or after, after=after, steps=state.results, notes=state.notes
     )
-    return Result(state.model, outcome)
+    return Result(state.model, with_speed(outcome, speed), tuple(relay.offered))
 
 
 def _run_step(step: Any, state: State, context: Context) -> None:
     start = time.perf_counter()
     model, result = STEPS[step.type](state.model, step, context)
     if step.changes_model:
-        untrained = state.model.card.weights == "random" and step.type in ("prune", "project")
+        untrained = state.model.card.weights == "random" and step.type in _UNTAUGHT
         model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
     if step.changes_model and step.type != "train" and not state.compressed:
         state.compressed = True
@@ -181,7 +209,7 @@ def _final_measures(job: Job, state: State, context: Context) -> Measures:
     looks = [r for s, r in zip(job.steps, state.results, strict=True) if isinstance(s, Evaluate)]
     if looks and not job.changes_model:
         return Measures.model_validate(dict(looks[-1]))
-    return _measure(state.model, context)
+    return _measure(as_delivered(state.model), context)
 
 
 def _measure(model: Model, context: Context) -> Measures:
@@ -189,6 +217,10 @@ def _measure(model: Model, context: Context) -> Measures:
     return measure(
         model, split, device=context.device, reporter=context.reporter, reference=context.source
     )
+
+
+def _judges_a_drop(step: StepSpec) -> bool:
+    return isinstance(step, Compress) and step.max_drop is not None
 
 
 def _choose_device(wanted: str) -> torch.device:

@@ -11,6 +11,7 @@ from secateur.spec.events import (
     Checkpoint,
     Event,
     Log,
+    Offer,
     Point,
     Progress,
     Reporter,
@@ -36,6 +37,7 @@ class Relay(Reporter):
         self._iteration = 0
         self._fraction = 0.0
         self._pace: deque[tuple[float, float]] = deque()
+        self.offered: list[Any] = []
 
     def start_step(self, index: int) -> None:
         self._step, self._span, self._iteration = index, index + 1, 0
@@ -70,6 +72,11 @@ class Relay(Reporter):
     def checkpoint(self, iteration: int, model: Savable) -> None:
         assert self._step is not None
         self._send(Checkpoint(self._step, iteration, model))
+
+    def offer(self, index: int, model: Savable) -> None:
+        assert self._step is not None
+        self.offered.append(model)
+        self._send(Offer(self._step, index, model))
 
     def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
         self._iteration = iteration

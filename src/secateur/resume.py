@@ -40,6 +40,8 @@ class State:
             "version": VERSION,
             "model": _pack(self.model),
             "ancestor": None if self.ancestor is None else _pack(self.ancestor),
+            "int8": self.model.int8
+            and torch.frombuffer(bytearray(self.model.int8), dtype=torch.uint8),
             "compressed": self.compressed,
             "before": self.before and self.before.model_dump_json(),
             "results": _RESULTS.dump_json(self.results).decode(),
@@ -52,8 +54,11 @@ class State:
     @classmethod
     def load(cls, path: Path) -> "State":
         saved = torch.load(path, map_location="cpu", weights_only=True)
+        model = _unpack(saved["model"])
+        if saved["int8"] is not None:
+            model.int8 = saved["int8"].numpy().tobytes()
         return cls(
-            model=_unpack(saved["model"]),
+            model=model,
             ancestor=None if saved["ancestor"] is None else _unpack(saved["ancestor"]),
             compressed=saved["compressed"],
             before=saved["before"] and Measures.model_validate_json(saved["before"]),

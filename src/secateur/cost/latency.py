@@ -1,69 +1,38 @@
-"""Measuring how much faster one ONNX file is than another."""
+"""Timing a call."""
 
-import platform
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from math import ceil
 
-import numpy as np
-import onnxruntime
+from secateur.cost.targets import Call
+from secateur.spec.speed import Target
 
-from secateur.spec.base import Record
-from secateur.spec.errors import InvalidRequestError
-from secateur.spec.jobs import Target
-
-_MIN_ROUNDS = 15
+_LEAST_MS = 1.0  # quicker calls are timed several at once
+_CACHED_MS = 40.0  # a slower model does not stay in the caches anyway
 
 
-class Latency(Record):
-    before_ms: float
-    after_ms: float
-    ratio: float
-    """The median, over rounds, of the time after divided by the time before."""
-    spread: float
-    """The interquartile range of that ratio."""
-    hardware: str
+class Stopwatch:
+    """Times one model, again and again."""
+
+    def __init__(self, call: Call, target: Target) -> None:
+        self._call = call
+        # One thread's own clock stands still while other programs have its core.
+        alone = target.device == "cpu" and target.threads == 1
+        self._clock = time.thread_time if alone and _ticks_finely() else time.perf_counter
+        self._last_ms = min(self._time(1) for _ in range(3))
+
+    def __call__(self) -> float:
+        """Milliseconds for one call."""
+        if self._last_ms < _CACHED_MS:
+            self._call()  # the other model has just emptied the caches
+        return self._time(ceil(_LEAST_MS / self._last_ms))
+
+    def _time(self, calls: int) -> float:
+        start = self._clock()
+        for _ in range(calls):
+            self._call()
+        return max(self._clock() - start, 1e-6) * 1e3 / calls
 
 
-def compare_onnx(before: Path, after: Path, target: Target, seconds: float = 2.0) -> Latency:
-    """Time both files in turns, so that other load on the machine slows both alike."""
-    calls = [_onnx_call(before, target), _onnx_call(after, target)]
-    for call in calls * 3:
-        call()
-    rounds: list[list[float]] = []
-    deadline = time.perf_counter() + seconds
-    while len(rounds) < _MIN_ROUNDS or time.perf_counter() < deadline:
-        rounds.append([_milliseconds(call) for call in calls])
-    times = np.array(rounds)  # (rounds, 2)
-    low, ratio, high = np.percentile(times[:, 1] / times[:, 0], [25, 50, 75])
-    before_ms, after_ms = np.median(times, axis=0)
-    return Latency(
-        before_ms=before_ms, after_ms=after_ms, ratio=ratio, spread=high - low, hardware=cpu_name()
-    )
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def _onnx_call(path: Path, target: Target) -> Callable[[], object]:
-    if (target.runtime, target.device) != ("onnxruntime", "cpu"):
-        raise InvalidRequestError("target: only ONNX Runtime on the CPU can be timed")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = target.threads
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    (given,) = session.get_inputs()
-    inputs = np.random.default_rng(0).standard_normal((target.batch, *given.shape[1:]), np.float32)
-    return partial(session.run, None, {given.name: inputs})
-
-
-def _milliseconds(call: Callable[[], object]) -> float:
-    call()  # the other model has just emptied the caches
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e3
+def _ticks_finely() -> bool:
+    """Some systems and sandboxes count a thread's time in steps of 10 ms, whatever they claim."""
+    return len({time.thread_time_ns() for _ in range(64)}) > 8

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +21,7 @@ from secateur.model.masked import INEXACT, original_layout, read_masked
 from secateur.model.module import Model
 from secateur.model.storage import METADATA_KEY, read_model, write_model
 from secateur.spec.errors import ExportError, InvalidRequestError, SecateurError
+from secateur.spec.quantization import INT8_FILE
 
 BATCHES = (1, 3)
 """Files are checked at these sizes. Exporting sees a batch of two, and treats one as special."""
@@ -45,10 +46,21 @@ def save(model: Model, path: Path) -> Path:
     return _Exporter(model).write(path)
 
 
+def onnx_bytes(model: Model, *, checked: bool = True) -> bytes:
+    """The ONNX file, in memory. Unchecked, it takes a fraction of the time."""
+    if not checked:
+        with suppress(Exception):  # no rule: the checked way knows what to do
+            return runtimes.translate_onnx(model).SerializeToString()
+    with TemporaryDirectory() as folder:
+        return save(model, Path(folder, "model.onnx")).read_bytes()
+
+
 def deliver(model: Model, folder: Path) -> Delivery:
     """Write every format. Those that cannot express this model are left out, with a note."""
     exporter = _Exporter(model)
     files = {name: exporter.write(folder / name) for name in ("model.safetensors", "model.pt2")}
+    if model.int8:
+        files[INT8_FILE] = exporter.write(folder / INT8_FILE)
     notes = []
     for name in ("model.onnx", "masked.pt"):
         try:
@@ -78,7 +90,8 @@ class _Exporter:
     def write(self, path: Path) -> Path:
         with _atomic(path) as draft:
             try:
-                _FORMATS[path.suffix.lower()](self, draft)
+                int8 = path.name.lower().endswith(".int8.onnx")
+                (_Exporter.int8 if int8 else _FORMATS[path.suffix.lower()])(self, draft)
             except OSError:
                 raise
             except Exception as error:  # exporters and runtimes raise every kind of error
@@ -109,6 +122,16 @@ class _Exporter:
         except Exception:  # no rule, or a case that a rule does not foresee
             runtimes.write_onnx(runtimes.export_onnx(self.program, self.model), self.model, path)
             self.check(runtimes.load_onnx(path))
+
+    def int8(self, path: Path) -> None:
+        """It computes other numbers than the model does, so its own scores are its check."""
+        if self.model.int8 is None:
+            raise ExportError("the model has no int8 form; end the job with a `quantize` step")
+        path.write_bytes(self.model.int8)
+        reloaded = runtimes.load_onnx(path)
+        for inputs, expected in self.expected:
+            if [t.shape for t in reloaded(inputs)] != [t.shape for t in expected]:
+                raise ExportError(f"at a batch of {len(inputs)}, its outputs have other shapes")
 
     def masked(self, path: Path) -> None:
         state, constants = original_layout(self.model)

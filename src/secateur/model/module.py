@@ -51,6 +51,8 @@ class Model(nn.Module):
         """For each masked parameter, True where a weight may differ from zero."""
         self.origin = origin
         """None where the model can no longer be expressed in its source's shapes."""
+        self.int8: bytes | None = None
+        """The ONNX file that a `quantize` step made from these weights."""
         self.shapes = infer_shapes(graph, tensors, card.input_size, SHAPE_BATCH)
         layers, self._lifted = lift(graph, self.shapes)
         self._homes = {name: _split(name) for name in [*graph.roles, *graph.aliases]}
@@ -83,7 +85,7 @@ class Model(nn.Module):
         return torch.randn(batch, *self.card.input_size, generator=generator)
 
     def save(self, path: str | Path) -> Path:
-        """Write `.safetensors`, `.pt2`, `.onnx` or a masked `.pt`, and check it by loading it."""
+        """Write `.safetensors`, `.pt2`, `.onnx`, `.int8.onnx` or a masked `.pt`, and check it."""
         from secateur.model.export import save  # export builds Models to check its files
 
         return save(self, Path(path))

@@ -1,15 +1,15 @@
-"""The `prune` step: score, allocate, check, cut, repair."""
+"""Pruning: score, allocate, check, cut, repair."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
 from secateur.channels.analysis import Channels, Units, analyse
 from secateur.channels.columns import unread
-from secateur.channels.costs import costs
+from secateur.channels.costs import Counts, costs
 from secateur.channels.cutting import cut
 from secateur.model.module import Model
 from secateur.prune.allocation import Allocation, Limit, Scorer
@@ -17,9 +17,11 @@ from secateur.prune.calibration import Calibration
 from secateur.prune.curvature import measure_curvature
 from secateur.prune.inventory import group_reports, smallest_budget
 from secateur.prune.magnitude import score_by_magnitude
+from secateur.prune.profiles import Profiler
 from secateur.prune.rebase import rebase_norms
 from secateur.prune.refit import refit
 from secateur.prune.safety import find_faults
+from secateur.prune.samples import leaving
 from secateur.prune.scope import Bounds, analyse_scope
 from secateur.prune.surgeon import Surgeon
 from secateur.prune.taylor import score_by_taylor
@@ -33,10 +35,8 @@ Limits = Callable[[Channels, Bounds], list[Limit] | None]
 """What must hold, for an analysis of the model. None asks for just the unread channels."""
 
 
-def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
-    pruner = Pruner(model, step, context)
-    removed = pruner.choose(partial(budget_limits, step.budget and step.budget.limits()))
-    return pruner.apply(removed), pruner.describe(removed)
+def remaining_units(channels: Channels, removed: Units) -> Counts:
+    return np.array([np.sum(~removed[group]) for group in channels.groups], np.int64)
 
 
 def budget_limits(
@@ -48,7 +48,7 @@ def budget_limits(
     for unit, cost in costs(channels).items():
         if unit not in budget:
             continue
-        # The slack keeps a budget that was computed as narrow / dense from being missed by rounding.
+        # The slack keeps a budget computed as narrow / dense from being missed by rounding.
         limits.append(Limit(cost, budget[unit] * cost.dense * (1 + 1e-12)))
         if limits[-1].excess(bounds.floor) > 0:
             least = smallest_budget(channels, bounds)[unit]
@@ -67,19 +67,37 @@ class Pruner:
         self.method = step.method or ("refit" if has_data else "magnitude")
         self.channels, self._frozen = analyse_scope(model, step)
         self._step, self._context = step, context
+        self.profiler = Profiler(model, context)
         self._calibration = None
-        if self.method in ("refit", "taylor"):
+        if self.method in ("refit", "taylor", "ecc"):
             self._calibration = Calibration.of(model, context, step.images)
         elif step.method is None and context.feed is not None:
             context.reporter.warn("the dataset has no training images, so pruning is by magnitude")
         self._new_scorer: Callable[[], Scorer] | None = None
 
-    @torch.no_grad()
+    @cached_property
+    def align(self) -> int:
+        budget = self._step.budget
+        return self.profiler.align(self._step.align, measured=bool(budget and budget.metrics))
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds.of(self.channels, self.align)
+
     def choose(self, limits: Limits) -> Units:
-        """The units to remove. A group whose trial cut fails is frozen, and the rest pay for it."""
+        """The units to remove, at the least loss."""
+        return self._proven(partial(self._allocate, limits))
+
+    def choose_most(self) -> Units:
+        """As many units as can go, with no thought for which."""
+        return self._proven(lambda: leaving(self.channels, self.bounds.floor))
+
+    @torch.no_grad()
+    def _proven(self, choose: Callable[[], Units]) -> Units:
+        """A group whose trial cut fails is frozen, and the rest pay for it."""
         while True:
             with reusing_memory():
-                removed = self._allocate(limits)
+                removed = choose()
             if not (faults := find_faults(self.channels, removed)):
                 return removed
             for _, reason in faults:
@@ -88,8 +106,9 @@ class Pruner:
             self.channels, self._new_scorer = analyse(self.channels.model, self._frozen), None
 
     @torch.no_grad()
-    def apply(self, removed: Units) -> Model:
-        channels = self.channels
+    def apply(self, removed: Units, channels: Channels | None = None) -> Model:
+        """`channels` is the analysis that `removed` was chosen in; by default the latest."""
+        channels = channels or self.channels
         pruned = cut(channels, removed)
         harmless = unread(channels) & channels.exact
         if self._calibration and (removed & ~harmless).any():
@@ -104,9 +123,9 @@ class Pruner:
                 rebase_norms(pruned, self._calibration, self._stage("rebasing norms", 0.92, 1))
         return pruned
 
-    def describe(self, removed: Units) -> PruneResult:
-        channels = self.channels
-        counts = np.array([np.sum(~removed[group]) for group in channels.groups], np.int64)
+    def describe(self, removed: Units, channels: Channels | None = None) -> PruneResult:
+        channels = channels or self.channels
+        counts = remaining_units(channels, removed)
         stays = ~removed[channels.unit]
         widths = {
             r.layer: Width(layer=r.layer, before=len(r.outputs), after=stays[r.outputs].sum())
@@ -115,13 +134,13 @@ class Pruner:
         return PruneResult(
             method=self.method,
             remaining={unit: cost.share(counts) for unit, cost in costs(channels).items()},
+            align=self.align,
             widths=tuple(widths.values()),
             frozen=tuple(group for group in group_reports(channels) if group.frozen),
         )
 
     def _allocate(self, find_limits: Limits) -> Units:
-        channels = self.channels
-        bounds = Bounds.of(channels, self._step.align or 1)
+        channels, bounds = self.channels, self.bounds
         limits = find_limits(channels, bounds)
         dead = unread(channels) & (channels.exact if self.method == "dead" else True)
         allocation = Allocation(channels, bounds, dead)

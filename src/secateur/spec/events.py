@@ -50,6 +50,14 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
+class Offer(Checkpoint):
+    """A finished model besides the job's result: a point of a frontier, or a profile's sample.
+
+    Its `iteration` is its place in that list of the step's result.
+    """
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A moment from which the job could resume. Valid only during the callback.
 
@@ -91,6 +99,9 @@ class Reporter:
 
     def checkpoint(self, iteration: int, model: Savable) -> None:
         """Hand over a model to keep."""
+
+    def offer(self, index: int, model: Savable) -> None:
+        """Hand over a finished model that the step's result lists at this place."""
 
     def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
         """Offer the state, in tensors and plain values, from which this step could go on.

@@ -1,25 +1,49 @@
 """A job: its steps, where it runs, and its outcome."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from secateur.spec.base import Record, Seed, Spec
+from secateur.spec.compression import Compress, CompressResult
+from secateur.spec.decomposition import Decompose, DecomposeResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.masking import Mask, MaskResult
+from secateur.spec.profiling import Profile, ProfileResult
 from secateur.spec.projection import Project, ProjectResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
-from secateur.spec.speed import Speed, Target
+from secateur.spec.quantization import Quantize, QuantizeResult
+from secateur.spec.speed import Metric, Speed, Target
 from secateur.spec.training import Distill, Train, TrainResult
 
 MAX_STEPS = 64
 
 Step = Annotated[
-    Evaluate | Analyze | Prune | Project | Mask | Train | Distill, Field(discriminator="type")
+    Evaluate
+    | Analyze
+    | Prune
+    | Project
+    | Mask
+    | Train
+    | Distill
+    | Profile
+    | Decompose
+    | Quantize
+    | Compress,
+    Field(discriminator="type"),
 ]
 StepResult = Annotated[
-    EvaluateResult | AnalyzeResult | PruneResult | ProjectResult | MaskResult | TrainResult,
+    EvaluateResult
+    | AnalyzeResult
+    | PruneResult
+    | ProjectResult
+    | MaskResult
+    | TrainResult
+    | ProfileResult
+    | DecomposeResult
+    | QuantizeResult
+    | CompressResult,
     Field(discriminator="type"),
 ]
 
@@ -41,6 +65,38 @@ class Job(Spec):
         if not steps:
             raise ValueError('give at least one step, such as {"type": "evaluate"}')
         return steps
+
+    @model_validator(mode="after")
+    def _int8_comes_last(self) -> Self:
+        for index, step in enumerate(self.steps[:-1]):
+            if isinstance(step, Quantize):
+                raise ValueError(f"steps[{index}]: quantize must be the last step; move it there")
+            if isinstance(step, Compress) and step.int8 and self.target.runs_int8:
+                raise ValueError(
+                    f"steps[{index}]: compress may end in int8, so it must be the last step; "
+                    'move it there, or add "int8": false'
+                )
+        if isinstance(self.steps[-1], Quantize) and not self.target.runs_int8:
+            raise ValueError("target: an int8 file is timed in onnxruntime on the cpu; use that")
+        return self
+
+    def readings_before(self, index: int) -> Profile | None:
+        """The latest step before this place that supplies costs measured elsewhere."""
+        earlier = reversed(self.steps[:index])
+        return next((s for s in earlier if isinstance(s, Profile) and s.supplied), None)
+
+    @property
+    def meters(self) -> set[Metric]:
+        """What the job has to measure on its target."""
+        needed: set[Metric] = set()
+        for index, step in enumerate(self.steps):
+            if isinstance(step, Profile) and not (step.export or step.supplied):
+                needed.add(step.metric)
+            elif step.changes_model and not isinstance(step, Train):
+                given, budget = self.readings_before(index), getattr(step, "budget", None)
+                asked = set(budget.metrics if budget else ())
+                needed |= {"latency", *asked.difference(given.supplied if given else ())}
+        return needed
 
     @property
     def teachers(self) -> set[str]:

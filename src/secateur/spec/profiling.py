@@ -10,6 +10,8 @@ from secateur.spec.speed import UNITS, Metric
 
 LEAST_SAMPLES, MOST_SAMPLES = 8, 256
 
+Source = Literal["measured", "kept", "supplied"]
+
 
 class Reading(Spec):
     """What one sample model cost somewhere else."""
@@ -86,7 +88,7 @@ class Fit(Record):
     """A cost model, and how well it predicts widths that it has not seen."""
 
     metric: Metric
-    source: Literal["measured", "kept", "supplied"]
+    source: Source
     dense: float
     """The model's own cost by this fit, in milliseconds or millijoules."""
     error: float

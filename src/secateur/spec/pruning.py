@@ -105,7 +105,7 @@ class Prune(Scope):
             )
         if self.budget is not None and self.method == "dead":
             raise ValueError(
-                "the method `dead` takes no budget; the other methods also cut unread channels first"
+                "the method `dead` takes no budget; the others also cut unread channels first"
             )
         return self
 

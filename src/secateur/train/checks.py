@@ -2,11 +2,13 @@
 
 from secateur.data.distortions import Distortion
 from secateur.model.module import Model
+from secateur.spec.compression import Compress
 from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.jobs import Job
 from secateur.spec.masking import Mask
 from secateur.spec.patterns import select
+from secateur.spec.pruning import Prune
 from secateur.spec.training import Distill, Train, Training
 from secateur.train.chance import chance_score
 from secateur.train.context import Context
@@ -39,7 +41,9 @@ def _check_step(step: object, context: Context, *, after_training: bool) -> None
         select(model.layers(), step.include or (), "include")
         select(model.layers(), step.exclude, "exclude")
         step = step.during
-    if isinstance(step, Evaluate | Training) and model.card.task is None:
+    if isinstance(step, Prune):
+        step = step.training
+    if isinstance(step, Evaluate | Training | Compress) and model.card.task is None:
         raise InvalidRequestError(
             "the model's output is neither class scores (N, C) nor a map of them (N, C, H, W), so "
             "it can be pruned but neither scored nor trained"

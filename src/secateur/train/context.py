@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from secateur.cost.bench import Bench
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
 
 if TYPE_CHECKING:
-    from secateur.data.feed import Feed
+    from secateur.data.feed import Feed, Split
     from secateur.model.module import Model
+    from secateur.spec.profiling import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,12 @@ class Context:
     """The models that steps name as their `teacher`."""
     ancestor: Model | None = None
     """The model that `source` was compressed from, where an earlier job made `source`."""
+    bench: Bench = field(default_factory=Bench)
+    """Measures latency and energy on the job's target."""
+    readings: Profile | None = None
+    """The latest step before this one that was given costs measured elsewhere."""
+    unseen: Split | None = None
+    """Images set aside to judge a `max_drop` by."""
 
     @property
     def data(self) -> Feed:

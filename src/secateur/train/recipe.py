@@ -34,6 +34,10 @@ class Hook:
         """Whether the model has reached the method's goal, and so may be delivered."""
         return True
 
+    def values(self) -> dict[str, float]:
+        """What the method adds to the step's series."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs besides the weights and the masks."""
         return {}

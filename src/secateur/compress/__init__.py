@@ -1,0 +1,1 @@
+"""Searching all the methods for the best model."""

@@ -1,0 +1,106 @@
+"""The search for the fastest model within a drop in accuracy.
+
+Cheap means come first: int8, then pruning with no training, then factors. The time that is left
+goes to distilling, which lets the pruning go further.
+"""
+
+from math import sqrt
+
+from secateur.compress.workshop import Draft, Entry, Workshop
+from secateur.prune.measured import CutPlanner
+from secateur.quantize.quantizer import Quantizer
+from secateur.spec.pruning import Budget
+
+_ONE_SHOTS, _ONE_SHOT_TIME = 5, 0.45
+_LESSONS = 3
+_STRIDE, _TRAINED_STRIDE = 0.6, 0.78  # from one share of the latency to the next one down
+_RESOLUTION = 1.08
+_FACTORED = Budget(latency=0.85)
+
+
+def within_drop(shop: Workshop, entry: Entry) -> bool:
+    step, candidate = shop.step, entry.candidate
+    assert step.max_drop is not None
+    bound = candidate.interval[1] if step.confidence else candidate.drop
+    return max(candidate.drop, bound) <= step.max_drop
+
+
+class Fastest:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._floats: list[str] | None = None  # the layers that int8 spares; None for no int8
+        self._drafts = {1.0: Draft(shop.dense)}  # by their estimated share of the latency
+        self._good = 1.0
+
+    @property
+    def best(self) -> Entry:
+        allowed = (entry for entry in self._shop.entries if within_drop(self._shop, entry))
+        return max(allowed, key=lambda entry: entry.candidate.speedup)
+
+    def search(self) -> None:
+        shop = self._shop
+        shop.enter(self._drafts[1])
+        if shop.may_quantize:
+            self._try_int8()
+        shop.allowance.binding = True
+        self._planner = CutPlanner(shop.pruner, Budget(latency=1.0), shop.context)
+        bad = self._bisect(_STRIDE, _STRIDE, _ONE_SHOTS, trained=False)
+        worth_trying = shop.step.decompose and shop.allowance.spent < _ONE_SHOT_TIME
+        if worth_trying and (draft := shop.decomposed(self._drafts[self._good], _FACTORED)):
+            self._passes(draft)
+        if bad:
+            nearest = max(share for share in self._drafts if share <= bad)
+            first = nearest if nearest < 0.9 * self._good else _TRAINED_STRIDE * self._good
+            self._bisect(first, _TRAINED_STRIDE, _LESSONS, trained=True)
+
+    def _try_int8(self) -> None:
+        """Settle, on the input model, whether the candidates are to be int8 and in which layers."""
+        shop, dense = self._shop, self._drafts[1]
+        assert shop.step.max_drop is not None
+        quantizer = Quantizer(shop.dense, shop.context)
+        floats: list[str] = []
+        entry = shop.enter(dense.then("quantize", quantizer.convert()))
+        tolerance = shop.step.max_drop / 2  # the other half is for pruning
+        if entry.candidate.drop > tolerance < quantizer.expected_drop(entry.model):
+            model, spared, _ = quantizer.spare([], tolerance)
+            careful = shop.enter(dense.then("quantize", model))
+            keeps_speed = careful.candidate.speedup > 0.85 * entry.candidate.speedup
+            if keeps_speed or not within_drop(shop, entry):
+                entry, floats = careful, spared
+        if within_drop(shop, entry) and entry.candidate.speedup > 1:
+            self._floats = floats
+
+    def _bisect(self, aim: float, stride: float, tries: int, *, trained: bool) -> float:
+        """Stride down until a candidate fails, then close in. Gives the largest failing share."""
+        shop, bad, seen = self._shop, 0.0, {self._good}
+        for left in range(tries, 0, -1):
+            share = self._prune(aim, seen)
+            if share is None:
+                break
+            seen.add(share)
+            draft = self._drafts[share]
+            if trained and not (draft := shop.distilled(draft, 0.75 / left)):
+                break
+            if self._passes(draft):
+                self._good = min(self._good, share)
+            else:
+                bad = max(bad, share)
+            late = not trained and shop.allowance.spent > _ONE_SHOT_TIME
+            if late or self._good < _RESOLUTION * bad:
+                break
+            aim = sqrt(self._good * bad) if bad else self._good * stride
+        return bad
+
+    def _prune(self, aim: float, seen: set[float]) -> float | None:
+        """The share of a pruned draft near `aim`, unless the widths allow no new one."""
+        if aim not in self._drafts:
+            plan = self._planner.plan({"latency": aim})
+            aim = self._planner.estimate(plan, "latency")
+            if aim not in self._drafts:
+                self._drafts[aim] = self._drafts[1].then("prune", self._planner.build(plan))
+        return None if aim in seen else aim
+
+    def _passes(self, draft: Draft) -> bool:
+        if self._floats is not None:
+            draft = self._shop.quantized(draft, self._floats)
+        return within_drop(self._shop, self._shop.enter(draft))

@@ -1,0 +1,66 @@
+"""The `compress` step: search, choose, and hand over the frontier."""
+
+from copy import deepcopy
+
+from secateur.compress.fastest import Fastest
+from secateur.compress.truest import Truest
+from secateur.compress.workshop import Entry, OutOfTimeError, Workshop
+from secateur.model.module import Model
+from secateur.spec.compression import Compress, CompressResult
+from secateur.train.context import Context
+
+
+def compress(model: Model, step: Compress, context: Context) -> tuple[Model, CompressResult]:
+    shop, reporter = Workshop(deepcopy(model), step, context), context.reporter
+    search = Fastest(shop) if step.budget is None else Truest(shop, step.budget)
+    try:
+        search.search()
+    except OutOfTimeError:
+        reporter.warn(
+            f"the search was cut short at {step.minutes:g} minutes; more may find a better model"
+        )
+    chosen = search.best
+    if step.max_drop is not None:
+        _warn_of_doubt(shop, chosen, step.max_drop)
+    frontier = [e for e in shop.entries if e is chosen or not _is_beaten(e, shop.entries)]
+    frontier.sort(key=lambda entry: entry.candidate.speedup)
+    for index, entry in enumerate(frontier):
+        if entry.candidate.recipe:
+            entry.model.card = entry.model.card.model_copy(update={"weights": "derived"})
+        reporter.offer(index, entry.model)
+    return chosen.model, CompressResult(
+        split=shop.judge.split.name,
+        images=len(shop.judge.split),
+        confidence=shop.judge.confidence,
+        chosen=chosen.candidate,
+        frontier=tuple(entry.candidate for entry in frontier),
+        tried=tuple(entry.candidate for entry in shop.entries),
+    )
+
+
+def _is_beaten(entry: Entry, entries: list[Entry]) -> bool:
+    ours = entry.candidate
+    others = (other.candidate for other in entries)
+    return any(other.speedup > ours.speedup and other.score >= ours.score for other in others)
+
+
+def _warn_of_doubt(shop: Workshop, chosen: Entry, max_drop: float) -> None:
+    images, (low, high) = len(shop.judge.split), chosen.candidate.interval
+    if not chosen.candidate.recipe:
+        shop.reporter.warn(
+            f"no faster model was found within a drop of {max_drop:g}, so the model is unchanged; "
+            "see the frontier for what a larger drop would give"
+        )
+    narrowest = min(
+        (e.candidate.interval[1] - e.candidate.interval[0] for e in shop.entries[1:]), default=0
+    )
+    if max(high - low, narrowest) / 2 > max_drop:
+        shop.reporter.warn(
+            f"{images} images are too few to judge a drop of {max_drop:g}, which they measure to "
+            f"±{max(high - low, narrowest) / 2:.4f}; give a larger validation split"
+        )
+    elif high > max_drop:
+        shop.reporter.warn(
+            f"the drop is {chosen.candidate.drop:.4f} on {images} images, but may be as much as "
+            f"{high:.4f}; set `confidence` to hold that bound to max_drop"
+        )

@@ -1,0 +1,114 @@
+"""Comparing two models on a target. They take turns, so that other load weighs on both alike."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from secateur.cost.energy import millijoules, open_counter
+from secateur.cost.latency import Stopwatch
+from secateur.cost.settings import read_settings
+from secateur.cost.targets import Call, check_target, prepare, torch_threads
+from secateur.model.module import Model
+from secateur.spec.events import Reporter
+from secateur.spec.speed import Comparison, Metric, Target
+
+Meter = Callable[[], float]
+"""Gives the cost of one call of one model."""
+
+
+@dataclass(frozen=True)
+class Care:
+    """When a comparison may stop."""
+
+    rounds: dict[Metric, int]
+    """The fewest."""
+    error: float
+    patience: float
+    """The most time that it may take to get there, as a multiple of `timing_seconds`."""
+
+
+ROUGH = Care({"latency": 7, "energy": 1}, 0.015, 0.25)
+"""For one of many samples, whose errors average out."""
+FINE = Care({"latency": 15, "energy": 5}, 0.007, 1)
+DOGGED = Care({"latency": 45, "energy": 15}, 0.007, 4)
+"""For when `FINE` was too noisy."""
+
+
+class Bench:
+    """A job's measurements. It keeps the model that others are compared with loaded."""
+
+    def __init__(self, target: Target | None = None, reporter: Reporter | None = None) -> None:
+        self.target, self._reporter = target or Target(), reporter or Reporter()
+        self._reference: tuple[Model, Call] | None = None
+        self._latest: dict[Metric, tuple[Model, Model, Comparison]] = {}
+
+    def check(self, metrics: Collection[Metric]) -> None:
+        """Refuse a target or a meter that this machine lacks."""
+        if metrics:
+            check_target(self.target)
+        if "energy" in metrics:
+            with open_counter(self.target):
+                pass
+
+    def compare(self, before: Model, after: Model, metric: Metric, care: Care = FINE) -> Comparison:
+        self._reporter.progress("measuring", 0)
+        if self._reference is None or self._reference[0] is not before:
+            self._reference = before, prepare(before, self.target)
+        calls = self._reference[1], prepare(after, self.target, rough=care is ROUGH)
+        with self._reporter.timing(), _meters(calls, metric, self.target) as meters:
+            comparison = take_turns(meters, metric, care)
+        if care is not ROUGH:
+            self._latest[metric] = before, after, comparison
+        return comparison
+
+    def recall(self, before: Model, after: Model, metric: Metric) -> Comparison:
+        """The measurement that has just decided a budget, or else a new one."""
+        known = self._latest.get(metric)
+        if known and known[0] is before and known[1] is after:
+            return known[2]
+        return self.compare(before, after, metric)
+
+
+def take_turns(meters: Sequence[Meter], metric: Metric, care: Care) -> Comparison:
+    """Read both meters in rounds, until their ratio is sure or the time is up."""
+    seconds, start = care.patience * read_settings().timing_seconds, time.perf_counter()
+    rounds: list[list[float]] = []
+    while True:
+        rounds += [[meter() for meter in meters] for _ in range(care.rounds[metric])]
+        comparison, spent = summarise(rounds, metric), time.perf_counter() - start
+        # A few milliseconds may all fall within one burst of someone else's work.
+        if spent >= seconds or (comparison.error <= care.error and spent >= seconds / 20):
+            return comparison
+
+
+def summarise(rounds: Sequence[Sequence[float]], metric: Metric) -> Comparison:
+    costs = np.array(rounds)  # (rounds, 2)
+    low, middle, high = np.percentile([*costs.T, costs[:, 1] / costs[:, 0]], [25, 50, 75], axis=1)
+    before, _, ratio = middle
+    before_spread, after_spread, spread = high - low
+    return Comparison(
+        metric=metric,
+        before=before,
+        after=before * ratio,
+        before_spread=before_spread,
+        after_spread=after_spread,
+        ratio=ratio,
+        # A median's standard error is 1.253 deviations over √n; quartiles are 1.349 apart.
+        error=1.96 * 1.253 / 1.349 * spread / ratio / len(costs) ** 0.5,
+        rounds=len(costs),
+    )
+
+
+@contextmanager
+def _meters(calls: Sequence[Call], metric: Metric, target: Target) -> Iterator[list[Meter]]:
+    with torch_threads(target):
+        if metric == "latency":
+            yield [Stopwatch(call, target) for call in calls]
+        else:
+            with open_counter(target) as counter:
+                window = read_settings().energy_seconds
+                yield [partial(millijoules, counter, window, call) for call in calls]

@@ -1,0 +1,212 @@
+"""Meeting a measured budget: plan by an estimate, measure, correct the aim, and plan again."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from secateur.cost.bench import DOGGED, Bench
+from secateur.cost.macs import count_params
+from secateur.model.module import Model
+from secateur.spec.errors import BudgetError, NoiseError
+from secateur.spec.events import Reporter
+from secateur.spec.pruning import Budget
+from secateur.spec.speed import UNITS, Comparison, Metric
+
+Plan = TypeVar("Plan")
+Shares = Mapping[Metric, float]
+"""Of the input model's cost."""
+
+_MARGIN = 0.01  # the least that a plan stays below its budget, since no two timings are alike
+_CLOSE = 0.04  # a plan that is within this of its ceiling is not worth improving
+_TRIES = 6
+_PROOFS = 3
+_NOISY, _HOPELESS = 0.04, 0.12  # errors of a ratio
+
+
+class Planner(Protocol[Plan]):
+    """A method's side of the loop. Its estimates need only grow with the true cost."""
+
+    def plan(self, aims: Shares) -> Plan:
+        """The best plan whose estimates are within `aims`, or else the cheapest there is."""
+
+    def cheapest(self) -> Plan:
+        """A plan that costs as little as any. It should take no time to find."""
+
+    def estimate(self, plan: Plan, metric: Metric) -> float: ...
+
+    def sketch(self, plan: Plan) -> Model:
+        """A model with the plan's shapes. Its weights do not matter."""
+
+    def build(self, plan: Plan) -> Model: ...
+
+
+class Gauge:
+    """Reads a model against a budget: by the bench, or by a fit of readings that were supplied."""
+
+    def __init__(
+        self,
+        before: Model,
+        budget: Budget,
+        bench: Bench,
+        reporter: Reporter,
+        supplied: Mapping[Metric, Callable[[Model], float]] | None = None,
+    ) -> None:
+        self.before, self.budget, self.reporter = before, budget, reporter
+        self._bench, self._supplied = bench, supplied or {}
+
+    def read(self, after: Model) -> list[Comparison]:
+        readings = [self._read(after, metric) for metric in self.budget.metrics]
+        self.reporter.log(", ".join(map(spell, readings)))
+        return readings
+
+    def limit(self, reading: Comparison) -> float:
+        return self.budget.share(reading.metric, reading.before)
+
+    def ceiling(self, reading: Comparison) -> float:
+        """The most that a reading may say, for the next one to be within the limit too."""
+        if self.limit(reading) >= 1:
+            return self.limit(reading)  # which the input itself meets
+        return self.limit(reading) / (1 + max(reading.error, _MARGIN) * reading.measured)
+
+    def holds(self, readings: list[Comparison]) -> bool:
+        return all(reading.ratio <= self.limit(reading) for reading in readings)
+
+    def refuse(self, readings: list[Comparison]) -> BudgetError:
+        worst = max(readings, key=lambda reading: reading.ratio / self.limit(reading))
+        limits = self.budget.limits()
+        unit = (
+            worst.metric if limits.get(worst.metric) == self.limit(worst) else UNITS[worst.metric]
+        )
+        return BudgetError(
+            f"budget.{unit}: {limits[unit]:g} is out of reach; the closest model has "
+            f"{spell(worst)}. Ask for at least that, or widen what the step may change"
+        )
+
+    def _read(self, after: Model, metric: Metric) -> Comparison:
+        if estimate := self._supplied.get(metric):
+            self.reporter.warn(
+                f"the {metric} budget is met by a fit of the supplied readings, not by a "
+                "measurement; measure the result on the device to confirm it"
+            )
+            return _estimated(metric, estimate(self.before), estimate(after))
+        reading = self._bench.compare(self.before, after, metric)
+        if after.int8 is None and count_params(after) == count_params(self.before):
+            return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
+        if reading.error > _NOISY and self._in_doubt(reading):
+            reading = self._bench.compare(self.before, after, metric, DOGGED)
+        if reading.error > _HOPELESS and self._in_doubt(reading):
+            raise NoiseError(
+                f"this machine is too noisy to decide the budget: {reading.rounds} rounds gave "
+                f"{spell(reading)}. Stop its other work, or raise SECATEUR_TIMING_SECONDS"
+            )
+        if reading.error > _NOISY and self._in_doubt(reading):
+            self.reporter.warn(
+                f"{metric} is noisy on this machine, so the model is smaller than it might be"
+            )
+        return reading
+
+    def _in_doubt(self, reading: Comparison) -> bool:
+        return abs(reading.ratio - self.limit(reading)) < 2 * reading.error * reading.ratio
+
+
+@dataclass
+class _Bracket:
+    """Two estimates with what was measured for each, on either side of one metric's ceiling."""
+
+    over: tuple[float, float]
+    under: tuple[float, float] = (0.0, 0.0)
+    _goal: float = 1.0
+    _misses: int = 0
+
+    def add(self, estimate: float, measured: float, ceiling: float) -> None:
+        if measured <= ceiling:
+            self.under, self._misses = max(self.under, (estimate, measured)), 0
+        else:
+            self.over, self._misses = min(self.over, (estimate, measured)), self._misses + 1
+            if self.under[0] >= estimate:  # noise, or an estimate that misleads: trust the worse
+                self.under = 0.0, 0.0
+        # Interpolation alone creeps up on a flat stretch, so each miss in a row aims lower.
+        self._goal = ceiling * (1 - _CLOSE / 3) ** max(1, self._misses**2)
+        if ceiling >= self.over[1]:
+            self._goal = ceiling
+
+    @property
+    def aim(self) -> float:
+        (low, least), (high, most) = self.under, self.over
+        if self._goal >= most:
+            return high
+        return (
+            low
+            if self._goal <= least
+            else low + (high - low) * (self._goal - least) / (most - least)
+        )
+
+
+class Search(Generic[Plan]):
+    """Closes the loop for one step. `full` is what a plan that changes nothing would measure."""
+
+    def __init__(self, planner: Planner[Plan], gauge: Gauge, full: Shares | None = None) -> None:
+        self._planner, self._gauge = planner, gauge
+        self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in gauge.budget.metrics}
+
+    def run(self) -> tuple[Plan, Model, list[Comparison]]:
+        """A plan, its finished model, and the measurements of that model, which hold."""
+        for _ in range(_PROOFS):
+            plan = self.settle()
+            model = self._planner.build(plan)
+            if self._gauge.holds(readings := self._gauge.read(model)):
+                return plan, model, readings
+            self._learn(plan, readings)
+        raise self._gauge.refuse(readings)
+
+    def settle(self) -> Plan:
+        """The fullest plan whose sketch was measured within the budget."""
+        planner, gauge = self._planner, self._gauge
+        best = planner.cheapest()
+        if not gauge.holds(readings := gauge.read(planner.sketch(best))):
+            raise gauge.refuse(readings)
+        seen, found = {self._learn(best, readings)}, False
+        for tries in range(1, 2 * _TRIES):
+            plan = planner.plan({metric: b.aim for metric, b in self._brackets.items()})
+            if self._estimates(plan) in seen:
+                break  # widths go in steps, or another limit is the one that binds
+            seen.add(self._learn(plan, readings := gauge.read(planner.sketch(plan))))
+            fullness = max(reading.ratio / gauge.ceiling(reading) for reading in readings)
+            if fullness <= 1:
+                best, found = plan, True
+            if 1 - _CLOSE <= fullness <= 1 or (found and tries >= _TRIES):
+                break
+        return best
+
+    def _estimates(self, plan: Plan) -> tuple[float, ...]:
+        return tuple(self._planner.estimate(plan, metric) for metric in self._brackets)
+
+    def _learn(self, plan: Plan, readings: list[Comparison]) -> tuple[float, ...]:
+        estimates = self._estimates(plan)
+        for reading, estimate in zip(readings, estimates, strict=True):
+            self._brackets[reading.metric].add(
+                estimate, reading.ratio, self._gauge.ceiling(reading)
+            )
+        return estimates
+
+
+def spell(reading: Comparison) -> str:
+    unit = "ms" if reading.metric == "latency" else "mJ"
+    how = f"measured to ±{reading.error:.1%}" if reading.measured else "estimated"
+    return (
+        f"{reading.metric} {reading.ratio:.3f} of the input's ({reading.after:.4g} {unit}, {how})"
+    )
+
+
+def _estimated(metric: Metric, before: float, after: float) -> Comparison:
+    return Comparison(
+        metric=metric,
+        before=before,
+        after=after,
+        before_spread=0,
+        after_spread=0,
+        ratio=after / before,
+        error=0,
+        rounds=0,
+        measured=False,
+    )

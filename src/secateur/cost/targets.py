@@ -1,0 +1,108 @@
+"""Calling a model the way that its target will."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+
+from secateur.model.export import onnx_bytes
+from secateur.model.module import Model
+from secateur.model.runtimes import export_program
+from secateur.spec.errors import MeterError
+from secateur.spec.speed import Target
+
+Call = Callable[[], object]
+"""Runs one batch, and returns when the device has finished."""
+
+_PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def check_target(target: Target) -> None:
+    """Refuse a target that this machine does not have."""
+    if target.device == "cuda" and not torch.cuda.is_available():
+        raise MeterError('target.device: this machine has no CUDA GPU; write "cpu"')
+    provider = _PROVIDERS[target.device]
+    if target.runtime == "onnxruntime" and provider not in onnxruntime.get_available_providers():
+        raise MeterError(
+            f"target: this ONNX Runtime has no {provider}; install onnxruntime-gpu in its place, "
+            'or write "runtime": "torch"'
+        )
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if cores and target.threads > cores:
+        raise MeterError(
+            f"target.threads: this machine has {cores} cores, so it cannot time {target.threads} "
+            "threads; ask for fewer, or supply readings to a `profile` step"
+        )
+
+
+def hardware_name(target: Target) -> str:
+    if target.device == "cuda":
+        return torch.cuda.get_device_name()
+    return cpu_info("model name") or platform.processor() or platform.machine()
+
+
+def runtime_name(target: Target) -> str:
+    version = torch.__version__ if target.runtime == "torch" else onnxruntime.__version__
+    return f"{target.runtime} {version}"
+
+
+def cpu_info(field: str) -> str:
+    """Empty where the system does not say."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((s.partition(":")[2].strip() for s in lines if s.startswith(field)), "")
+    return ""
+
+
+def prepare(model: Model, target: Target, *, rough: bool = False) -> Call:
+    """The model's delivered file, loaded. `rough` spares the seconds that proving it takes."""
+    if target.runtime == "onnxruntime":
+        return onnx_call(model.int8 or onnx_bytes(model, checked=not rough), target)
+    module = deepcopy(model if rough else export_program(model).module()).to(target.device)
+    inputs = model.example(target.batch).to(target.device)
+
+    @torch.inference_mode()
+    def call() -> None:
+        module(inputs)
+        if target.device == "cuda":
+            torch.cuda.synchronize()
+
+    return call
+
+
+def onnx_call(file: Path | bytes, target: Target) -> Call:
+    session = open_session(file, target.threads, target.device)
+    (given,) = session.get_inputs()
+    inputs = np.random.default_rng(0).standard_normal((target.batch, *given.shape[1:]), np.float32)
+    return partial(session.run, None, {given.name: inputs})
+
+
+def open_session(
+    file: Path | bytes, threads: int, device: str = "cpu"
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # failures are raised; they need not be printed as well
+    # An idle session's threads would otherwise spin on the cores that the next one needs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(file, options, providers=[_PROVIDERS[device]])
+
+
+@contextmanager
+def torch_threads(target: Target) -> Iterator[None]:
+    """Torch's thread count belongs to the process, where ONNX Runtime's belongs to a session."""
+    before = torch.get_num_threads()
+    if target.runtime != "torch" or before == target.threads:
+        yield
+        return
+    torch.set_num_threads(target.threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,225 @@
+"""The `decompose` step: choose ranks, factorise, and refit on data."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from math import ceil
+
+import numpy as np
+import torch
+
+from secateur.channels.analysis import analyse
+from secateur.channels.readers import Reader
+from secateur.cost.budgets import Gauge, Search, Shares
+from secateur.cost.fitting import CostModel, Floats
+from secateur.cost.macs import count_macs, count_params
+from secateur.decompose.factoring import factorise
+from secateur.decompose.forms import Layer, substitute
+from secateur.decompose.ranks import MACS, PARAMS, Allowance, Choice, Menu, saves
+from secateur.decompose.whitening import Whitening, measure_whitening
+from secateur.model.graph import Stored
+from secateur.model.module import Model
+from secateur.prune.calibration import Calibration
+from secateur.prune.profiles import Profiler
+from secateur.prune.rebase import rebase_norms
+from secateur.prune.refit import refit
+from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
+from secateur.spec.errors import BudgetError, InvalidRequestError
+from secateur.spec.patterns import select
+from secateur.spec.pruning import Budget
+from secateur.spec.speed import Comparison, Metric
+from secateur.train.context import Context
+from secateur.train.inference import Stage
+from secateur.train.memory import reusing_memory
+
+Ranks = Mapping[Layer, tuple[int, ...]]
+
+_COUNTED = {"macs": (MACS, count_macs), "params": (PARAMS, count_params)}
+
+
+@torch.no_grad()
+def decompose(model: Model, step: Decompose, context: Context) -> tuple[Model, DecomposeResult]:
+    decomposer = Decomposer(model, step, context)
+    costs: list[Comparison] = []
+    if step.budget is None:
+        decomposed = decomposer.apply(decomposer.named_ranks())
+    else:
+        decomposed, costs = RankPlanner(decomposer, step, context).run()
+    whole = {
+        layer.name: "the budget holds without it" for layer in decomposer.layers if step.budget
+    }
+    whole |= decomposer.whole
+    for layer in decomposer.done:
+        whole.pop(layer.layer, None)
+    return decomposed, DecomposeResult(
+        remaining={
+            unit: count(decomposed) / count(model) if count(model) else 1.0
+            for unit, (_, count) in _COUNTED.items()
+        },
+        costs=tuple(costs),
+        layers=tuple(decomposer.done),
+        whole=whole,
+    )
+
+
+class Decomposer:
+    """Decomposes one model, at whatever ranks are asked of it, from one set of statistics."""
+
+    def __init__(self, model: Model, step: Decompose, context: Context) -> None:
+        self.model, self._step, self._context = model, step, context
+        self._channels = analyse(model)
+        names = [reader.layer for reader in self._channels.readers]
+        chosen = set(names if step.include is None else select(names, step.include, "include"))
+        chosen -= set(select(names, step.exclude, "exclude"))
+        chosen &= set(select(names, step.ranks, "ranks") if step.ranks else names)
+        self.layers: list[Layer] = []
+        self.whole: dict[str, str] = {}
+        self.done: list[Factored] = []
+        for reader in (r for r in self._channels.readers if r.layer in chosen):
+            if reason := _obstacle(model, reader):
+                self.whole[reader.layer] = reason
+            else:
+                self.layers.append(Layer.of(model, reader, step.method))
+
+    def named_ranks(self) -> Ranks:
+        """Of two patterns, the later one counts."""
+        names = [reader.layer for reader in self._channels.readers]
+        given = {
+            name: (rank,) if isinstance(rank, int) else rank
+            for pattern, rank in (self._step.ranks or {}).items()
+            for name in select(names, [pattern], "ranks")
+        }
+        ranks = {}
+        for layer in self.layers:
+            asked = given[layer.name]
+            asked = (asked[0], asked[-1]) if layer.method == "tucker" else (min(asked),)
+            ranks[layer] = tuple(map(min, asked, layer.most))
+            if not saves(layer, ranks[layer]):
+                self.whole[layer.name] = f"its factors at rank {ranks.pop(layer)} would cost more"
+        for name, reason in self.whole.items():
+            self._context.reporter.warn(f"{name} is left whole because {reason}")
+        if not self.layers:
+            raise InvalidRequestError("ranks: none of these layers can be decomposed; name others")
+        return ranks
+
+    @cached_property
+    def whitening(self) -> dict[Layer, Whitening]:
+        if self._calibration is None:
+            return {layer: Whitening.plain(self.weight(layer)) for layer in self.layers}
+        progress = Stage(self._context.reporter, "calibrating", 0, 0.3).report
+        with reusing_memory():
+            return measure_whitening(self.model, self.layers, self._calibration, progress)
+
+    def weight(self, layer: Layer) -> torch.Tensor:
+        return self.model.tensor(layer.reader.weight.name).detach()
+
+    def apply(self, ranks: Ranks) -> Model:
+        reporter, factored, errors = self._context.reporter, {}, {}
+        for layer, rank in ranks.items():
+            weights, errors[layer] = factorise(
+                layer, self.weight(layer), self.whitening[layer], rank, self._context.seed
+            )
+            factored[layer] = rank, weights
+            Stage(reporter, "factorising", 0.3, 0.6).report(len(factored) / len(ranks))
+        model = substitute(self.model, factored)
+        self.done = [_describe(model, layer, ranks[layer], errors[layer]) for layer in ranks]
+        if ranks and self._calibration:
+            none = np.zeros(self._channels.count, bool)
+            with reusing_memory():
+                progress = Stage(reporter, "refitting", 0.6, 0.92).report
+                refit(model, self._channels, none, self._calibration, progress)
+                progress = Stage(reporter, "rebasing norms", 0.92, 1).report
+                rebase_norms(model, self._calibration, progress)
+        return model
+
+    @cached_property
+    def _calibration(self) -> Calibration | None:
+        feed = self._context.feed
+        if feed is None or not feed.trainable:
+            self._context.reporter.warn("with no training images, the factors are not refitted")
+            return None
+        return Calibration.of(self.model, self._context, self._step.images)
+
+
+class RankPlanner:
+    """Plans ranks for a budget, and for `cost.budgets.Search` where it has to be measured."""
+
+    def __init__(self, decomposer: Decomposer, step: Decompose, context: Context) -> None:
+        assert step.budget
+        model, profiler = decomposer.model, Profiler(decomposer.model, context)
+        self._decomposer, self._budget = decomposer, step.budget
+        align = profiler.align(step.align, measured=bool(step.budget.metrics))
+        self._menu = Menu(decomposer.layers, align)
+        self._gauge = Gauge(model, step.budget, context.bench, context.reporter, profiler.supplied)
+        # A profile knows nothing of factors. The usual prices do, since the loop corrects them.
+        prices = {m: profiler.supplied.get(m) or CostModel() for m in step.budget.metrics}
+        self._changes = {m: self._menu.changes(p) / (p(model) or 1) for m, p in prices.items()}
+        self._counted = [self._allowance(unit, step.budget) for unit in step.budget.counted]
+
+    def run(self) -> tuple[Model, list[Comparison]]:
+        if not self._budget.metrics:
+            return self.build(self.plan({})), []
+        _, model, costs = Search(self, self._gauge).run()
+        return model, costs
+
+    def plan(self, aims: Shares) -> Choice:
+        return self._menu.choose(self._allowances(aims), self._losses)
+
+    def cheapest(self) -> Choice:
+        return self._menu.choose(self._allowances(dict.fromkeys(self._changes, 0.0)), None)
+
+    def estimate(self, plan: Choice, metric: Metric) -> float:
+        return 1 + self._changes[metric][plan].sum()
+
+    def sketch(self, plan: Choice) -> Model:
+        random = torch.Generator().manual_seed(0)
+
+        def filler(shape: tuple[int, ...]) -> torch.Tensor:
+            return torch.randn(shape, generator=random) / np.prod(shape[1:]) ** 0.5
+
+        factored = {
+            layer: (ranks, [filler(layer.weight_shape(f)) for f in layer.factors(ranks)])
+            for layer, ranks in self._menu.ranks(plan).items()
+        }
+        return substitute(self._decomposer.model, factored)
+
+    def build(self, plan: Choice) -> Model:
+        return self._decomposer.apply(self._menu.ranks(plan))
+
+    @cached_property
+    def _losses(self) -> Floats:
+        made = self._decomposer
+        return self._menu.losses(made.whitening[k].apply(made.weight(k)) for k in made.layers)
+
+    def _allowances(self, aims: Shares) -> list[Allowance]:
+        return [*self._counted, *(Allowance(self._changes[m], aim) for m, aim in aims.items())]
+
+    def _allowance(self, unit: str, budget: Budget) -> Allowance:
+        (prices, count), most = _COUNTED[unit], budget.counted[unit]
+        changes = self._menu.changes(prices) / max(1, count(self._decomposer.model))
+        least = 1 + changes[self._menu.choose([Allowance(changes, 0)], None)].sum()
+        if least > most:
+            raise BudgetError(
+                f"budget.{unit}: {most:g} is out of reach; the smallest reachable is "
+                f"{ceil(least * 1e4) / 1e4:g}. Ask for at least that, or prune as well"
+            )
+        return Allowance(changes, most, priority=1e3)  # a count is exact, where an aim may give
+
+
+def _obstacle(model: Model, reader: Reader) -> str | None:
+    graph, weight = model.graph, reader.weight
+    if reader.groups > 1:
+        return "it is a grouped convolution"
+    if reader.transposed:
+        return "it is a transposed convolution" if reader.convolves else "it is a bare product"
+    if not isinstance(weight, Stored) or not graph.is_activation(reader.source):
+        return "it computes a weight, or its weight is computed"
+    if graph.uses[weight] > 1 or weight.name in graph.aliases.values():
+        return "its weight is shared"
+    return None
+
+
+def _describe(model: Model, layer: Layer, ranks: tuple[int, ...], error: float) -> Factored:
+    end = model.graph.nodes.index(model.graph.by_name[layer.reader.node.name]) + 1
+    calls = model.graph.nodes[end - len(layer.factors(ranks)) : end]
+    names = tuple(map(model.layer_of, calls))
+    return Factored(layer=layer.name, method=layer.method, ranks=ranks, factors=names, error=error)

@@ -1,0 +1,147 @@
+"""The shapes of a layer's factors, what they cost, and a graph with them in the layer's place."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from secateur.channels.readers import Reader
+from secateur.cost.work import Work
+from secateur.model.graph import Node, Role, Stored, Value
+from secateur.model.module import SHAPE_BATCH, Model
+from secateur.spec.decomposition import Method
+
+
+class Factor(NamedTuple):
+    """One of the layers that replace a layer. Its widths may be arrays, to price many ranks."""
+
+    suffix: str
+    inputs: Any
+    outputs: Any
+    axes: tuple[int, ...] = ()
+    """The spatial axes whose kernel, stride, padding and dilation it takes over."""
+    depthwise: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A convolution or a linear, and the method that suits it."""
+
+    reader: Reader
+    method: Method
+    shape: tuple[int, ...]
+    """Of its weight: (outputs, inputs, *kernel)."""
+    sizes: tuple[tuple[int, int], ...]
+    """Each spatial axis, before and after it."""
+    rows: float
+    """How often one input passes through it, apart from spatial axes: a linear's tokens."""
+
+    @classmethod
+    def of(cls, model: Model, reader: Reader, method: Method) -> "Layer":
+        shape = tuple(model.shapes[reader.weight].shape)
+        before, after = (model.shapes[v].shape for v in (reader.source, Value(reader.node.name)))
+        sizes = tuple(zip(before[2:], after[2:], strict=True)) if reader.convolves else ()
+        rows = after.numel() / shape[0] / prod(size for _, size in sizes) / SHAPE_BATCH
+        return cls(reader, method if prod(shape[2:]) > 1 else "svd", shape, sizes, rows)
+
+    @property
+    def name(self) -> str:
+        return self.reader.layer
+
+    @property
+    def most(self) -> tuple[int, ...]:
+        """The ranks at which the factors are exact."""
+        outputs, inputs, *kernel = self.shape
+        taps = prod(kernel)
+        if self.method == "tucker":
+            return inputs, outputs
+        if self.method == "svd":
+            return (min(outputs, inputs * taps),)
+        return (min(outputs * inputs, outputs * taps, inputs * taps),)
+
+    def factors(self, ranks: Sequence[Any] | None) -> list[Factor]:
+        """In running order. With no ranks, the layer itself."""
+        (outputs, inputs), axes = self.shape[:2], tuple(range(len(self.sizes)))
+        if ranks is None:
+            return [Factor("", inputs, outputs, axes)]
+        first, last = Factor("in", inputs, ranks[0]), Factor("", ranks[-1], outputs)
+        if self.method == "svd":
+            return [first._replace(axes=axes), last]
+        if self.method == "tucker":
+            return [first, Factor("core", ranks[0], ranks[1], axes), last]
+        return [first, *(Factor(f"axis{a}", 1, ranks[0], (a,), True) for a in axes), last]
+
+    def weight_shape(self, factor: Factor) -> tuple[Any, ...]:
+        kernel = [size if axis in factor.axes else 1 for axis, size in enumerate(self.shape[2:])]
+        return factor.outputs, factor.inputs, *kernel
+
+    def work(self, ranks: Sequence[Any] | None) -> list[Work]:
+        """As `cost.work.itemise` would find it."""
+        items: list[Work] = []
+        done: set[int] = set()
+        for factor in self.factors(ranks):
+            done.update(factor.axes)
+            places = self.rows * prod(size[axis in done] for axis, size in enumerate(self.sizes))
+            weights = prod(shape := self.weight_shape(factor))
+            kind = (
+                "depthwise" if factor.depthwise else "kernel" if prod(shape[2:]) > 1 else "matrix"
+            )
+            amounts = {"weights": weights, "features": places * factor.outputs, "calls": 1}
+            items += [
+                Work("", *item, None) for item in (amounts | {kind: weights * places}).items()
+            ]
+        return items
+
+
+def substitute(
+    model: Model, factored: Mapping[Layer, tuple[Sequence[int], Sequence[Tensor]]]
+) -> Model:
+    """A new model with each layer's factors in its place, given their ranks and their weights.
+
+    The last factor takes the layer's name and bias, so the rest of the graph stays as it is.
+    """
+    graph, tensors = model.graph, {name: t.clone() for name, t in model.tensors().items()}
+    taken = {*graph.by_name, *(name for name, _ in model.named_modules())}
+    calls: dict[str, list[Node]] = {}
+    keys: dict[str, list[str]] = {}
+    for layer, (ranks, weights) in factored.items():
+        nodes = calls[layer.reader.node.name] = _calls(layer, layer.factors(ranks), taken)
+        keys[layer.reader.weight.name] = names = [node["weight"].name for node in nodes]
+        tensors |= zip(names, weights, strict=True)
+    roles: dict[str, Role] = {
+        key: role for name, role in graph.roles.items() for key in keys.get(name, [name])
+    }
+    nodes = [call for node in graph.nodes for call in calls.get(node.name, [node])]
+    masks = {name: mask.clone() for name, mask in model.masks.items() if name not in keys}
+    graph = replace(graph, nodes=tuple(nodes), roles=roles)
+    return Model(graph, tensors, model.card, masks, None if factored else model.origin)
+
+
+def _calls(layer: Layer, factors: Sequence[Factor], taken: set[str]) -> list[Node]:
+    node, source, calls = layer.reader.node, layer.reader.source, []
+    home = layer.reader.weight.name.removesuffix(".weight")
+    for factor in factors:
+        call = node.with_args(input=source, **_geometry(layer, factor))
+        if suffix := factor.suffix:
+            while {f"{node.name}_{suffix}", f"{home}_{suffix}"} & taken:  # decomposed once before
+                suffix += "_"
+            call = call.with_args(weight=Stored(f"{home}_{suffix}.weight"), bias=None)
+            call = replace(call, name=f"{node.name}_{suffix}", scope=f"{home}_{suffix}")
+        calls.append(call)
+        source = Value(call.name)
+    return calls
+
+
+def _geometry(layer: Layer, factor: Factor) -> dict[str, Any]:
+    if not layer.reader.convolves:
+        return {}
+    arguments: dict[str, Any] = {"groups": factor.outputs if factor.depthwise else 1}
+    for name, neutral in (("stride", 1), ("padding", 0), ("dilation", 1)):
+        if isinstance(given := layer.reader.node[name], list):  # "same" suits any kernel
+            arguments[name] = [
+                given[axis % len(given)] if axis in factor.axes else neutral
+                for axis in range(len(layer.sizes))
+            ]
+    return arguments

@@ -1,0 +1,120 @@
+"""Coordinates in which the plain error of a layer's weight is the harm that it does.
+
+A change D costs about tr(G D H Dᵀ), as in pruning. With H taken as a product over the input
+channels and each axis of the kernel, every axis of the weight has a covariance of its own, and
+multiplying each by its root leaves an ordinary low-rank problem.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from secateur.decompose.forms import Layer
+from secateur.model.execution import Frame
+from secateur.model.graph import Node
+from secateur.model.module import Model
+from secateur.prune.calibration import Calibration, probe, watch
+from secateur.prune.refit import intercept_of
+from secateur.prune.regression import sample_rows
+
+_WIDEST = 4096  # of a longer axis only the variances are kept
+_ROWS = 2**15
+_DAMPING = 0.02
+
+
+@dataclass(frozen=True)
+class Whitening:
+    roots: Sequence[Tensor]
+    """For each axis of the weight, R with RᵀR its covariance: triangular, or just a diagonal."""
+
+    @classmethod
+    def plain(cls, weight: Tensor) -> "Whitening":
+        """Without data, harm is the relative error of the weight."""
+        roots = [torch.ones(size) for size in weight.shape]
+        return cls([roots[0] / weight.norm().clamp(min=1e-20), *roots[1:]])
+
+    def apply(self, weight: Tensor) -> Tensor:
+        for axis, root in enumerate(self.roots):
+            rows = weight.movedim(axis, -1)
+            weight = (rows * root if root.ndim == 1 else rows @ root.T).movedim(-1, axis)
+        return weight
+
+    def undo(self, tensor: Tensor, axis: int, at: int) -> Tensor:
+        """For one axis of the weight, which is axis `at` of `tensor`."""
+        root, rows = self.roots[axis], tensor.movedim(at, 0)
+        flat = rows.reshape(len(rows), -1)
+        if root.ndim == 1:
+            flat = flat / root[:, None]
+        else:
+            flat = torch.linalg.solve_triangular(root, flat, upper=True)
+        return flat.reshape(rows.shape).movedim(0, at)
+
+
+class _Collector:
+    """Watches one layer, forward and backward."""
+
+    def __init__(self, layer: Layer, centred: bool, images: int, random: torch.Generator) -> None:
+        self._layer, self._centred, self._images, self._random = layer, centred, images, random
+        self._moments: dict[int, Tensor] = {}  # sums of products, by the weight's axis
+        self._values = 0
+
+    def __call__(self, frame: Frame, node: Node) -> Tensor:
+        output, reader = frame.call(node), self._layer.reader
+        if not output.requires_grad:
+            output = output.requires_grad_().clone()
+        available = output.numel() // len(reader.outputs)
+        at = sample_rows(available, ceil(_ROWS * frame.batch / self._images), self._random)
+        weight = (available / len(at) / self._images) ** 0.5
+        output.register_hook(lambda gradient: self._add(0, reader.rows(gradient)[at] * weight))
+        with torch.no_grad():
+            at_few = at[:: max(1, len(self._layer.sizes) * 2)]  # a patch holds many taps
+            patches = reader.patches(
+                frame[reader.source], frame[reader.weight], output.shape, at_few
+            )
+            patches = patches[0].mT.reshape(-1, *self._layer.shape[1:])  # (rows, inputs, *kernel)
+            if self._centred and len(patches) > 8:
+                patches = patches - patches.mean(0)
+            for axis in range(1, patches.ndim):
+                self._add(axis, patches.movedim(axis, -1).flatten(0, -2))
+            self._values += patches.numel()
+        return output
+
+    def _add(self, axis: int, rows: Tensor) -> None:
+        moment = rows.T @ rows if rows.shape[1] <= _WIDEST else rows.square().sum(0)
+        self._moments[axis] = moment + self._moments.get(axis, 0)
+
+    def whitening(self) -> Whitening:
+        roots = []
+        for axis, size in enumerate(self._layer.shape):
+            moment = self._moments.get(axis, torch.zeros(size)).cpu().double()
+            variance = moment if moment.ndim == 1 else moment.diagonal()
+            variance += _DAMPING * variance.mean() + 1e-24
+            # The gradients and the channels carry the scale; the kernel's axes only correlate.
+            moment /= (1.0, self._values / size, variance.mean().item())[min(axis, 2)]
+            root = moment.sqrt() if moment.ndim == 1 else torch.linalg.cholesky(moment, upper=True)
+            roots.append(root.float())
+        return Whitening(roots)
+
+
+def measure_whitening(
+    model: Model,
+    layers: Sequence[Layer],
+    calibration: Calibration,
+    progress: Callable[[float], None],
+) -> dict[Layer, Whitening]:
+    random, tensors = calibration.generator(), calibration.tensors(model)
+    collectors = {
+        # Where the refit has an intercept to set, the inputs' mean costs nothing.
+        layer: _Collector(
+            layer, bool(intercept_of(model.graph, layer.reader)), len(calibration), random
+        )
+        for layer in layers
+    }
+    watchers = {layer.reader.node.name: collector for layer, collector in collectors.items()}
+    for images in calibration.batches(progress) if layers else ():
+        with torch.enable_grad():
+            probe(model, watch(model, tensors, images, watchers), random).backward()
+    return {layer: collector.whitening() for layer, collector in collectors.items()}

@@ -1,0 +1,47 @@
+"""Pruning by ECC: train under the budget, then cut what training has let go of."""
+
+from dataclasses import replace
+
+from secateur.model.module import Model
+from secateur.prune.ecc_caps import Caps
+from secateur.prune.measured import Cut, CutPlanner
+from secateur.prune.pruner import Pruner
+from secateur.spec.pruning import Prune, PruneResult
+from secateur.train.context import Context
+from secateur.train.parts import Part
+from secateur.train.steps import fit
+
+
+def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
+    assert step.budget and step.training
+    budget, reporter = step.budget, context.reporter
+    before, during, after = (
+        replace(context, reporter=Part(reporter, *span))
+        for span in ((0, 0.05), (0.05, 0.95), (0.95, 1))
+    )
+    # Measuring cannot be part of a training step. So a quick plan of some other widths shows
+    # beforehand which estimate measures as the budget.
+    scout = Pruner(model, step.model_copy(update={"method": "magnitude"}), before)
+    planner = CutPlanner(scout, budget, before)
+    plan = planner.search().settle() if budget.metrics else None
+    aims = {metric: planner.estimate(plan, metric) for metric in budget.metrics} if plan else {}
+    limits = planner.limits(aims, scout.channels, scout.bounds)
+    caps = Caps(scout.channels, scout.bounds, limits)
+    trained, training = fit(model, step.training, during, caps)
+
+    pruner = Pruner(trained, step.model_copy(update={"align": scout.align}), after)
+    planner = CutPlanner(pruner, budget, after)
+    removed = pruner.choose(lambda *_: None)
+    cut = Cut(pruner.channels, removed)
+    pruned = planner.build(cut)
+    gauge = planner.gauge()
+    costs = gauge.read(pruned) if budget.metrics else []
+    counted = planner.limits({}, cut.channels, pruner.bounds)
+    if not gauge.holds(costs) or any(limit.excess(cut.counts) > 0 for limit in counted):
+        reporter.log("the trained widths are over the budget; cutting a little more, by refit")
+        if budget.metrics:
+            cut, pruned, costs = planner.search().run()
+        else:
+            pruned = planner.build(cut := planner.plan({}))
+    result = pruner.describe(cut.removed, cut.channels)
+    return pruned, result.model_copy(update={"costs": tuple(costs), "training": training})

@@ -1,0 +1,1 @@
+"""Static int8, as an ONNX file beside the float model."""

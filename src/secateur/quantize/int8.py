@@ -1,0 +1,40 @@
+"""A model that carries an int8 file, and running that file wherever a model is expected."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secateur.cost.targets import open_session
+from secateur.model.graph import INPUT, map_leaves
+from secateur.model.module import Model
+
+
+def with_int8(model: Model, file: bytes) -> Model:
+    """The same weights, not copied, and the file."""
+    twin = Model(model.graph, model.tensors(), model.card, model.masks, model.origin)
+    twin.int8 = file
+    return twin
+
+
+def as_delivered(model: Model) -> Model:
+    """What is to be scored: the int8 file, where there is one."""
+    return model if model.int8 is None else Running(model, model.int8)
+
+
+class Running(Model):
+    """Has the model's sizes, and answers with an ONNX file's outputs."""
+
+    def __init__(self, model: Model, file: bytes) -> None:
+        super().__init__(model.graph, model.tensors(), model.card)
+        self._session = open_session(file, torch.get_num_threads())
+
+    def forward(self, inputs: Tensor) -> Any:
+        results = iter(self._session.run(None, {INPUT: inputs.cpu().contiguous().numpy()}))
+        return map_leaves(
+            lambda leaf: leaf and torch.from_numpy(next(results)).to(inputs.device),
+            self.graph.output,
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Running":
+        return self  # a session cannot be copied, and nothing can change it

@@ -1,0 +1,126 @@
+"""The `quantize` step: calibrate, convert, and give back to float what int8 harms most."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from secateur.model.module import Model
+from secateur.quantize.int8 import Running, with_int8
+from secateur.quantize.qdq import FloatGraph
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.patterns import select
+from secateur.spec.quantization import Quantize, QuantizeResult
+from secateur.train.context import Context
+from secateur.train.inference import Stage, positions
+
+_TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**23
+_BATCHES = 8  # of the trial images; the first one alone ranks the layers
+
+
+def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, QuantizeResult]:
+    quantizer = Quantizer(model, context, step.images)
+    layers = quantizer.graph.layers
+    floats = select(layers, step.exclude, "exclude")
+    if len(floats) == len(layers):
+        raise InvalidRequestError(
+            "there is no convolution or linear left to quantize; narrow `exclude`"
+        )
+    quantized = quantizer.convert(floats)
+    drop = quantizer.expected_drop(quantized)
+    if step.tolerance is not None and drop > step.tolerance:
+        quantized, floats, drop = quantizer.spare(floats, step.tolerance)
+        context.reporter.warn(
+            f"{len(floats)} of {len(layers)} layers stay in float, to keep the expected drop "
+            f"within {step.tolerance:g}; raise `tolerance` for more speed"
+        )
+    assert quantized.int8
+    return quantized, QuantizeResult(
+        int8_layers=len(layers) - len(floats),
+        float_layers=tuple(floats),
+        expected_drop=drop,
+        float_bytes=quantizer.graph.size,
+        int8_bytes=len(quantized.int8),
+    )
+
+
+def sketch_int8(model: Model) -> Model:
+    """As fast as the model's int8 file would be, with no calibration and so no use otherwise."""
+    graph = FloatGraph(model, checked=False)
+    return with_int8(model, graph.quantize(graph.layers, graph.calibrate([model.example(1)])))
+
+
+class Quantizer:
+    """One calibration, for any choice of the layers that stay in float."""
+
+    def __init__(self, model: Model, context: Context, images: int = Quantize().images) -> None:
+        self.graph, self._model, self._context = FloatGraph(model), model, context
+        self._ranges = self.graph.calibrate(self._calibration(images))
+
+    def convert(self, floats: Collection[str] = ()) -> Model:
+        layers = [layer for layer in self.graph.layers if layer not in floats]
+        return with_int8(self._model, self.graph.quantize(layers, self._ranges))
+
+    def expected_drop(self, quantized: Model) -> float:
+        """The accuracy that int8 would lose if the float model's probabilities were true.
+
+        That needs no labels, and holds on images that the model has learnt by heart. Outputs other
+        than class scores are judged by their relative squared error.
+        """
+        assert quantized.int8
+        running, drops = Running(self._model, quantized.int8), []
+        for images, wanted in self._trial:
+            got = running.logits(images)
+            if self._model.card.task is None or wanted.shape[1] == 1:
+                drops.append(_relative_error(got, wanted))
+            else:
+                odds = wanted.softmax(1)
+                lost = odds.amax(1, keepdim=True) - odds.gather(1, got.argmax(1, keepdim=True))
+                drops.append(float(lost.mean()))
+        return sum(drops) / len(drops)
+
+    def spare(self, floats: Sequence[str], tolerance: float) -> tuple[Model, list[str], float]:
+        """The model with few enough layers in int8, those in float, and its expected drop."""
+        ranked = self._by_sensitivity([name for name in self.graph.layers if name not in floats])
+        count = 0
+        while True:
+            count = max(count + 1, count * 3 // 2)
+            spared = [*floats, *ranked[:count]]
+            drop = self.expected_drop(quantized := self.convert(spared))
+            self._context.reporter.log(f"expected drop {drop:.4f} with {len(spared)} float layers")
+            if drop <= tolerance or count >= len(ranked):
+                return quantized, spared, drop
+
+    def _by_sensitivity(self, layers: Sequence[str]) -> list[str]:
+        """By the error that each causes when it alone is in int8, the worst first."""
+        (images, wanted), errors = self._trial[0], {}
+        stage = Stage(self._context.reporter, "ranking layers", 0.4, 0.9)
+        for layer in layers:
+            running = Running(self._model, self.graph.quantize([layer], self._ranges))
+            errors[layer] = _relative_error(running.logits(images), wanted)
+            stage.report(len(errors) / len(layers))
+        return sorted(layers, key=errors.__getitem__, reverse=True)
+
+    def _calibration(self, count: int) -> Iterator[Tensor]:
+        split = self._context.data.train.subset(count, self._context.seed)
+        stage = Stage(self._context.reporter, "calibrating", 0, 0.3)
+        for done, (images, _) in enumerate(split.batches(8)):
+            stage.report(8 * done / len(split))
+            yield images
+
+    @cached_property
+    def _trial(self) -> list[tuple[Tensor, Tensor]]:
+        """Batches of augmented training images, with the float model's outputs."""
+        least, most = _TRIAL_IMAGES
+        count = max(least, min(most, _TRIAL_PIXELS // positions(self._model.card)))
+        seed = self._context.seed + 1
+        split = self._context.data.train.subset(count, seed)
+        running = Running(self._model, self.graph.quantize([], {}))
+        batches = split.batches(-(-len(split) // _BATCHES), seed=seed, augment=True)
+        return [(images, running.logits(images)) for images, _ in batches]
+
+
+def _relative_error(got: Tensor, wanted: Tensor) -> float:
+    error = torch.dist(got.float(), wanted.float()) / wanted.float().norm().clamp(min=1e-20)
+    return float(error.square().nan_to_num(nan=torch.inf))

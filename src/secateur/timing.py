@@ -1,0 +1,46 @@
+"""A job's result against its input, measured on the job's target."""
+
+from secateur.cost.settings import read_settings
+from secateur.cost.targets import hardware_name, runtime_name
+from secateur.model.module import Model
+from secateur.spec.errors import ExportError
+from secateur.spec.jobs import Job, Outcome
+from secateur.spec.speed import Speed
+from secateur.train.context import Context
+
+
+def measure_speed(job: Job, model: Model, context: Context) -> Speed | None:
+    """None where the target's runtime cannot run the model, which is no reason to lose it."""
+    bench, source = context.bench, context.source
+    if not read_settings().timing_seconds:
+        return None
+    try:
+        latency = bench.recall(source, model, "latency")
+        energy = bench.recall(source, model, "energy") if "energy" in job.meters else None
+    except ExportError as error:
+        context.reporter.warn(f"latency was not measured, because {error}")
+        return None
+    return Speed(
+        target=job.target,
+        hardware=hardware_name(job.target),
+        runtime=runtime_name(job.target),
+        speedup=1 / latency.ratio,
+        latency=latency,
+        energy=energy,
+    )
+
+
+def with_speed(outcome: Outcome, speed: Speed | None) -> Outcome:
+    if speed is None:
+        return outcome
+    sides = {
+        side: getattr(outcome, side).model_copy(
+            update={
+                "latency_ms": getattr(speed.latency, side),
+                "latency_spread_ms": getattr(speed.latency, f"{side}_spread"),
+                "energy_mj": speed.energy and getattr(speed.energy, side),
+            }
+        )
+        for side in ("before", "after")
+    }
+    return outcome.model_copy(update={**sides, "speed": speed})

@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+
+import secateur
+from secateur.compress.judge import _paired_interval, set_aside
+from secateur.data.feed import Feed
+from secateur.spec.errors import BudgetError, InvalidRequestError
+from tests.speed.rig import run, trained
+from tests.train.lab import colours, pictures, regions, segmenter
+
+QUICK = {"epochs": 1, "images": 64}
+
+
+def two_splits(test=200):
+    (x_train, y_train), (x_test, y_test) = pictures(128, 0), pictures(test, 5)
+    arrays = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
+    return secateur.load_dataset(arrays)
+
+
+def test_a_drop_is_judged_on_images_that_neither_train_nor_report():
+    feed = Feed(two_splits(), trained().card)
+    unseen = set_aside(feed)
+    assert unseen.samples is feed.report.samples is not feed.train.samples
+    assert sorted([*unseen.indices, *feed.report.indices]) == list(range(200))
+    assert unseen.class_counts().tolist() == [25] * 4
+
+    feed = Feed(colours(), trained().card)
+    assert (set_aside(feed).name, feed.report.name, len(feed.report)) == ("val", "test", 50)
+
+
+def test_the_paired_interval_covers_the_true_drop():
+    random, covered = np.random.default_rng(0), []
+    for _ in range(400):
+        fate = random.choice(4, 300, p=[0.85, 0.03, 0.01, 0.11])  # kept, lost, gained, never right
+        before, after = (
+            np.isin(fate, right).astype(int)[:, None, None] for right in ([0, 1], [0, 2])
+        )
+        low, high = _paired_interval(before, after, 0.95)
+        covered.append(low <= 0.02 <= high)
+    assert 0.92 < np.mean(covered) < 0.99
+
+
+def test_max_drop_gives_the_fastest_candidate_within_it(chip, tmp_path):
+    result = run("compress", trained(), two_splits(), max_drop=0.02, **QUICK)
+    step, allowed = result.steps[0], [c for c in result.steps[0].tried if c.drop <= 0.02]
+    assert step.chosen == max(allowed, key=lambda candidate: candidate.speedup)
+    assert {"prune", "quantize"} <= set(step.chosen.recipe) and step.chosen.speedup > 6
+    assert result.speed.speedup == pytest.approx(step.chosen.speedup)
+    assert (step.images, result.before.images, result.after.images) == (100, 100, 100)
+    assert step.split != result.after.split == result.before.split
+    assert result.after.top1 > result.before.top1 - 0.06
+
+    for point, model in zip(step.frontier, result.models, strict=True):
+        assert chip.share(model, trained()) == pytest.approx(1 / point.speedup)
+        assert point.interval[0] <= point.drop <= point.interval[1]
+    assert result.models[-1].save(tmp_path / "last.int8.onnx").exists()
+
+
+def test_confidence_holds_the_bound_and_warns_of_few_images(chip):
+    result = run("compress", trained(), colours(), max_drop=0.01, confidence=0.95, **QUICK)
+    assert result.steps[0].chosen.recipe == () and result.after.macs == result.before.macs
+    assert any("32 images are too few" in note for note in result.notes)
+    assert any("the model is unchanged" in note for note in result.notes)
+
+
+def test_int8_is_left_out_where_it_is_slower(chip):
+    chip.int8_speedup = 0.8
+    result = run("compress", trained(), colours(), max_drop=0.05, decompose=False, **QUICK)
+    assert result.model.int8 is None and "prune" in result.steps[0].chosen.recipe
+
+
+def test_int8_alone_is_the_truest_way_to_a_mild_latency_budget(chip):
+    chip.int8_speedup = 5
+    step = run("compress", trained(), colours(), budget={"latency": 0.25}, **QUICK).steps[0]
+    assert step.chosen.recipe == ("quantize",) and ("prune",) in [c.recipe for c in step.tried]
+
+
+@pytest.mark.parametrize("budget", [{"latency": 0.15}, {"macs": 0.2, "params": 0.3}])
+def test_a_budget_holds_whatever_is_chosen(chip, budget):
+    result = run("compress", trained(), colours(), budget=budget, **QUICK)
+    for unit, most in budget.items():
+        field = "latency_ms" if unit == "latency" else unit
+        assert getattr(result.after, field) <= most * getattr(result.before, field)
+    tried = {name for candidate in result.steps[0].tried for name in candidate.recipe}
+    assert tried >= {"prune", "decompose", "distill"} and result.after.agreement > 0.9
+    assert ("quantize" in tried) == ("latency" in budget)
+
+
+def test_when_time_is_up_there_is_still_a_model(chip):
+    result = run("compress", trained(), colours(), budget={"macs": 0.5}, minutes=1e-6)
+    assert (
+        result.steps[0].chosen.recipe == ("prune",) and result.after.macs <= result.before.macs / 2
+    )
+    result = run("compress", trained(), colours(), max_drop=0.1, minutes=1e-6)
+    assert result.steps[0].chosen.recipe == ("quantize",)
+    assert any("cut short" in note for note in result.notes)
+
+
+def test_a_segmenter_is_judged_by_its_miou(chip):
+    chip.lanes = 1
+    steps = [
+        {"type": "train", "epochs": 4, "lr": 0.05},
+        {"type": "compress", "max_drop": 0.05, **QUICK},
+    ]
+    dense = secateur.run(steps[:1], model=segmenter(), dataset=regions()).model
+    step = secateur.run(steps[1:], model=dense, dataset=regions()).steps[0]
+    assert step.tried[0].score == pytest.approx(
+        run("evaluate", dense, regions(), split="val").after.miou
+    )
+    assert step.chosen.drop <= 0.05 and step.chosen.speedup > 2
+
+
+def test_without_labels_the_drop_is_disagreement(chip):
+    options = {"max_drop": 0.05, "int8": False, "decompose": False, **QUICK}
+    step = run("compress", trained(), colours(labelled=False), **options).steps[0]
+    assert step.tried[0].score == 1 and step.chosen.score >= 0.95 and step.chosen.speedup > 1.5
+
+
+@pytest.mark.parametrize(
+    ("steps", "error", "message"),
+    [
+        ([{}], InvalidRequestError, "give either"),
+        ([{"max_drop": 2}], InvalidRequestError, "write 0.02 for 2 points"),
+        (
+            [{"budget": {"macs": 0.5}, "confidence": 0.9}],
+            InvalidRequestError,
+            "applies to max_drop",
+        ),
+        ([{"max_drop": 0.01}] * 2, InvalidRequestError, "must be the last step"),
+        ([{"budget": {"latency": 0.001}}], BudgetError, "closest model has latency"),
+    ],
+)
+def test_bad_requests_are_refused(chip, steps, error, message):
+    with pytest.raises(error, match=message):
+        secateur.run([{"type": "compress", **s} for s in steps], model=trained(), dataset=colours())
