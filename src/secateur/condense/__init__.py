@@ -1,0 +1,1 @@
+"""Dataset condensation: a few synthetic images that train like many."""

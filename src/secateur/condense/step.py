@@ -1,0 +1,179 @@
+"""The `condense` step: find an expert, pick a start, synthesise, and evaluate."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secateur.condense import expert as experts
+from secateur.condense.embeddings import EmbeddingMatcher
+from secateur.condense.evaluation import Jury
+from secateur.condense.expert import Expert, ExpertMatcher
+from secateur.condense.gradients import GradientMatcher
+from secateur.condense.networks import check_architecture, fastest_mode, fresh, learn
+from secateur.condense.originals import Originals
+from secateur.condense.phases import Phases
+from secateur.condense.picks import central_rows, random_picks
+from secateur.condense.plan import Plan, write_plan
+from secateur.condense.synthesis import Matcher, synthesise
+from secateur.data.dataset import Dataset
+from secateur.model.module import Model
+from secateur.spec.condensation import Condense, CondenseResult
+from secateur.spec.evaluation import Measures
+from secateur.spec.events import Reporter
+from secateur.train.chance import is_untrained
+from secateur.train.context import Context
+from secateur.train.memory import reusing_memory
+
+_CLUSTERED = 2048  # real images of a class that k-means looks at, if the tiles are not more
+_EXPERT_SPEED = 5  # of the narrow expert against the published ConvNet, for the progress
+
+
+def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, CondenseResult]:
+    """Gives the 8-bit tiles, (classes, count, C, h, w). A trained `model` serves as the expert."""
+    dataset = context.data.dataset
+    plan = write_plan(step, dataset)
+    originals = Originals(dataset, plan.card, context.device)
+    if step.image_size is None and originals.split.samples.shape != plan.card.input_size:
+        context.reporter.warn(
+            f"the images are large or of mixed sizes, so they are condensed at "
+            f"{list(plan.card.input_size[1:])}; `image_size` sets another size"
+        )
+    given = plan.needs_expert and not is_untrained(model, context)
+    maker = _Maker(plan, originals, context.seed)
+    jury = step.evaluation and Jury(step.evaluation, plan, originals, context.seed)
+    efforts = maker.efforts(training=plan.needs_expert and not given)
+    phases = Phases(context.reporter, efforts | (jury.efforts() if jury else {}))
+    with torch.enable_grad(), reusing_memory():
+        expert = maker.adopt(model, context) if given else maker.train_expert(phases)
+        start = phases.run("picking", partial(maker.start, expert))
+        tiles = phases.run("condensing", partial(maker.synthesise, start, expert), series=True)
+        trials = tuple(jury.trials(tiles, phases)) if jury else ()
+    return tiles, CondenseResult(
+        method=plan.method,
+        images_per_class=plan.images_per_class,
+        tiles=plan.tiles,
+        image_size=plan.card.input_size[1:],
+        tile_size=plan.tile_size,
+        architecture=plan.architecture,
+        expert=None if expert is None else "model" if given else "trained",
+        iterations=plan.steps,
+        split=originals.feed.report.name,
+        images=len(originals.feed.report),
+        trials=trials,
+    )
+
+
+def check(step: Condense, dataset: Dataset) -> None:
+    """Refuse now what would otherwise fail after hours."""
+    plan = write_plan(step, dataset)
+    for architecture in dict.fromkeys([plan.architecture, *plan.judges]):
+        check_architecture(architecture, plan.card)
+
+
+def stand_in(step: Condense, dataset: Dataset) -> Model:
+    """The model of a job that has none: the step's own architecture, untrained."""
+    plan = write_plan(step, dataset)
+    return fresh(plan.architecture, plan.card, 0)
+
+
+def headline(result: CondenseResult) -> tuple[Measures, Measures]:
+    """`before` and `after` with no model: the first trial, on random and on condensed images."""
+    if not result.trials:
+        return Measures(macs=0, params=0), Measures(macs=0, params=0)
+    trial = result.trials[0]
+    before, after = (
+        Measures(
+            macs=trial.macs,
+            params=trial.params,
+            split=result.split,
+            images=result.images,
+            top1=spread.mean,
+        )
+        for spread in (trial.random, trial.condensed)
+    )
+    return before, after
+
+
+@dataclass(frozen=True)
+class _Maker:
+    """The phases that make the tiles."""
+
+    plan: Plan
+    originals: Originals
+    seed: int
+
+    def efforts(self, *, training: bool) -> dict[str, float]:
+        """Roughly the images that the published ConvNet would train on in the same time."""
+        plan, real = self.plan, len(self.originals.split)
+        per_class = {
+            "dm": (plan.real_images + 2 * plan.count) / 3,
+            "expert": plan.count / _EXPERT_SPEED,
+        }.get(plan.method, plan.real_images + (3 + plan.network_steps) * plan.count)
+        learning = (experts.training(real).epochs or 0) * real
+        return {
+            "training an expert": training * learning / _EXPERT_SPEED,
+            "picking": 1 + (plan.start == "kmeans") * real / 3 / _EXPERT_SPEED,
+            "condensing": plan.steps * len(self.originals.members) * per_class,
+        }
+
+    def adopt(self, model: Model, context: Context) -> Expert:
+        outputs = context.data.split("train").outputs
+        assert outputs is not None
+        return self._expert(deepcopy(model), outputs)
+
+    def train_expert(self, phases: Phases) -> Expert | None:
+        if not self.plan.needs_expert:
+            return None
+        originals, architecture = self.originals, self.plan.expert_architecture
+
+        def train(reporter: Reporter) -> dict[str, Tensor]:
+            samples, options = originals.split.samples, experts.training(len(originals.split))
+            return learn(
+                architecture, samples, options, originals, self.seed, reporter
+            ).state_dict()
+
+        model = fresh(architecture, originals.card, 0)
+        model.load_state_dict(phases.run("training an expert", train))
+        return self._expert(model, torch.arange(len(originals.members)))
+
+    def start(self, expert: Expert | None, reporter: Reporter) -> Tensor:
+        plan, originals = self.plan, self.originals
+        random, classes = np.random.default_rng([self.seed, 0, 3]), len(originals.members)
+        if plan.start == "noise":
+            shape = classes, plan.count, plan.card.input_size[0], *plan.tile_size
+            return torch.from_numpy(random.standard_normal(shape, np.float32))
+        if plan.start == "random":
+            return originals.shrink(random_picks(originals, plan.count, random), plan.tile_size)
+        assert expert is not None
+        picks = []
+        for label in range(classes):
+            reporter.progress("picking", label / classes)
+            chosen = originals.choose(label, max(_CLUSTERED, 4 * plan.count), random)
+            features, _ = expert.survey(chosen, None, random)
+            picks.append(chosen[central_rows(features.cpu(), plan.count)])
+        return originals.shrink(picks, plan.tile_size)
+
+    def synthesise(self, start: Tensor, expert: Expert | None, reporter: Reporter) -> Tensor:
+        tiles = start.to(self.originals.device)
+        if self.plan.steps:
+            matcher = self._matcher(expert, reporter)
+            tiles = synthesise(tiles, matcher, self.originals, self.seed, reporter)
+        return self.originals.to_bytes(tiles)
+
+    def _matcher(self, expert: Expert | None, reporter: Reporter) -> Matcher:
+        plan, originals = self.plan, self.originals
+        if plan.method == "expert":
+            assert expert is not None
+            return ExpertMatcher(plan, expert, self.seed)
+        network = fresh(plan.architecture, originals.card, 0)
+        mode = fastest_mode(network, originals, plan.steps, reporter)
+        return (EmbeddingMatcher if plan.method == "dm" else GradientMatcher)(plan, originals, mode)
+
+    def _expert(self, model: Model, outputs: Tensor) -> Expert:
+        device = self.originals.device
+        model.to(device).eval().requires_grad_(False)
+        return Expert(model, outputs.to(device), self.originals)

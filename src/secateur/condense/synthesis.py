@@ -1,0 +1,77 @@
+"""The loop that every method shares: step the pixels down the gradient of a matching loss."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secateur.condense.networks import seeded
+from secateur.condense.originals import Originals
+from secateur.spec.errors import DivergedError
+from secateur.spec.events import Reporter
+
+_POINTS = 200
+
+
+class Matcher(ABC):
+    """A method's loss between real and synthetic images, and how the pixels follow it."""
+
+    steps: int
+    lr: float
+
+    @abstractmethod
+    def backward(self, tiles: Tensor, step: int, random: np.random.Generator) -> float:
+        """Add the loss's gradient to the tiles', and give the loss as a mean over classes."""
+
+    def optimizer(self, tiles: Tensor) -> torch.optim.Optimizer:
+        return torch.optim.SGD([tiles], self.lr, momentum=0.5)
+
+    def rate(self, step: int) -> float:
+        return self.lr
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it carries from one step to the next."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take up what `state_dict` gave."""
+
+
+def synthesise(
+    start: Tensor, matcher: Matcher, originals: Originals, seed: int, reporter: Reporter
+) -> Tensor:
+    """Optimise tiles from `start`. All that is random in a step comes from its number."""
+    saved = reporter.resumed()
+    tiles = (saved["tiles"] if saved else start).to(originals.device, copy=True).requires_grad_()
+    optimizer, done = matcher.optimizer(tiles), 0
+    if saved:
+        done = saved["done"]
+        optimizer.load_state_dict(saved["optimizer"])
+        matcher.load_state_dict(saved["matcher"])
+
+    def state() -> dict[str, Any]:
+        parts = {"optimizer": optimizer.state_dict(), "matcher": matcher.state_dict()}
+        return {"done": done, "tiles": tiles.detach(), **parts}
+
+    while done < matcher.steps:
+        random = np.random.default_rng([seed, done])
+        optimizer.zero_grad()
+        with seeded(int(random.integers(2**32)), originals.device):
+            loss = matcher.backward(tiles, done, random)
+        optimizer.param_groups[0]["lr"] = matcher.rate(done)
+        optimizer.step()
+        done += 1
+        if not (np.isfinite(loss) and tiles.isfinite().all()):
+            raise DivergedError(
+                f"the pixels or their loss are not finite at step {done} of {matcher.steps} in "
+                f"`condense`; lower `lr` from {matcher.lr:g}, or `network_lr` if you raised it"
+            )
+        # What is delivered has 8 bits, so nothing is gained beyond black and white.
+        tiles.data.clamp_(originals.black, originals.white)
+        if done % max(1, matcher.steps // _POINTS) == 0 or done == matcher.steps:
+            reporter.point(done, loss=loss, lr=matcher.rate(done - 1))
+        reporter.progress("condensing", done / matcher.steps)
+        reporter.snapshot(done, state)
+    return tiles.detach()
