@@ -42,7 +42,7 @@ def main(order: Order, pipe: Connection) -> None:
     faulthandler.enable()
     if order.threads:
         torch.set_num_threads(order.threads)
-    relay = Relay(order, pipe, _keep)
+    relay = Relay(order, pipe, _keep, _deliver)
     verdict: Verdict
     try:
         if isinstance(order.work, Check):
@@ -104,6 +104,12 @@ def _keep(model: Savable, stem: Path) -> Product:
     path = stem.with_suffix(".safetensors")
     model.save(path)
     return Product(_details(model), {MODEL_FILE: path})
+
+
+def _deliver(model: Savable, folder: Path) -> Product:
+    """Write a model in every format that can express it."""
+    assert isinstance(model, Model)
+    return Product(_details(model), deliver(model, folder).files)
 
 
 def _details(model: Model) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """What this machine has to offer, found without torch."""
 
 import os
-import platform
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import pynvml
 
+from secateur.cost.host import cpu_cores, cpu_name
+from secateur.cost.settings import read_settings
 from secateur.spec.service import Gpu, Hardware
 
-_RAPL = Path("/sys/class/powercap/intel-rapl:0/energy_uj")
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -20,11 +20,11 @@ def survey() -> Hardware:
     meters = {
         "latency": True,
         "nvml": any(metered for gpu, metered in cards if gpu in gpus),
-        "rapl": os.access(_RAPL, os.R_OK),
+        "rapl": os.access(read_settings().powercap_dir / "intel-rapl:0/energy_uj", os.R_OK),
     }
     return Hardware(
-        cpu=_cpu_name(),
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _cpu_count(),
+        cpu=cpu_name(),
+        cores=cpu_cores(),
         memory_bytes=_memory(),
         gpus=gpus,
         meters=tuple(name for name, present in meters.items() if present),
@@ -66,18 +66,6 @@ def _card(index: int) -> tuple[Gpu, bool]:
         metered = pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) >= 0
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
     return Gpu(uuid=uuid, name=name, memory_bytes=memory), metered
-
-
-def _cpu_count() -> int:
-    return os.cpu_count() or 1
-
-
-def _cpu_name() -> str:
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _memory() -> int:

@@ -69,6 +69,8 @@ class CheckpointSaved:
     product: Product
     step: int
     iteration: int
+    offered: bool = False
+    """Whether it is a finished model, which the step's result lists at `iteration`."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from secateur_workers.lease import Lease
 from secateur_workers.messages import CheckpointSaved, Product, SnapshotSaved, Succeeded
 
 _FLUSH_SECONDS = 0.5
-_KEEPS_SIZE = {"train", "evaluate", "analyze"}
+_KEEPS_SIZE = {"train", "evaluate", "analyze", "profile"}
+_OFFERS = {"compress": "frontier", "profile": "samples"}  # the lists whose entries are models
 
 
 class Recorder:
@@ -69,7 +70,9 @@ class Recorder:
 
         def record(db: Connection, job: Row[Any]) -> None:
             # A resumed job passes again the checkpoints that came after its snapshot.
-            if not assets.has_checkpoint(db, job.id, saved.step, saved.iteration):
+            # What it offers may differ from before, since a search goes by measurements.
+            known = (saved.step, saved.iteration) in assets.checkpoint_ids(db, job.id)
+            if saved.offered or not known:
                 self._add_model(db, saved.product, files, lineage=lineage, checkpoint_of=job.id)
 
         self._write(record)
@@ -87,6 +90,7 @@ class Recorder:
             model = job.request["model"]
             if product:
                 model = self._add_model(db, product, files, lineage=self._lineage())
+            _name_offers(done.outcome, assets.checkpoint_ids(db, job.id))
             result = {**done.outcome, "model": model}
             progress = vars(Progress(None, "done", 1.0, 0.0))
             jobs.end(db, job, "succeeded", "Succeeded", result=result, progress=progress)
@@ -123,3 +127,9 @@ class Recorder:
             step=step,
             iteration=iteration,
         )
+
+
+def _name_offers(outcome: dict[str, Any], ids: dict[tuple[int, int], str]) -> None:
+    for index, step in enumerate(outcome["steps"]):
+        for place, entry in enumerate(step.get(_OFFERS.get(step["type"]), ())):
+            entry["model"] = ids.get((index, place))

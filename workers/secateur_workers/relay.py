@@ -6,12 +6,23 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from secateur.spec.events import Checkpoint, Event, Point, Progress, Savable, Snapshot, Timing
+from secateur.spec.events import (
+    Checkpoint,
+    Event,
+    Offer,
+    Point,
+    Progress,
+    Savable,
+    Snapshot,
+    Timing,
+)
 from secateur_workers.messages import CheckpointSaved, Message, Order, Product, SnapshotSaved
 
 _PROGRESS_SECONDS = 0.25
 _SAVING_SHARE = 0.05
 """The most of a job's time that snapshots by the clock may take."""
+
+Writer = Callable[[Savable, Path], Product]
 
 
 class Interrupted(BaseException):
@@ -19,10 +30,8 @@ class Interrupted(BaseException):
 
 
 class Relay:
-    def __init__(
-        self, order: Order, pipe: Connection, keep: Callable[[Savable, Path], Product]
-    ) -> None:
-        self._order, self._pipe, self._keep = order, pipe, keep
+    def __init__(self, order: Order, pipe: Connection, keep: Writer, deliver: Writer) -> None:
+        self._order, self._pipe, self._keep, self._deliver = order, pipe, keep, deliver
         self._sending = threading.Lock()
         self._files = 0
         self._progress_due = 0.0
@@ -40,6 +49,8 @@ class Relay:
         match event:
             case Snapshot():
                 self._snapshot(event)
+            case Offer(step, index, model):
+                self.send(CheckpointSaved(self._deliver(model, self._path()), step, index, True))
             case Checkpoint(step, iteration, model):
                 self.send(CheckpointSaved(self._keep(model, self._path()), step, iteration))
             case Point(step, iteration, values):

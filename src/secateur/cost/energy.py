@@ -11,16 +11,10 @@ import torch
 from secateur.cost.settings import read_settings
 from secateur.cost.targets import Call
 from secateur.spec.errors import MeterError
-from secateur.spec.speed import Target
+from secateur.spec.speed import ENERGY_METERS, Target
 
 Counter = Callable[[], float]
 """Millijoules since some moment in the past."""
-
-_WAYS = (
-    "Run on a Linux machine whose RAPL counters (/sys/class/powercap/intel-rapl:*/energy_uj) this "
-    "user may read, or take an NVIDIA GPU from Volta on as the target, or measure the models of "
-    'a `profile` step with "export": true yourself and supply its `readings`'
-)
 
 
 def open_counter(target: Target) -> AbstractContextManager[Counter]:
@@ -88,4 +82,4 @@ def nvml(uuid: str) -> Iterator[Counter]:
 
 
 def _missing(why: str) -> MeterError:
-    return MeterError(f"there is no energy meter: {why}. {_WAYS}")
+    return MeterError(f"there is no energy meter: {why}. {ENERGY_METERS}")

@@ -1,9 +1,7 @@
 """Calling a model the way that its target will."""
 
-import os
-import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 import onnxruntime
 import torch
 
+from secateur.cost.host import cpu_cores, cpu_name
 from secateur.model.export import onnx_bytes
 from secateur.model.module import Model
 from secateur.model.runtimes import export_program
@@ -34,8 +33,7 @@ def check_target(target: Target) -> None:
             f"target: this ONNX Runtime has no {provider}; install onnxruntime-gpu in its place, "
             'or write "runtime": "torch"'
         )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    if cores and target.threads > cores:
+    if target.threads > (cores := cpu_cores()):
         raise MeterError(
             f"target.threads: this machine has {cores} cores, so it cannot time {target.threads} "
             "threads; ask for fewer, or supply readings to a `profile` step"
@@ -45,19 +43,12 @@ def check_target(target: Target) -> None:
 def hardware_name(target: Target) -> str:
     if target.device == "cuda":
         return torch.cuda.get_device_name()
-    return cpu_info("model name") or platform.processor() or platform.machine()
+    return cpu_name()
 
 
 def runtime_name(target: Target) -> str:
     version = torch.__version__ if target.runtime == "torch" else onnxruntime.__version__
     return f"{target.runtime} {version}"
-
-
-def cpu_info(field: str) -> str:
-    """Empty where the system does not say."""
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return next((s.partition(":")[2].strip() for s in lines if s.startswith(field)), "")
-    return ""
 
 
 def prepare(model: Model, target: Target, *, rough: bool = False) -> Call:

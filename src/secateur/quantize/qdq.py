@@ -13,8 +13,9 @@ import torch
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, TensorsData
 from torch import Tensor
 
+from secateur.cost.host import cpu_info
 from secateur.cost.macs import PRODUCTS
-from secateur.cost.targets import cpu_info, open_session
+from secateur.cost.targets import open_session
 from secateur.model.export import onnx_bytes
 from secateur.model.graph import INPUT
 from secateur.model.layers import CONVOLUTIONS

@@ -11,6 +11,13 @@ Metric = Literal["latency", "energy"]
 UNITS: dict[Metric, str] = {"latency": "latency_ms", "energy": "energy_mj"}
 """The name of each metric's absolute amount, in a budget, a reading and a result."""
 
+ENERGY_METERS = (
+    "Run on a Linux machine whose RAPL counters (/sys/class/powercap/intel-rapl:*/energy_uj) this "
+    "user may read, or take an NVIDIA GPU from Volta on as the target, or measure the models of "
+    'a `profile` step with "export": true yourself and supply its `readings`'
+)
+"""The ways to get one."""
+
 
 class Target(Spec):
     """How speed is measured. It has no bearing on where the job computes."""

@@ -53,9 +53,11 @@ def checkpoints(db: Connection, job_id: str, window: Window) -> Rows:
     return window.fetch(db, assets.select().filter_by(checkpoint_of=job_id), newest_first=False)
 
 
-def has_checkpoint(db: Connection, job_id: str, step: int, iteration: int) -> bool:
-    lineages = db.scalars(select(assets.c.lineage).filter_by(checkpoint_of=job_id))
-    return any((kept["step"], kept["iteration"]) == (step, iteration) for kept in lineages.all())
+def checkpoint_ids(db: Connection, job_id: str) -> dict[tuple[int, int], str]:
+    """The latest of a job's checkpoints at each step and iteration."""
+    query = select(assets.c.id, assets.c.lineage).filter_by(checkpoint_of=job_id)
+    rows = db.execute(query.order_by(assets.c.id))
+    return {(row.lineage["step"], row.lineage["iteration"]): row.id for row in rows}
 
 
 def update(

@@ -5,7 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
+from secateur.spec.errors import MeterError
+from secateur.spec.jobs import Job
 from secateur.spec.service import Hardware
+from secateur.spec.speed import ENERGY_METERS
 from secateur.store.database import now
 from secateur.store.tables import assets, jobs, needs, workers
 
@@ -34,6 +37,21 @@ def size(db: Connection) -> tuple[int, int]:
     """How many workers are alive, and the most GPUs that one of them has."""
     count, gpus = db.execute(_SIZE).one()
     return count, gpus
+
+
+def check_target(db: Connection, job: Job) -> None:
+    """Refuse what none of the workers can measure. While none is online, nobody knows."""
+    fleet = [Hardware.model_validate(row.hardware) for row in alive(db)] if job.meters else []
+    target, cuda = job.target, job.target.device == "cuda"
+    able = [each for each in fleet if each.cores >= target.threads and (each.gpus or not cuda)]
+    if fleet and not able:
+        raise MeterError(
+            f"target: no worker has {'a GPU and ' * cuda}{target.threads} core(s); see what they "
+            "have at /v1/workers, and start one that does or choose another target"
+        )
+    meter = "nvml" if cuda else "rapl"
+    if fleet and "energy" in job.meters and not any(meter in each.meters for each in able):
+        raise MeterError(f"no worker has an energy meter for this target. {ENERGY_METERS}")
 
 
 def running(db: Connection) -> Sequence[Row[Any]]:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, journal, litter
+from secateur.store import assets, fleet, journal, litter
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
 from secateur.store.litter import Blob
@@ -87,6 +87,7 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     )
     if job_id == fresh:
         _hold_inputs(db, admission.project, job_id, request)
+        fleet.check_target(db, request)
         journal.log(db, job_id, "Queued")
     return get(db, admission.project, job_id)
 

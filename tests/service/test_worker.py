@@ -1,0 +1,161 @@
+"""A worker's parts, on their own."""
+
+import hashlib
+import multiprocessing
+import os
+import threading
+import time
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from secateur.spec.events import Progress, Snapshot
+from secateur.spec.service import Gpu
+from secateur.store.errors import UnavailableError
+from secateur.store.settings import Settings
+from secateur_app.uploads import sweep_spool
+from secateur_workers import guard
+from secateur_workers.disk import Cache, workspace
+from secateur_workers.floor import Floor
+from secateur_workers.hardware import visible
+from secateur_workers.messages import Order, SnapshotSaved
+from secateur_workers.process import JobProcess
+from secateur_workers.relay import Interrupted, Relay
+from tests.service.faults import gone
+from tests.service.servers import until
+
+
+def order(folder, snapshot_seconds=30):
+    return Order(None, folder, {}, None, snapshot_seconds)
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Starts a guarded process group in which a job and its helper only sleep."""
+
+    def sleep(order, events, temporary):
+        os.setpgid(0, 0)
+        os.fork()
+        time.sleep(600)
+        os._exit(0)
+
+    def start(lease_seconds=600):
+        process = JobProcess(multiprocessing.get_context("fork"), order(tmp_path), lease_seconds)
+        stack.enter_context(closing(process))
+        job = psutil.Process(process.pid)
+        return process, [job, *until(job.children)]
+
+    monkeypatch.setattr(guard, "_become_job", sleep)
+    with ExitStack() as stack:
+        yield start
+
+
+def test_the_guard_kills_the_whole_group_when_renewals_stop(start):
+    process, family = start(lease_seconds=2)
+    for _ in range(6):
+        process.renew()
+        assert process.receive(timeout=0.5) is None
+    assert until(lambda: process.receive(timeout=1)).lapsed
+    until(lambda: all(map(gone, family)))
+
+
+def test_helpers_do_not_outlive_their_job(start):
+    process, (job, helper) = start()
+    job.kill()
+    assert "signal 9" in until(lambda: process.receive(timeout=1)).reason
+    until(lambda: gone(helper))
+
+
+def test_whoever_times_a_model_runs_alone(start):
+    floor, (first, ones), (second, twos), (late, threes) = Floor(), start(), start(), start()
+
+    def only_running(family):
+        until(
+            lambda: all(
+                (member.status() == psutil.STATUS_STOPPED) == (member not in family)
+                for member in ones + twos + threes
+            )
+        )
+
+    with floor.shared_by(second), ExitStack() as later:
+        with floor.shared_by(first):
+            floor.take(first)
+            later.enter_context(floor.shared_by(late))
+            waiting = threading.Thread(target=floor.take, args=[second])
+            waiting.start()
+            only_running(ones)
+            assert waiting.is_alive()
+        waiting.join()  # the first has left without giving the floor back, as a killed job does
+        only_running(ones + twos)
+        floor.give_back(second)
+        only_running(ones + twos + threes)
+
+
+def test_snapshots_go_by_the_clock_and_a_stop_waits_for_one(tmp_path):
+    ours, theirs = multiprocessing.Pipe()
+    relay = Relay(order(tmp_path), theirs, keep=None, deliver=None)
+
+    def offer(iterations, finished=False):
+        relay(Snapshot(iterations, finished, lambda path: path.write_text(str(iterations))))
+
+    offer(1)
+    offer(2, finished=True)
+    offer(3)
+    relay.stop()
+    relay(Progress(0, "training", 0.5, None))
+    with pytest.raises(Interrupted):
+        offer(4)
+    sent = [ours.recv() for _ in iter(ours.poll, False)]
+    assert [m.path.read_text() for m in sent if isinstance(m, SnapshotSaved)] == ["2", "4"]
+
+
+class Remote:
+    """Blobs whose content is their key, from a store that counts its reads."""
+
+    def __init__(self):
+        self.reads = []
+
+    def path(self, key):
+        return None
+
+    def read(self, key, start, stop):
+        self.reads.append(key)
+        yield key.encode()
+
+
+def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path):
+    remote = Remote()
+    cache = Cache(remote, tmp_path / "cache", capacity=8)
+    keys = ["aaaa", "bbbb", "aaaa", "cccc", "aaaa", "bbbb", "far too large", "aaaa"]
+    for index, key in enumerate(keys):
+        blob = {"key": key, "size": len(key), "sha256": hashlib.sha256(key.encode()).hexdigest()}
+        cache.fetch(blob, tmp_path / str(index))
+        assert sum(path.stat().st_size for path in (tmp_path / "cache").iterdir()) <= 8
+        time.sleep(0.02)  # file times are coarse
+    assert remote.reads == ["aaaa", "bbbb", "cccc", "bbbb", "far too large"]
+    assert [(tmp_path / str(index)).read_text() for index in range(len(keys))] == keys
+    with pytest.raises(UnavailableError, match="damaged"):
+        cache.fetch({"key": "x", "size": 1, "sha256": "0" * 64}, tmp_path / "x")
+
+
+def test_what_dead_processes_left_on_disk_is_removed(tmp_path):
+    (tmp_path / "work" / "dead" / "job").mkdir(parents=True)
+    with workspace(tmp_path / "work", "one"), workspace(tmp_path / "work", "two"):
+        assert {path.name for path in (tmp_path / "work").iterdir()} == {"one", "two"}
+
+    (spool := tmp_path / "spool").mkdir()
+    for name in ("old", "new"):
+        (spool / name).touch()
+    os.utime(spool / "old", (0, 0))
+    sweep_spool(Settings(home=tmp_path))
+    assert [path.name for path in spool.iterdir()] == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "names"),
+    [(None, "abc"), ("", ""), ("2,0", "ca"), ("GPU-b", "b"), ("1,-1,0", "b"), ("7", "")],
+)
+def test_visible_gpus(setting, names):
+    gpus = [Gpu(uuid=f"GPU-{name}123", name=name, memory_bytes=1) for name in "abc"]
+    assert "".join(gpu.name for gpu in visible(gpus, setting)) == names
