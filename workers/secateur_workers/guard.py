@@ -90,7 +90,8 @@ def _become_job(order: Order, events: Connection, temporary: str) -> NoReturn:
         # By name, because the worker imports this module and must stay clear of torch.
         importlib.import_module("secateur_workers.compute").main(order, events)
         os._exit(0)
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
+        events.send(Died(f"its process could not start ({type(error).__name__}: {error})"))
     finally:
         os._exit(1)

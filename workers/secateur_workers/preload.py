@@ -4,11 +4,21 @@ Nothing here may compute: a pool of OpenMP threads does not survive a fork.
 """
 
 import gc
-
-import onnxruntime  # noqa: F401
-import torch._dynamo  # noqa: F401  (which torch.export and every optimiser import on first use)
+from contextlib import suppress
+from importlib import import_module
 
 import secateur_workers.compute  # noqa: F401
+
+# What torch.export and the optimisers import on first use. A name that torch drops costs only time.
+for module in (
+    "networkx",
+    "torch._dynamo",
+    "torch._functorch.aot_autograd",
+    "torch.export._trace",
+    "torch.export.pt2_archive._package",
+):
+    with suppress(ImportError):
+        import_module(module)
 
 # Otherwise each job's first collection would copy every page that holds an object.
 gc.freeze()

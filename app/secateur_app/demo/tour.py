@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,9 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from secateur.client import Client, ServiceError
-from secateur.cost.latency import Latency, compare_onnx
 from secateur.spec.errors import SecateurError
-from secateur.spec.jobs import Target
 from secateur.spec.service import JobResult
 from secateur_app.cli.progress import follow
 
@@ -37,7 +34,6 @@ COMPRESS: list[dict[str, Any]] = [
 
 def run() -> None:
     console = Console(highlight=False)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the service is stopped too
     with tempfile.TemporaryDirectory(prefix="secateur-demo-") as name:
         folder = Path(name)
         with _service(folder) as url, Client(url, api_key="", patience=10) as client:
@@ -52,18 +48,11 @@ def run() -> None:
             small = follow(client, job, "Pruning and distilling it", console)
 
             files = [
-                client.download(str(result.model), "model.onnx", folder / f"{result.model}.onnx")
-                for result in (dense, small)
+                client.download(str(r.model), "model.onnx", folder / f"{r.model}.onnx")
+                for r in (dense, small)
             ]
-        console.print("Downloaded both as ONNX; timing them\n")
-        latency = compare_onnx(files[0], files[1], Target())
-        console.print(_table(small, latency, [file.stat().st_size for file in files]))
-    console.print(
-        "\nTop-1 is on 1,000 test images that steered nothing. Latency is for one image, in ONNX "
-        f"Runtime on one thread of {latency.hardware}.\n"
-        "To do this with a model of your own, start `secateur serve`.",
-        markup=False,
-    )
+        console.print("Downloaded both models as ONNX\n")
+        _report(console, small, [file.stat().st_size for file in files])
 
 
 @contextmanager
@@ -95,9 +84,9 @@ def _address(process: subprocess.Popen[bytes], log: Path) -> str:
     raise SecateurError(f"the service did not start:\n{log.read_text()}")
 
 
-def _table(result: JobResult, latency: Latency, sizes: list[int]) -> Table:
-    before, after = result.before, result.after
-    assert before.top1 is not None and after.top1 is not None
+def _report(console: Console, result: JobResult, sizes: list[int]) -> None:
+    before, after, speed = result.before, result.after, result.speed
+    assert speed and before and after and before.top1 is not None and after.top1 is not None
     table = Table(box=None, header_style="bold")
     table.add_column()
     for heading in ("Before", "After", "Change"):
@@ -107,6 +96,12 @@ def _table(result: JobResult, latency: Latency, sizes: list[int]) -> Table:
     counts = [("MACs", before.macs, after.macs), ("Parameters", before.params, after.params)]
     for label, was, now in [*counts, ("ONNX bytes", sizes[0], sizes[1])]:
         table.add_row(label, f"{was:,}", f"{now:,}", f"{was / now:.1f}x fewer")
-    times = f"{latency.before_ms:.3f} ms", f"{latency.after_ms:.3f} ms"
-    table.add_row("Latency", *times, f"{1 / latency.ratio:.1f}x as fast", style="bold")
-    return table
+    times = f"{speed.latency.before:.3f} ms", f"{speed.latency.after:.3f} ms"
+    table.add_row("Latency", *times, f"{speed.speedup:.1f}x as fast", style="bold")
+    console.print(table)
+    console.print(
+        "\nTop-1 is on 1,000 test images that steered nothing. Latency was measured for one image, "
+        f"in {speed.runtime} on one thread of {speed.hardware}.\n"
+        "To do this with a model of your own, start `secateur serve`.",
+        markup=False,
+    )

@@ -1,0 +1,199 @@
+"""The API's speed and memory, on both set-ups.
+
+    python -m benchmarks.service [polls] [scale] [memory] [--setup embedded|distributed]
+
+polls   Status polls against a bare FastAPI route, served by the same uvicorn.
+scale   Polls and list pages with 100,000 stored jobs against 1,000.
+memory  The API's peak resident size through a 2 GB upload and download.
+
+Whatever is compared takes turns, and the figure is the median ratio over the rounds.
+"""
+
+import argparse
+import asyncio
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from statistics import median
+
+import httpx
+import psutil
+from fastapi import FastAPI
+
+from secateur.store import tables
+from secateur.store.database import Database
+from tests.service.deployment import Deployment
+from tests.service.servers import Servers, free_port, until
+from tests.service.workload import NET, training
+
+ROUNDS = 15
+CONNECTIONS = 16
+GIGABYTE = 10**9
+
+bare = FastAPI()
+
+
+@bare.get("/bare")
+async def answer():
+    return {"status": "ok"}
+
+
+async def _load(port, paths, key, connections):
+    """Raw sockets, because an HTTP library would cost more than the server that it measures."""
+
+    async def connection(share):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for path in share:
+            head = f"GET {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {key}\r\n\r\n"
+            writer.write(head.encode())
+            reply = await reader.readuntil(b"\r\n\r\n")
+            assert reply.startswith(b"HTTP/1.1 200"), reply
+            await reader.readexactly(int(re.search(rb"content-length: (\d+)", reply)[1]))
+        writer.close()
+
+    await asyncio.gather(*(connection(paths[n::connections]) for n in range(connections)))
+
+
+def timed(server, port, paths, key, connections=1):
+    """Seconds for each request: by the wall clock, and of the server's processor time."""
+
+    def clocks():
+        return time.perf_counter(), sum(psutil.Process(server.pid).cpu_times()[:2])
+
+    before = clocks()
+    asyncio.run(_load(port, paths, key, connections))
+    return [(end - start) / len(paths) for start, end in zip(before, clocks(), strict=True)]
+
+
+def compare(label, first, second):
+    first(), second()  # warm-up
+    rounds = [(first(), second()) for _ in range(ROUNDS)]
+    for index, clock in enumerate(("wall", "server CPU")):
+        ones, twos = ([turn[side][index] for turn in rounds] for side in (0, 1))
+        ratio = median(two / one for one, two in zip(ones, twos, strict=True))
+        times = f"{median(ones) * 1e3:.3f} ms, then {median(twos) * 1e3:.3f} ms"
+        print(f"  {label}, {clock}: {times}; {ratio:.2f} times as long", flush=True)
+
+
+class Stocked:
+    """An API with a key, and `count` jobs: one in a hundred running, the others succeeded."""
+
+    def __init__(self, deployment, count):
+        self.deployment = deployment.start_api("--no-worker")
+        client = deployment.client
+        client.submit(
+            [training(1)], model=client.add_model(**NET), dataset=client.add_dataset(source="mnist")
+        )
+        self.key = deployment.command("keys", "create").stdout.strip()
+        self.ids = [tables.new_id("job") for _ in range(count)]
+        url = deployment.environment.get("SECATEUR_DATABASE_URL")
+        database = Database(url or f"sqlite:///{deployment.home()}/secateur.db")
+        with database.write() as db:
+            job = dict(db.execute(tables.jobs.select().filter_by(kind="job")).mappings().one())
+            db.execute(tables.jobs.delete())
+        job |= {"idempotency_key": None, "attempt": 1, "started_at": time.time()}
+        progress = {"step": 0, "phase": "training", "fraction": 0.5, "eta_seconds": 60.0}
+        measures = {"macs": 40_551_040, "params": 269_722, "top1": 0.9173, "loss": 0.3746}
+        result = {"before": measures, "after": measures, "steps": [measures], "notes": []}
+        running = {**job, "status": "running", "progress": progress, "lease_until": 1e12}
+        done = {**job, "status": "succeeded", "progress": progress, "result": result}
+        for start in range(0, count, 1000):
+            part = enumerate(self.ids[start : start + 1000])
+            with database.write() as db:
+                rows = [{**(done if n % 100 else running), "id": id} for n, id in part]
+                db.execute(tables.jobs.insert(), rows)
+        if not database.is_sqlite:
+            with database.read() as db:
+                db.exec_driver_sql("ANALYZE")  # as autovacuum would have, over time
+        database.engine.dispose()
+
+    def timer(self, pattern, count, connections=1):
+        """Each request is for a job drawn at random from all of them."""
+
+        def run():
+            paths = [pattern.format(job) for job in random.choices(self.ids, k=count)]
+            return timed(self.deployment.api, self.deployment.port, paths, self.key, connections)
+
+        return run
+
+
+@contextmanager
+def bare_server():
+    port = free_port()
+    command = [sys.executable, "-m", "uvicorn", "benchmarks.service:bare", "--port", str(port)]
+    flags = ["--no-access-log", "--no-server-header", "--log-level", "warning"]
+    with subprocess.Popen(command + flags) as server:
+
+        def answers():
+            with suppress(httpx.TransportError):
+                return httpx.get(f"http://127.0.0.1:{port}/bare", trust_env=False).is_success
+
+        try:
+            until(answers)
+            yield server, port
+        finally:
+            server.terminate()
+
+
+def polls(deploy):
+    stocked = Stocked(deploy(), 1000)
+    with bare_server() as (server, port):
+        compare(
+            "a bare route, then a poll",
+            lambda: timed(server, port, ["/bare"] * 3000, stocked.key, CONNECTIONS),
+            stocked.timer("/v1/jobs/{}", 1500, CONNECTIONS),
+        )
+
+
+def scale(deploy):
+    few, many = Stocked(deploy(), 1000), Stocked(deploy(), 100_000)
+    for label, pattern, count in (
+        ("poll", "/v1/jobs/{}", 400),
+        ("first page", "/v1/jobs", 60),
+        ("any page", "/v1/jobs?after={}", 60),
+        ("page of running jobs", "/v1/jobs?status=running&limit=10", 100),
+    ):
+        compare(f"{label}, 1,000 then 100,000", *(s.timer(pattern, count) for s in (few, many)))
+
+
+def memory(deploy):
+    deployment = deploy().start_api("--no-worker")
+    client, path = deployment.client, deployment.folder / "large.bin"
+    block = random.randbytes(GIGABYTE // 100)
+    with path.open("wb") as file:
+        file.writelines([block] * 200)
+    dataset = client.add_dataset(path)
+    size = client.download(dataset, path.name, path).stat().st_size  # checks its SHA-256
+    client.delete(dataset)
+    status = Path(f"/proc/{deployment.api.pid}/status").read_text()
+    peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+    print(f"  peak memory through {size / GIGABYTE:.1f} GB up and down: {peak / 1e6:.0f} MB")
+
+
+def main():
+    parts = {part.__name__: part for part in (polls, scale, memory)}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    parser.add_argument("--setup", choices=["embedded", "distributed"])
+    arguments = parser.parse_args()
+    for setup in [arguments.setup] if arguments.setup else ["embedded", "distributed"]:
+        print(setup, flush=True)
+        with ExitStack() as outer:
+            servers = outer.enter_context(Servers()) if setup == "distributed" else None
+            for name in arguments.parts:
+                with ExitStack() as stack:
+
+                    def deploy(stack=stack, servers=servers):
+                        folder = stack.enter_context(tempfile.TemporaryDirectory())
+                        return stack.enter_context(Deployment(folder, servers))
+
+                    parts[name](deploy)
+
+
+if __name__ == "__main__":
+    main()

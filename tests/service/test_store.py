@@ -1,0 +1,222 @@
+"""Claims, leases, fencing and collection, on SQLite and on PostgreSQL."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from secateur.spec.events import Point
+from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
+from secateur.store import assets, fleet, jobs, journal, leases, litter, tables
+from secateur.store.backends import Store
+from secateur.store.errors import InUseError, NotFoundError, SettingsError, StoreError
+from secateur.store.leases import FencedError
+from secateur.store.paging import Window
+from secateur.store.settings import Settings
+from secateur_app.sweeper import Sweeper
+from secateur_workers.slots import Slots
+from tests.service.deployment import Deployment
+
+ADMISSION = jobs.Admission("p", max_queued=100)
+
+
+@pytest.fixture
+def store(tmp_path, backing, monkeypatch):
+    for name, value in (backing.environment() if backing else {}).items():
+        monkeypatch.setenv(name, value)
+    store = Store(Settings(home=tmp_path))
+    yield store
+    store.database.engine.dispose()
+
+
+def add_model(store):
+    with store.write() as db:
+        assets.add(db, "p", "model", model := tables.new_id("model"), {})
+    return model
+
+
+def submit(store, model=None, **fields):
+    request = JobRequest(model=model or add_model(store), steps=[{"type": "analyze"}], **fields)
+    with store.write() as db:
+        return jobs.submit(db, ADMISSION, request).id
+
+
+def claim(store, job, seconds=30):
+    with store.write() as db:
+        return leases.claim(db, job, "worker", seconds)
+
+
+def read(store, job):
+    with store.read() as db:
+        return jobs.get(db, "p", job)
+
+
+def put(store):
+    (path := store.settings.home / tables.new_id("file")).write_bytes(b"content")
+    return store.put("test", path)
+
+
+def is_stored(store, blob):
+    store.collect()
+    try:
+        return b"".join(store.blobs.read(blob["key"], 0, blob["size"])) == b"content"
+    except NotFoundError:
+        return False
+
+
+def test_the_migrations_build_the_schema_that_the_code_uses(store):
+    with store.read() as db:
+        assert compare_metadata(MigrationContext.configure(db), tables.metadata) == []
+
+
+def test_several_processes_may_migrate_at_once(tmp_path, backing):
+    with Deployment(tmp_path, backing) as deployment, ThreadPoolExecutor(3) as pool:
+        runs = list(pool.map(lambda _: deployment.command("keys", "create"), range(3)))
+    assert [run.returncode for run in runs] == [0] * 3, [run.stderr for run in runs]
+
+
+def test_a_newer_schema_is_refused(store):
+    with store.write() as db:
+        db.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    with pytest.raises(SettingsError, match="newer Secateur"):
+        Store(store.settings)
+
+
+def test_a_transaction_that_fails_leaves_nothing(store):
+    with pytest.raises(NotFoundError):
+        submit(store, model=tables.new_id("model"))  # found out after the job's row is written
+    with store.read() as db:
+        assert jobs.page(db, "p", Window(1), None) == ([], False)
+
+
+def test_each_job_is_claimed_once_and_in_order(store):
+    submitted = [submit(store) for _ in range(24)]
+
+    def drain(worker):
+        slots = Slots(store, f"worker{worker}", cpus=24, gpus=[])
+        return [claimed.job.id for claimed in iter(slots.claim, None)]
+
+    with ThreadPoolExecutor(6) as pool:
+        shares = list(pool.map(drain, range(6)))
+    assert sorted(job for share in shares for job in share) == submitted
+    assert all(share == sorted(share) for share in shares)
+
+
+def test_an_attempt_that_was_presumed_dead_can_write_nothing(store):
+    job = submit(store)
+    first = claim(store, job, seconds=-1)
+    Sweeper(store).requeue_expired()
+    with pytest.raises(FencedError), store.write() as db:
+        leases.fence(db, first)
+    second = claim(store, job)
+    with pytest.raises(FencedError), store.write() as db:
+        leases.renew(db, first, 30, 0)
+    with store.write() as db:
+        leases.renew(db, second, 30, 0)
+        jobs.cancel(db, "p", job)
+    with pytest.raises(FencedError), store.write() as db:
+        leases.fence(db, second)
+
+
+def test_the_sweeper_waits_a_lease_after_a_gap_of_its_own(store, monkeypatch):
+    sweeper, job, start = Sweeper(store), submit(store), time.time()
+    claim(store, job, seconds=-1)
+    statuses = []
+    for seconds in (1000, 1014, 1028, 1031):
+        monkeypatch.setattr(time, "time", lambda seconds=seconds: start + seconds)
+        sweeper.requeue_expired()
+        statuses.append(read(store, job).status)
+    assert statuses == ["running"] * 3 + ["queued"]
+
+
+def test_wake_ups_are_sent_again_but_do_not_pile_up(store):
+    submit(store)
+    for _ in range(3):
+        Sweeper(store).wake_workers()
+    assert [store.broker.depth(queue) for queue in ("auto", "cpu")] == [1, 0]
+
+
+def test_only_a_job_that_gets_nowhere_is_failed_for_lost_workers(store):
+    job = submit(store)
+    for attempt in range(1, 20):
+        claimed = claim(store, job, seconds=-1)
+        if claimed is None:
+            break
+        if attempt <= 7:
+            blob = put(store)
+            with store.write() as db:
+                leases.set_snapshot(db, leases.fence(db, claimed), blob, attempt, 0)
+        Sweeper(store).requeue_expired()
+    ended = read(store, job)
+    assert (ended.attempt, ended.resumed_from, ended.error["code"]) == (11, 7, "worker_lost")
+    assert not is_stored(store, blob)
+
+
+def test_a_new_attempt_drops_the_points_after_its_snapshot(store):
+    job, blob = submit(store), put(store)
+    claimed = claim(store, job)
+    with store.write() as db:
+        journal.write_points(
+            db, job, 0, [Point(0, n, {"loss": float("nan")}) for n in (10, 20, 30)]
+        )
+        leases.set_snapshot(db, claimed, blob, iterations=25, points=2)
+        leases.requeue(db, leases.fence(db, claimed), "shutdown", "a test")
+    claim(store, job)
+    with store.read() as db:
+        kept, _ = journal.read_points(db, job, Window(10))
+    assert [(p.iteration, p.values) for p in kept] == [(10, {"loss": None}), (20, {"loss": None})]
+
+
+def test_a_job_waits_for_its_upload_and_shares_its_fate(store):
+    with store.write() as db:
+        upload = jobs.submit_check(db, ADMISSION, "model", {}, ModelUpload()).id
+    waiting, free = submit(store, upload), submit(store)
+    slots = Slots(store, "worker", cpus=2, gpus=[])
+    check, other = iter(slots.claim, None)
+    assert (check.job.id, other.job.id) == (upload, free)
+    with pytest.raises(InUseError), store.write() as db:
+        assets.delete(db, "p", "model", upload)
+    with store.write() as db:
+        jobs.fail(db, check.job, Failure(code="invalid_model", detail="it is empty"))
+    assert read(store, waiting).error["detail"] == f"{upload} is invalid: it is empty"
+
+
+def test_each_gpu_is_one_slot(store):
+    slots = Slots(store, "worker", cpus=1, gpus=["GPU-a", "GPU-b"])
+    too_wide = submit(store, device="cuda", devices=3)
+    one, both, last = submit(store), submit(store, devices=2), submit(store, device="cuda")
+    on_cpu = submit(store, device="cpu")
+    first, second = iter(slots.claim, None)  # `last` does not overtake `both`
+    assert [(c.job.id, c.gpus) for c in (first, second)] == [(one, ["GPU-a"]), (on_cpu, [])]
+    slots.release(first)
+    wide = slots.claim()
+    assert (wide.job.id, sorted(wide.gpus), slots.claim()) == (both, ["GPU-a", "GPU-b"], None)
+    slots.release(wide)
+    assert (slots.claim().job.id, read(store, too_wide).status) == (last, "queued")
+
+
+def test_auto_goes_to_a_gpu_while_a_worker_has_one(store):
+    job, slots = submit(store), Slots(store, "cpu", cpus=1, gpus=[])
+    gpu = Gpu(uuid="GPU-a", name="a GPU", memory_bytes=1)
+    with store.write() as db:
+        fleet.announce(db, "gpu", "host", Hardware(cpu="", cores=1, memory_bytes=1, gpus=[gpu]), 30)
+        assert fleet.waits(db, [jobs.get(db, "p", job)]) == {job: "a GPU to come free"}
+    assert slots.claim() is None
+    with store.write() as db:
+        fleet.leave(db, "gpu")
+    assert slots.claim().job.id == job
+
+
+def test_only_blobs_that_nothing_kept_are_collected(store):
+    kept, abandoned = put(store), put(store)
+    with store.write() as db:
+        litter.keep(db, [kept])
+    assert is_stored(store, abandoned)  # it may yet be kept
+    with store.write() as db:
+        db.execute(tables.litter.update().values(due=0))
+    with pytest.raises(StoreError), store.write() as db:
+        litter.keep(db, [abandoned])
+    store.give_up([kept])
+    assert (is_stored(store, kept), is_stored(store, abandoned)) == (True, False)
