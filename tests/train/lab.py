@@ -1,7 +1,7 @@
 """Tiny nets, data that they can learn in a second, and a reporter that remembers."""
 
 import io
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -79,6 +79,17 @@ def segmenter(stride=1):
 def expert():
     """A classifier that has learnt `colours`. Shared between tests: do not change it."""
     return run(classifier(), epochs=8, lr=0.02, precision="float32")[0]
+
+
+def ration(model, most):
+    """Make the model run out of memory when it trains on more than `most` images at once."""
+    model.head.register_forward_pre_hook(partial(_allocate, most))
+    return model
+
+
+def _allocate(most, module, inputs):
+    if module.training and len(inputs[0]) > most:
+        torch.empty(2**60, dtype=torch.uint8)
 
 
 class Interrupted(BaseException):

@@ -130,7 +130,8 @@ def test_agreement_runs_the_reference_only_once():
 def test_a_model_that_was_edited_is_scored_afresh():
     model = copy.deepcopy(expert())
     context = context_for(model)
-    assert measured(model, context).top1 > 0.9
+    before = measured(model, context)
+    assert before.top1 == before.interval[1] == 1
     model.head.weight.data.zero_()
     after = measured(model, context)
     assert after.top1 < 0.3

@@ -20,6 +20,7 @@ from tests.train.lab import (
     distil,
     expert,
     pictures,
+    ration,
     regions,
     run,
     same_weights,
@@ -125,17 +126,6 @@ def test_the_report_split_steers_nothing():
     assert outcomes[0][1] == outcomes[1][1]
 
 
-def ration(model, most):
-    """Make the model run out of memory when it trains on more than `most` images at once."""
-
-    def check(module, inputs):
-        if module.training and len(inputs[0]) > most:
-            torch.empty(2**60, dtype=torch.uint8)
-
-    model.head.register_forward_pre_hook(check)
-    return model
-
-
 def test_running_out_of_memory_halves_the_batch_and_takes_the_same_steps():
     options = {"epochs": 1, "batch_size": 32, "optimizer": "sgd"}
     model = ration(classifier(norm=False), 9)
@@ -198,19 +188,21 @@ def test_training_needs_no_cache(cache_folder):
     assert run(classifier(), epochs=2)[1].iterations == 32
 
 
-def test_two_processes_take_the_steps_that_one_takes():
+def test_two_processes_short_of_memory_take_the_steps_that_one_takes():
     model = classifier(norm=False)
     options = {"epochs": 1.5, "batch_size": 9, "accumulate": 3, "optimizer": "sgd", "teacher": "t"}
     options |= {"class_weights": (1, 2, 3, 9), "freeze": {"through": "stem", "steps": 2}}
     contexts = [context_for(model, devices=count, teachers={"t": expert()}) for count in (1, 2)]
     children = set(psutil.Process().children())
-    one, two = (distil(model, context, **options)[0] for context in contexts)
+    one, _ = distil(model, contexts[0], **options)
+    two, _ = distil(ration(classifier(norm=False), 3), contexts[1], **options)
 
     assert same_weights(one, two, 1e-6)
     assert not same_weights(one, model, 1e-3)
     losses = [context.reporter.series("loss") for context in contexts]
     assert losses[1] == pytest.approx(losses[0], 1e-5)
     assert set(psutil.Process().children()) <= children
+    assert "in 6 passes" in contexts[1].reporter.warnings[0]
     assert not torch.distributed.is_initialized()
 
 

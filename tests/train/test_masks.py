@@ -90,7 +90,7 @@ def test_present_zeros_hold_through_saving_and_training(optimizer, tmp_path):
     stored = load_model(masked(model)[0].save(tmp_path / "model.safetensors"))
     trained, _ = run(stored, epochs=1, optimizer=optimizer, lr=0.01, keep="last")
     assert all(torch.equal(zeros(trained)[layer], zeros(model)[layer]) for layer in LAYERS)
-    assert trained.masks.keys() == stored.masks.keys()
+    assert list(trained.masks) == ["body.0.weight"]
     assert not same_weights(trained, model, 1e-3)
 
 

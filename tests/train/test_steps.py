@@ -56,6 +56,15 @@ def test_by_default_a_trained_net_is_tuned_gently():
     assert not same_weights(tuned, expert())
 
 
+def test_slow_batch_norm_statistics_keep_up_with_a_short_run():
+    model = classifier()
+    for name in ("stem.1", "body.1"):
+        model.get_submodule(name).momentum = 0.001
+    trained, _ = run(model, epochs=4)
+    assert scores(trained).top1 > 0.9
+    assert trained.get_submodule("stem.1").momentum == 0.001
+
+
 def test_by_default_a_segmenter_learns():
     model = segmenter()
     trained, _ = run(model, context_for(model, regions()), epochs=10, lr=0.02)

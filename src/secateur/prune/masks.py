@@ -32,10 +32,10 @@ def mask(model: Model, step: Mask, context: Context) -> tuple[Model, MaskResult]
         at_once = step.kind == "zeros"  # they are zero already, and must not grow back
         hook = None if at_once else GrowingMask(step)
         masked, training = fit(masked if at_once else model, step.during, context, hook)
+    held = {name: int((~keep).sum()) for name, keep in masked.masks.items()}
     weights = [
-        MaskedWeight(name=name, size=keep.numel(), masked=int((~keep).sum()))
-        for name, keep in masked.masks.items()
-        if name in chosen
+        MaskedWeight(name=name, size=masked.tensor(name).numel(), masked=held.get(name, 0))
+        for name in chosen
     ]
     context.reporter.log("masks change no shape, so MACs and dense latency stay as they were")
     return masked, MaskResult(
@@ -78,7 +78,8 @@ def _tighten(model: Model, step: Mask, share: float) -> list[str]:
     masks = _choose(model, step, share)
     for name, keep in masks.items():
         keep = keep.to(model.tensor(name).device)
-        model.masks[name] = keep & model.masks.get(name, keep)
+        if not keep.all():
+            model.masks[name] = keep & model.masks.get(name, keep)
     _apply(model)
     return list(masks)
 

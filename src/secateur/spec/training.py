@@ -87,6 +87,10 @@ class Training(StepSpec):
         return self
 
     @property
+    def effort(self) -> float:
+        return self.epochs or 2
+
+    @property
     def needs_data(self) -> bool:
         return True
 

@@ -79,7 +79,7 @@ def _check_teacher(model: Model, step: Distill, context: Context, *, after_train
             )
     elif step.teacher not in context.teachers:
         raise InvalidRequestError(
-            f"teacher: no model called {step.teacher!r} is known; give a model's id, or in Python a Model"
+            f"teacher: no model called {step.teacher!r} is known; give a model's id, or a Model"
         )
     else:
         class_columns(context.teachers[step.teacher].card, context.data.card)

@@ -86,6 +86,7 @@ class Learner:
         self.model = copy.deepcopy(model).to(device)
         self.model.masks = {name: mask.to(device) for name, mask in model.masks.items()}
         self._prepare_parameters()
+        self._quicken_norms()
         self.optimizer = build_optimizer(self.model, recipe.options, recipe.lr, recipe.weight_decay)
         self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
         self._teacher = recipe.teacher and Teacher(recipe.teacher, recipe.card, device)
@@ -134,7 +135,7 @@ class Learner:
         # With loss scaling an overflow is routine: the step is skipped and the scale lowered.
         if norm.isfinite() or not self._scaler.is_enabled():
             values["grad_norm"] = norm.item()
-        return values
+        return values | recipe.hook.values()
 
     def backward(self, batch: Batch) -> Tensor:
         """Fill the gradients, in more passes if memory runs out. Gives the loss's two terms."""
@@ -186,6 +187,13 @@ class Learner:
         if options.freeze and options.freeze.steps is None:
             for tensor in self._frozen:
                 tensor.requires_grad_(False)
+
+    def _quicken_norms(self) -> None:
+        """A momentum meant for a long run would leave the statistics far behind in a short one."""
+        least = min(0.1, 20 / self.recipe.iterations)
+        for module in self.model.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase):
+                module.momentum = max(module.momentum or 0.1, least)
 
     @property
     def _freezing(self) -> bool:

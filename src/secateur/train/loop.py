@@ -54,6 +54,7 @@ class Loop:
         self._best_weights: Weights | None = None
         self._stale = 0  # reviews since the best one
         self._checkpointed = False
+        self._passes = recipe.passes  # as the user was last told
         if state is not None:
             self._load_state_dict(state)
 
@@ -90,12 +91,12 @@ class Loop:
         return self.learner.iteration / self._recipe.iterations
 
     def _step(self, batch: Batch) -> dict[str, float]:
-        passes = self.learner.passes
         values = self.learner.step(batch)
-        if self.learner.passes > passes:
+        if self.learner.passes > self._passes:
+            self._passes = self.learner.passes
             self._reporter.warn(
                 f"memory ran out, so each step's {self._recipe.step_size} images are now taken "
-                f"in {self.learner.passes} passes and their gradients added"
+                f"in {self._passes} passes and their gradients added"
             )
         for name, what in (("loss", "the loss"), ("grad_norm", "the gradient")):
             if not math.isfinite(values.get(name, 0)):

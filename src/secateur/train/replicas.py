@@ -96,7 +96,7 @@ def _rehearse(learner: Learner) -> None:
 
 @contextmanager
 def _started(rank: int) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", __name__, str(rank)]
+    command = [sys.executable, "-P", "-m", __name__, str(rank)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, bufsize=-1, stdin=pipe, stdout=pipe, env=environment) as process:

@@ -100,9 +100,8 @@ class Tally:
             share, spread = self.accuracy, _Z95**2 / self.counted
             centre = share + spread / 2
             half = math.sqrt(spread * (share * (1 - share) + spread / 4))
-            return max(0.0, (centre - half) / (1 + spread)), min(
-                1.0, (centre + half) / (1 + spread)
-            )
+            low, high = (centre - half) / (1 + spread), (centre + half) / (1 + spread)
+            return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
         # The pixels of one image are far from independent, so whole images are drawn.
         images = np.stack([margins for margins in self._margins_by_image if margins.any()])
         draws = np.random.default_rng(0).integers(len(images), size=(_RESAMPLES, len(images)))

@@ -120,10 +120,13 @@ def _rehearsal(model: Model, context: Context) -> Review:
 
 
 def _damage(start: Review | None) -> float:
-    """The share of its answers that a trained model gets wrong, by its guide or by the labels."""
+    """The share of a trained model's answers that training has to change."""
     if start is None:
         return 0.0
-    return 1 - (start.agreement if start.agreement is not None else start.score or 0.0)
+    if start.agreement is not None:
+        return 1 - start.agreement
+    # A moderate error is mostly the task's own, and no rate would remove it.
+    return (1 - (start.score or 0.0)) ** 3
 
 
 def _announce(recipe: Recipe, loop: Loop, context: Context) -> None:
