@@ -162,7 +162,7 @@ def test_a_new_attempt_drops_the_points_after_its_snapshot(store):
             db, job, 0, [Point(0, n, {"loss": float("nan")}) for n in (10, 20, 30)]
         )
         leases.set_snapshot(db, claimed, blob, iterations=25, points=2)
-        leases.requeue(db, leases.fence(db, claimed), "shutdown", "a test")
+        leases.requeue(db, leases.fence(db, claimed), "blameless", "a test")
     claim(store, job)
     with store.read() as db:
         kept, _ = journal.read_points(db, job, Window(10))

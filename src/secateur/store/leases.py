@@ -17,7 +17,7 @@ MAX_CRASHES = 3
 MAX_LAPSES = 5
 """In a row, with no snapshot between them: a job that gets anywhere survives any pre-emptions."""
 
-Setback = Literal["crash", "lapse", "shutdown"]
+Setback = Literal["crash", "lapse", "blameless"]
 
 _UNCHECKED_INPUT = exists().where(
     needs.c.job_id == jobs.c.id, needs.c.asset_id == assets.c.id, assets.c.status == "checking"
@@ -112,6 +112,11 @@ def set_snapshot(db: Connection, job: Row[Any], blob: Blob, iterations: int, poi
     litter.discard(db, [job.snapshot["blob"]] if job.snapshot else [])
     snapshot = {"blob": blob, "iterations": iterations, "points": points}
     db.execute(jobs.update().filter_by(id=job.id).values(snapshot=snapshot, lapses=0))
+
+
+def drop_snapshot(db: Connection, job: Row[Any]) -> None:
+    litter.discard(db, [job.snapshot["blob"]])
+    db.execute(jobs.update().filter_by(id=job.id).values(snapshot=None, resumed_from=0))
 
 
 def requeue(db: Connection, job: Row[Any], setback: Setback, reason: str) -> None:
