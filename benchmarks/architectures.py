@@ -109,10 +109,12 @@ def counted_outputs(module: nn.Module, inputs: Tensor) -> tuple[list[Tensor], in
     """The counter does not see inside fused attention, so that is switched off."""
     torch.backends.mha.set_fastpath_enabled(False)
     plain = nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
+    module.requires_grad_(False)  # or the counter trips over a parameter passed to a child
     try:
         with plain, FlopCounterMode(display=False) as counter:
             output = module(inputs)
     finally:
+        module.requires_grad_(True)
         torch.backends.mha.set_fastpath_enabled(True)
     return flatten(output), counter.get_total_flops()
 

@@ -59,6 +59,7 @@ def timed(step: dict, model: secateur.Model, data: secateur.Dataset, seed: int):
 
 
 def main() -> None:
+    os.environ.setdefault("SECATEUR_TIMING_SECONDS", "0")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--macs", type=float)

@@ -46,12 +46,11 @@ class Calibration:
         return len(self.split)
 
     def batches(self, progress: Callable[[float], None] = lambda _: None) -> Iterator[Tensor]:
-        """The same augmented images each time."""
+        """The same images each time. Not augmented: a fit to shifted borders is a worse fit."""
         done = 0
         for images, _ in self.split.batches(
             self.batch_size,
             seed=self.seed,
-            augment=True,
             device=self.device,
         ):
             yield (

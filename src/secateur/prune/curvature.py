@@ -80,7 +80,7 @@ class _Collector:
             * (len(rows) / at.numel()) ** 0.5
         )
 
-        count = ceil(wanted_rows(matrix) / 4 * share)  # ranking needs fewer rows than solving
+        count = ceil(wanted_rows(matrix) / 3 * share)  # ranking needs fewer rows than solving
         plain = x.flatten(1, 2)[:, sample_rows(at.numel(), count, self._generator)]
         self._batches += 1
         if self._centred:
