@@ -10,9 +10,10 @@ from fastapi import FastAPI
 from secateur.store.backends import Store
 from secateur_app import openapi
 from secateur_app.problems import handle_errors
-from secateur_app.routes import assets, health, jobs, workers
+from secateur_app.routes import assets, health, jobs, reports, workers
 from secateur_app.sweeper import Sweeper
 from secateur_app.telemetry import Meters, Observer
+from secateur_app.web import routes as pages
 
 
 def create_app(store: Store, *, exposed: bool = False) -> FastAPI:
@@ -28,14 +29,16 @@ def create_app(store: Store, *, exposed: bool = False) -> FastAPI:
         summary="Send a PyTorch model, some data and a budget. Get back a smaller, faster model.",
         version=version("secateur"),
         lifespan=lifespan,
+        docs_url=None,  # ours fetches nothing from outside
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.store, app.state.exposed, app.state.meters = store, exposed, Meters(store)
     app.state.closing = lambda: False
-    for router in (jobs.router, assets.models, assets.datasets, workers.router):
+    for router in (jobs.router, reports.router, assets.models, assets.datasets, workers.router):
         app.include_router(router, prefix="/v1")
     app.include_router(health.router)
+    app.include_router(pages.router)
     handle_errors(app)
     app.add_middleware(Observer, meters=app.state.meters)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]

@@ -12,10 +12,12 @@ import hashlib
 import io
 import os
 import secrets
+import tarfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
@@ -113,8 +115,9 @@ class Client:
     def add_dataset(
         self, file: str | Path | None = None, *, on_progress: OnBytes | None = None, **options: Any
     ) -> DatasetInfo:
-        """Upload a dataset file, or give a `source` or a `path` on the server."""
-        return self._add(DatasetInfo, "/datasets", file, options, on_progress)
+        """Upload a dataset's file or folder, or give a `source` or a `path` on the server."""
+        with _as_file(file) as packed:
+            return self._add(DatasetInfo, "/datasets", packed, options, on_progress)
 
     def ready(self, upload: A, *, timeout: float | None = None) -> A:
         """Wait for an upload's check. A job need not: it may cite the upload at once."""
@@ -190,6 +193,14 @@ class Client:
                 raise ServiceError("checksum_mismatch", f"{name} arrived damaged; try again")
         return target
 
+    def report(self, job: Ref, to: str | Path = "report.html") -> Path:
+        """Save a job's HTML report as `to`, or in it."""
+        target = Path(to) / "report.html" if Path(to).is_dir() else Path(to)
+        page = self._retry(lambda: _checked(self._http.get(_path(job, "job") + "/report")))
+        with _replacing(target) as file:
+            file.write(page.content)
+        return target
+
     def model(self, model: Ref) -> ModelInfo:
         return self._get(ModelInfo, _path(model, "model"))
 
@@ -249,7 +260,7 @@ class Client:
         if file is None:
             return self._post(record, path, options)
         if not Path(file).is_file():
-            hint = "a folder; send it as a zip" if Path(file).is_dir() else "not there"
+            hint = "a folder" if Path(file).is_dir() else "not there"
             raise InvalidRequestError(f"file: {file} is {hint}")
         headers, form = {"Idempotency-Key": secrets.token_hex(16)}, {"options": _json(options)}
 
@@ -307,6 +318,21 @@ class _WatchedFile(io.BufferedReader):
         if self._on_progress:
             self._on_progress(self.tell(), self._size)
         return chunk
+
+
+@contextmanager
+def _as_file(path: str | Path | None) -> Iterator[str | Path | None]:
+    """A folder is packed into a temporary tar, which a retry can send again."""
+    if path is None or not Path(path).is_dir():
+        yield path
+        return
+    folder = Path(path).resolve()
+    with TemporaryDirectory() as scratch:
+        packed = Path(scratch, f"{folder.name}.tar")
+        with tarfile.open(packed, "w", format=tarfile.GNU_FORMAT) as archive:
+            for entry in sorted(folder.iterdir()):
+                archive.add(entry, entry.name)
+        yield packed
 
 
 @contextmanager

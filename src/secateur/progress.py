@@ -38,6 +38,7 @@ class Relay(Reporter):
         self._fraction = 0.0
         self._pace: deque[tuple[float, float]] = deque()
         self.offered: list[Any] = []
+        self.points: list[Point] = []
 
     def start_step(self, index: int) -> None:
         self._step, self._span, self._iteration = index, index + 1, 0
@@ -67,7 +68,8 @@ class Relay(Reporter):
 
     def point(self, iteration: int, **values: float) -> None:
         assert self._step is not None
-        self._send(Point(self._step, iteration, values))
+        self.points.append(Point(self._step, iteration, values))
+        self._send(self.points[-1])
 
     def checkpoint(self, iteration: int, model: Savable) -> None:
         assert self._step is not None

@@ -78,6 +78,7 @@ class Succeeded:
     product: Product | None
     """None where a job leaves its model as it was."""
     outcome: dict[str, Any] = field(default_factory=dict)
+    exhibits: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

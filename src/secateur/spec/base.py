@@ -1,5 +1,6 @@
 """The bases of every request and result, and validation errors in plain words."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Self
@@ -79,5 +80,15 @@ def describe(errors: Iterable[Mapping[str, Any]]) -> str:
     for error in errors:
         path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
         message = error["msg"].removeprefix("Value error, ")
+        message += _nearest_choice(error)
         lines.append(f"{path.lstrip('.')}: {message}" if path else message)
     return "; ".join(lines)
+
+
+def _nearest_choice(error: Mapping[str, Any]) -> str:
+    """A hint for a misspelt step type or choice. Pydantic has listed them all already."""
+    context = error.get("ctx") or {}
+    choices = re.findall(r"'(\w+)'", str(context.get("expected_tags") or context.get("expected")))
+    given = context.get("tag", error.get("input"))
+    nearest = get_close_matches(given, choices, n=1) if isinstance(given, str) else []
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""

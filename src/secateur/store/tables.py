@@ -137,6 +137,8 @@ points = Table(
     _required("values", Json),
 )
 
+exhibits = Table("exhibits", metadata, _job(), _required("content", Json))
+
 workers = Table(
     "workers",
     metadata,

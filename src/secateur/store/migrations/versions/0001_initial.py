@@ -67,6 +67,7 @@ def upgrade() -> None:
         Column("id", Integer, primary_key=True, autoincrement=False),
         *_columns(False, step=Integer, iteration=BigInteger, values=JSON),
     )
+    op.create_table("exhibits", _job(), *_columns(False, content=JSON))
     op.create_table(
         "workers",
         Column("id", Text, primary_key=True),

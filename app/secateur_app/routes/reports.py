@@ -1,0 +1,117 @@
+"""What a job has to show: its report, and its series as a table."""
+
+import csv
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse, StreamingResponse
+from sqlalchemy import Connection, Row
+
+from secateur.report.page import Report, policy, render
+from secateur.report.verdict import Verdict
+from secateur.spec.events import Point
+from secateur.spec.exhibits import Exhibits
+from secateur.spec.jobs import Outcome
+from secateur.spec.service import JobRequest
+from secateur.store import assets, exhibits, jobs, journal
+from secateur.store.backends import Store
+from secateur.store.database import moment
+from secateur.store.errors import NotFoundError
+from secateur.store.paging import Window
+from secateur_app.access import Caller
+
+router = APIRouter(prefix="/jobs", tags=["jobs"])
+
+_PAGE = 5000
+_KINDS: tuple[assets.Kind, ...] = ("model", "dataset")
+_FATES = {
+    "queued": "This job has not started",
+    "running": "This job is still running",
+    "failed": "This job failed",
+    "cancelled": "This job was cancelled",
+}
+
+
+@router.get("/{id}/report", response_class=HTMLResponse)
+def get_report(caller: Caller, id: str) -> Response:
+    """One self-contained HTML file. For a job with no result, it says what became of it."""
+    with caller.store.read() as db:
+        job = jobs.get(db, caller.project, id)
+        shown = exhibits.get(db, caller.project, id)
+        inputs, outputs = _cited(db, job, job.request), _cited(db, job, job.result or {})
+    made = [row for row in outputs if row.lineage and row.lineage["job"] == job.id]
+    report = Report(
+        job=JobRequest.parse(job.request),
+        outcome=Outcome.model_validate(job.result) if job.result else _fate(job),
+        exhibits=Exhibits.model_validate(shown),
+        points=_points(caller.store, job.id),
+        files={name: blob["size"] for row in made for name, blob in row.files.items()},
+        date=moment(job.finished_at or job.created_at),
+        title=job.request["name"] or " on ".join(filter(None, map(_name, inputs))),
+    )
+    headers = {
+        "Content-Disposition": f'inline; filename="{job.id}.html"',
+        "Content-Security-Policy": policy(),
+        "Cache-Control": "private, no-cache",
+    }
+    return HTMLResponse(render(report), headers=headers)
+
+
+@router.get(
+    "/{id}/metrics.csv", response_class=Response, responses={200: {"content": {"text/csv": {}}}}
+)
+def get_metrics_csv(caller: Caller, id: str) -> Response:
+    """Every series of every step: a row for each iteration, and a column for each name."""
+    with caller.store.read() as db:
+        job = jobs.get(db, caller.project, id)
+    names = list(dict.fromkeys(n for point in _points(caller.store, job.id) for n in point.values))
+    headers = {"Content-Disposition": f'attachment; filename="{job.id}.csv"'}
+    lines = _lines(names, _points(caller.store, job.id))
+    return StreamingResponse(lines, headers=headers, media_type="text/csv")
+
+
+def _cited(db: Connection, job: Row[Any], record: dict[str, Any]) -> list[Row[Any]]:
+    """The model and the dataset that `record` names, unless they have been deleted."""
+    found = []
+    for kind in _KINDS:
+        with suppress(NotFoundError):
+            found.append(assets.get(db, job.project, kind, record.get(kind) or ""))
+    return found
+
+
+def _name(asset: Row[Any]) -> str | None:
+    return asset.name or asset.options.get("architecture") or asset.options.get("source")
+
+
+def _fate(job: Row[Any]) -> Verdict:
+    return Verdict(_FATES[job.status], (), (job.error["detail"],) if job.error else ())
+
+
+def _points(store: Store, job_id: str) -> Iterator[Point]:
+    """A page at a time, so that no connection is held while a slow client reads."""
+    after, more = 0, True
+    while more:
+        with store.read() as db:
+            rows, more = journal.read_points(db, job_id, Window(_PAGE, after))
+        for row in rows:
+            yield Point(row.step, row.iteration, row.values)
+            after = row.id
+
+
+def _lines(names: list[str], points: Iterator[Point]) -> Iterator[str]:
+    table = csv.writer(text := io.StringIO())
+    table.writerow(["step", "iteration", *map(_inert, names)])
+    for point in points:
+        table.writerow([point.step, point.iteration, *map(point.values.get, names)])
+        if text.tell() > 2**16:
+            yield text.getvalue()
+            text.truncate(text.seek(0))
+    yield text.getvalue()
+
+
+def _inert(name: str) -> str:
+    """Text that a spreadsheet will not take for a formula."""
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -1,0 +1,1 @@
+"""The web pages: static files that call the REST API from the browser."""

@@ -1,0 +1,105 @@
+"""What each delivered file is for, and the code that loads it."""
+
+from dataclasses import dataclass
+
+from secateur.spec.models import Card
+from secateur.spec.quantization import INT8_FILE
+
+_MOST_NAMES = 20
+
+
+@dataclass(frozen=True)
+class Usage:
+    file: str
+    size: int
+    purpose: str
+    code: str
+
+
+def usages(files: dict[str, int], card: Card | None) -> list[Usage]:
+    """For files by name, with their sizes. The one that is best to deploy comes first."""
+    known = _for_model(card) if card else {}
+    listed = [Usage(name, files[name], *known[name]) for name in known if name in files]
+    return listed + [Usage(n, size, *_for_data(n)) for n, size in files.items() if n not in known]
+
+
+def _for_model(card: Card) -> dict[str, tuple[str, str]]:
+    zeros = f"torch.zeros(1, {', '.join(map(str, card.input_size))})"
+    return {
+        INT8_FILE: ("In int8, for ONNX Runtime on a CPU", _onnx(INT8_FILE, card)),
+        "model.onnx": (
+            "For ONNX Runtime, or any runtime that reads ONNX",
+            _onnx("model.onnx", card),
+        ),
+        "model.pt2": (
+            "For PyTorch, with no need of Secateur or of the model's class",
+            'import torch\n\nmodel = torch.export.load("model.pt2").module()\n'
+            f"outputs = model({zeros})  # any batch size",
+        ),
+        "model.safetensors": (
+            "For Secateur: to train further, or to compress again",
+            'import secateur\n\nmodel = secateur.load_model("model.safetensors")  # an nn.Module\n'
+            "outputs = model(model.example())",
+        ),
+        "masked.pt": (
+            "For the original class, with zeros for what was cut, and so no faster",
+            'import torch\n\nstate = torch.load("masked.pt", weights_only=True)\n'
+            "# your_model.load_state_dict(state)",
+        ),
+    }
+
+
+def _for_data(name: str) -> tuple[str, str]:
+    if name.endswith(".png"):
+        return "A picture of the images, with a row for each class", ""
+    purpose = "As class folders" if name.endswith(".zip") else "As NumPy arrays"
+    return purpose, f'import secateur\n\ndata = secateur.load_dataset("{name}")'
+
+
+def _onnx(name: str, card: Card) -> str:
+    shows_images = len(card.input_size) == 3 and card.input_size[0] in (1, 3)
+    lines = ["import numpy as np", "import onnxruntime"]
+    if shows_images:
+        lines += _image(card)
+    else:
+        lines += ["", f"x = np.zeros({card.input_size})  # one input, prepared as in training"]
+    lines += [
+        "",
+        f'session = onnxruntime.InferenceSession("{name}")',
+        'outputs = session.run(None, {"input": x[None].astype(np.float32)})[0]',
+    ]
+    if card.task == "segmentation":
+        lines.append("mask = outputs[0].argmax(0)")
+    elif card.classes and len(card.classes) <= _MOST_NAMES and not card.class_offset:
+        lines += [f"classes = {list(card.classes)!r}", "print(classes[outputs[0].argmax()])"]
+    elif card.task:
+        lines.append("print(outputs[0].argmax())")
+    return "\n".join(lines)
+
+
+def _image(card: Card) -> list[str]:
+    """The preparation that the model was scored with, to within the rounding of a crop."""
+    channels, height, width = card.input_size
+    fit = f"({width}, {height}), Image.{card.interpolation.upper()}"
+    if card.task == "segmentation":
+        names, resize = "Image", f"image.resize({fit})"
+    else:
+        bleed = f", bleed={(1 - card.crop) / 2:.4g}" * (card.crop < 1)
+        names, resize = "Image, ImageOps", f"ImageOps.fit(image, {fit}{bleed})"
+    pixels = "np.atleast_3d(image) / 255"
+    if card.mean:
+        pixels = f"({pixels} - {_rounded(card.mean)})"
+    if card.std:
+        pixels += f" / {_rounded(card.std)}"
+    return [
+        f"from PIL import {names}",
+        "",
+        f'image = Image.open("image.jpg").convert("{"RGB" if channels == 3 else "L"}")',
+        f"image = {resize}",
+        f"x = {pixels}",
+        "x = x.transpose(2, 0, 1)",
+    ]
+
+
+def _rounded(values: tuple[float, ...]) -> list[float]:
+    return [float(f"{value:.4g}") for value in values]
