@@ -72,6 +72,19 @@ def test_a_job_survives_its_servers(trial, fault):
     assert trial.survive(fault).status == "succeeded"
 
 
+@pytest.mark.parametrize("backing", ["embedded"], indirect=True)
+def test_a_job_whose_snapshot_is_gone_starts_over(trial):
+    job, process = trial.begin()
+    trial.deployment.rows(
+        "UPDATE jobs SET snapshot = json_set(snapshot, '$.blob.key', 'gone'), lease_until = 0,"
+        " attempt = attempt + 1 WHERE id = ?",  # which also fences a snapshot on its way in
+        job,
+    )
+    assert trial.ending(job) == trial.unbroken
+    assert trial.client.job(job).resumed_from == 0
+    assert faults.gone(process)
+
+
 def test_a_job_that_keeps_dying_fails_with_the_reason(trial):
     job = trial.work.submit([training(100_000)])
     for _ in range(3):

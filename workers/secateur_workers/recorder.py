@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row
 
 from secateur.spec.events import Log, Point, Progress
 from secateur.spec.service import Failure, Lineage
-from secateur.store import assets, jobs, journal, leases
+from secateur.store import assets, exhibits, jobs, journal, leases
 from secateur.store.litter import Blob
 from secateur.store.logs import printable
 from secateur.store.tables import new_id
@@ -84,6 +84,7 @@ class Recorder:
         def accept_upload(db: Connection, job: Row[Any]) -> None:
             assert product is not None
             jobs.end(db, job, "succeeded", "Ready")
+            exhibits.add(db, job.id, done.exhibits)
             assets.update(db, job.id, files or None, status="ready", details=product.details)
 
         def finish_job(db: Connection, job: Row[Any]) -> None:
@@ -94,6 +95,7 @@ class Recorder:
             result = {**done.outcome, "model": model}
             progress = vars(Progress(None, "done", 1.0, 0.0))
             jobs.end(db, job, "succeeded", "Succeeded", result=result, progress=progress)
+            exhibits.add(db, job.id, done.exhibits)
 
         self._write(accept_upload if self._job.kind == "check" else finish_job)
 
@@ -103,6 +105,13 @@ class Recorder:
 
     def requeue(self, setback: leases.Setback, reason: str) -> None:
         self._write(lambda db, job: leases.requeue(db, job, setback, printable(reason)))
+
+    def start_over(self, reason: str) -> None:
+        def forget(db: Connection, job: Row[Any]) -> None:
+            leases.drop_snapshot(db, job)
+            leases.requeue(db, job, "blameless", reason)
+
+        self._write(forget)
 
     def _put(self, product: Product) -> dict[str, Blob]:
         return {name: self._lease.put(path) for name, path in product.files.items()}

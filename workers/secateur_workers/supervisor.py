@@ -18,7 +18,7 @@ from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Point, Progress, Timing
 from secateur.spec.service import Failure, Hardware
 from secateur.store.backends import Store
-from secateur.store.errors import StoreError, UnavailableError
+from secateur.store.errors import NotFoundError, StoreError, UnavailableError
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.disk import Cache
@@ -88,6 +88,10 @@ class Supervisor:
             # Patience ends only with a shutdown or with the job's time.
             self._conclude(Stopped() if self._site.drain.begun else _failed(error.code, str(error)))
         except SecateurError as error:
+            if isinstance(error, NotFoundError) and self._job.snapshot:
+                # As after a restore, where the files were copied later than the database.
+                self._recorder.start_over("a file is missing, which may be its snapshot")
+                return
             shutil.rmtree(self._folder, ignore_errors=True)  # the disk may be full of it
             self._conclude(_failed(error.code, str(error)))
         except (OSError, EOFError) as error:
@@ -182,7 +186,7 @@ class Supervisor:
                 self._recorder.requeue("lapse" if lapsed else "crash", reason)
                 log.warning("%s: %s", self._job.id, reason, extra=self._output())
             case _:
-                self._recorder.requeue("shutdown", "its worker shut down")
+                self._recorder.requeue("blameless", "its worker shut down")
                 log.info("%s: queued again", self._job.id)
 
     def _output(self) -> dict[str, Any]:

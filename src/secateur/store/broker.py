@@ -23,8 +23,8 @@ _POP = text(
 )
 
 
-class _SqliteChannel(sql.Channel):  # type: ignore[misc]
-    def _get(self, queue: str) -> Any:
+class _SqliteChannel(sql.Channel):
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
         # kombu's own keeps every consumed row, and builds two ORM queries at each idle poll.
         with self.session.bind.begin() as connection:
             payload = connection.scalar(_POP, {"queue": queue})
@@ -38,7 +38,7 @@ class _SqliteChannel(sql.Channel):  # type: ignore[misc]
             self._session.close()
 
 
-class SqliteTransport(sql.Transport):  # type: ignore[misc]
+class SqliteTransport(sql.Transport):
     Channel = _SqliteChannel
     # Not a transport option, because kombu passes those on to `create_engine`.
     polling_interval = 0.25

@@ -54,12 +54,12 @@ def check_target(db: Connection, job: Job) -> None:
         raise MeterError(f"no worker has an energy meter for this target. {ENERGY_METERS}")
 
 
-def running(db: Connection) -> Sequence[Row[Any]]:
+def running(db: Connection) -> Sequence[Row[str, str, str]]:
     query = select(jobs.c.id, jobs.c.project, jobs.c.worker)
     return db.execute(query.filter_by(status="running", kind="job")).all()
 
 
-def census(db: Connection) -> Sequence[Row[Any]]:
+def census(db: Connection) -> Sequence[Row[str, str, int, str]]:
     """For each queue and status: the count of jobs, and the id of the oldest."""
     columns = (jobs.c.status, jobs.c.queue)
     query = select(*columns, func.count().label("jobs"), func.min(jobs.c.id).label("oldest"))
