@@ -176,6 +176,11 @@ def _functionalise(graph: Graph) -> Graph:
             if read_until.get(base, 0) <= index and pure != node.op and operators.exists(pure):
                 node = replace(node, op=pure, args=_rebind(node, pure))
                 base = base if _may_alias(node) else Value(node.name)
+            elif torch.Tag.inplace_view in operators.lookup(node.op).tags:
+                raise InvalidModelError(
+                    f"{node.scope or 'the forward'} changes the shape of a tensor that is still in "
+                    f"use; write x = x.{node.kind[:-1]}(...) in place of x.{node.kind}(...)"
+                )
         memory[node.name] = base
         read_until[base] = max(read_until.get(base, 0), last_read.get(node.name, 0))
         nodes.append(node)

@@ -19,6 +19,7 @@ from secateur.model.limits import (
     MAX_DIMENSIONS,
     MAX_NAME_LENGTH,
     MAX_NESTING,
+    MAX_PICKLE_STEPS,
     MAX_TENSORS,
     check_limit,
 )
@@ -162,6 +163,7 @@ class _Search:
             return
         self.seen.add(id(value))
         entries = _entries(value)
+        self.spend(len(entries))
         if "_modules" in entries and "_parameters" in entries:
             self.flatten(entries, place, "", 0)
             return
@@ -188,12 +190,11 @@ class _Search:
 
     def add(self, place: str, key: str, tensor: StoredTensor) -> None:
         check_limit("characters in a tensor's name", len(key), MAX_NAME_LENGTH)
-        self.spend(1)
         self.found.setdefault(place, {})[key] = tensor
 
     def spend(self, count: int) -> None:
         self.count += count
-        check_limit("tensors and module attributes", self.count, 10 * MAX_TENSORS)
+        check_limit("entries in its containers", self.count, MAX_PICKLE_STEPS)
 
     def tensor(self, value: Any) -> StoredTensor | None:
         match value:

@@ -7,6 +7,7 @@ MAX_TENSOR_BYTES = 8 * 2**30
 MAX_EXPANSION = 100
 """How many times its own size an archive may unpack to."""
 MAX_TENSORS = 100_000
+MAX_WEIGHT_SETS = 100
 MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 MAX_DESCRIPTION_BYTES = 64 * 2**20

@@ -19,11 +19,11 @@ from secateur.spec.errors import InvalidModelError
 _REFUSED = re.compile(
     r"file|print|backward|sparse|quantized|fbgemm|nested|cudnn|miopen|mkldnn|thnn|slow_conv"
     r"|native_|unsafe|empty|resize|as_strided|^set|pin_memory|unpool|embedding_bag|segment_reduce"
+    r"|shallow_copy|slice_inverse|overrideable|^batch_norm_|_forward$|fractional|ldl_solve"
+    r"|combinations|_polynomial_"  # one argument can keep these busy for ever
 )
 # Private operators trust their callers. These are the ones that exported models really use.
-_PRIVATE = re.compile(
-    r"__\w+__|_(to_copy|upsample_\w+|weight_norm|adaptive_avg_pool\dd|fft_\w+|conj)"
-)
+_PRIVATE = re.compile(r"__\w+__|_(to_copy|upsample_\w+|weight_norm|adaptive_avg_pool\dd|conj)")
 _WORD = re.compile(r"[\w ,.>-]{0,128}", re.ASCII)
 
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -63,6 +63,7 @@ def resolve(op: str) -> OpOverload:
         or not schema.returns
         or any(str(result.real_type) not in ("Tensor", "List[Tensor]") for result in schema.returns)
         or any(argument.is_out for argument in schema.arguments)
+        or any(argument.is_write for argument in schema.arguments[1:])
     ):
         raise InvalidModelError(
             f"the operator aten.{op} is not allowed, because it does more than compute on "

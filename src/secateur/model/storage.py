@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from secateur.model.archives import StoredTensor
+from secateur.model.canonical import canonicalise
 from secateur.model.encoding import EncodedGraph, Strict, decode_graph, encode_graph
 from secateur.model.graph import Graph
 from secateur.model.limits import MAX_DIMENSIONS, MAX_TENSOR_BYTES, check_limit
@@ -92,6 +93,9 @@ def read_model(stored: Mapping[str, StoredTensor], text: str) -> Model:
     with malformed("graph"):
         graph = _checked(header.graph)
         tensors = {name: take(name) for name in graph.roles}
+        # Secateur writes canonical graphs, but a file may hold dead code or overwrite a weight.
+        graph = canonicalise(graph, tensors, header.card.input_size)
+        tensors = {name: tensors[name] for name in graph.roles}
         masks = {name: take(_mask_key(name)) for name in header.masks}
         _check_masks(masks, tensors)
         origin = None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from secateur.model.architectures.catalog import Architecture, Variant
 from secateur.model.archives import StoredTensor
 from secateur.model.checkpoints import Checkpoint
-from secateur.model.limits import MAX_TENSOR_BYTES, check_limit
+from secateur.model.limits import MAX_TENSOR_BYTES, MAX_WEIGHT_SETS, check_limit
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import MAX_CLASSES, ModelOptions
@@ -94,7 +94,9 @@ def _find_sets(checkpoint: Checkpoint, module: nn.Module, architecture: str) -> 
             f"({listing(module.state_dict(), 3)}); check `architecture`"
         )
     best = max(votes.values())
-    return [found for found, count in votes.items() if 2 * count > best]
+    sets = [found for found, count in votes.items() if 2 * count > best]
+    check_limit("sets of weights", len(sets), MAX_WEIGHT_SETS)
+    return sets
 
 
 def _choose(sets: list[WeightSet], checkpoint: Checkpoint, key: str | None) -> WeightSet:
