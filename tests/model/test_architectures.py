@@ -105,6 +105,16 @@ def test_a_torchvision_checkpoint_with_its_metadata(tmp_path):
     assert card.classes[0] == "tench, Tinca tinca"
 
 
+def test_published_torchvision_weights_under_a_new_head(monkeypatch):
+    state = torchvision.models.squeezenet1_1().state_dict()
+    monkeypatch.setattr(torchvision.models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    options = {"input_size": (3, 32, 32), "num_classes": 3, "pretrained": True}
+    model = load_model(architecture="torchvision:squeezenet1_1.imagenet1k_v1", **options)
+    assert torch.equal(model.tensor("features.0.weight"), state["features.0.weight"])
+    assert (model.card.num_classes, model.card.classes) == (3, None)
+    assert "head for 3 classes is new" in model.card.notes[0]
+
+
 def test_a_segmenter_downloads_no_backbone_and_keeps_its_auxiliary_head(tmp_path, monkeypatch):
     monkeypatch.delattr(torchvision.models.WeightsEnum, "get_state_dict")
     name = "deeplabv3_mobilenet_v3_large"

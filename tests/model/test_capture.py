@@ -1,6 +1,7 @@
 """`capture`, and the options that it shares with `load_model`."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -46,9 +47,24 @@ def test_squeeze_spares_a_batch_of_one():
     assert model(inputs(1)).shape == (1, 3)
 
 
-def test_a_forward_that_tracing_gets_wrong_is_refused():
+@pytest.mark.parametrize(
+    "forward", [lambda net, x: x + 1 if x.shape[0] < 3 else x - 1, lambda net, x: x.view(2, 192)]
+)
+def test_a_forward_that_depends_on_the_batch_size_is_refused(forward):
     with pytest.raises(InvalidModelError, match="not the module"):
-        capture(Net(lambda net, x: x + 1 if x.shape[0] < 3 else x - 1), inputs())
+        capture(Net(forward), inputs(2))
+
+
+def test_unknown_normalisation_is_noted_until_it_is_given(tmp_path):
+    path = capture(convnet(), inputs()).save(tmp_path / "model.safetensors")
+    assert "No `mean`" in load_model(path).card.notes[0]
+    card = load_model(path, mean=[0.5]).card
+    assert (card.mean, card.std, card.notes) == ((0.5,) * 3, (1.0,) * 3, ())
+
+
+def test_a_module_that_cannot_be_copied():
+    with pytest.raises(InvalidModelError, match=r"cannot be copied.*lock"):
+        capture(Net(lambda net, x: x + 1, lock=threading.Lock()), inputs())
 
 
 def test_a_training_head_is_reported():

@@ -39,6 +39,7 @@ def test_all_four_files_and_nothing_else(delivered):
     names = {"model.safetensors", "model.pt2", "model.onnx", "masked.pt"}
     assert (set(delivery.files), delivery.notes) == (names, ())
     assert {path.name for path in delivery.files["model.pt2"].parent.iterdir()} == names
+    assert len({path.stat().st_mode for path in delivery.files.values()}) == 1
 
 
 def test_our_file_keeps_everything(delivered):

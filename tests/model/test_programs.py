@@ -69,6 +69,12 @@ def test_training_mode_is_refused_with_the_fix(path, decompose):
         load_model(export(convnet().train(), path, decompose=decompose))
 
 
+def test_a_decomposed_pool_of_a_channels_last_tensor(path):
+    pool = nn.AdaptiveAvgPool2d(1)
+    net = Net(lambda net, x: pool(x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)) * 2)
+    assert_same(load_model(export(net, path, decompose=True)), net)
+
+
 def test_half_precision(path):
     example = inputs(2).half()
     torch.export.save(torch.export.export(convnet().half(), (example,)), path)

@@ -14,6 +14,8 @@ from secateur.spec.models import Card, ModelOptions, Task
 CARD_FILE = "card.json"
 """The name under which a .pt2 or an ONNX file carries the card."""
 
+_UNNORMALISED = "No `mean` and `std` are known, so the model is given pixels from 0 to 1."
+
 
 def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     """The card's fields that a timm `pretrained_cfg` gives."""
@@ -36,7 +38,7 @@ def from_module(module: nn.Module, input_size: Iterable[int]) -> Card:
         fields = from_timm(config)
     else:  # also inside a wrapper that only picks the logits
         configs = (getattr(child, "config", None) for child in module.modules())
-        labels = next(filter(None, (getattr(c, "id2label", None) for c in configs)), {})
+        labels: Any = next(filter(None, (getattr(c, "id2label", None) for c in configs)), {})
         names = [str(labels[index]) for index in sorted(labels, key=int)]
         if names and names[0] != "LABEL_0":
             fields = {"classes": names}
@@ -64,9 +66,14 @@ def complete(model: Model, options: ModelOptions) -> Card:
             "for each output, or `class_offset` for outputs that come before the first class"
         )
     known = card.classes[-named:] if card.classes and len(card.classes) in (named, width) else None
-    fields = {"task": task, "num_classes": width, "class_offset": offset}
-    fields |= {"classes": options.classes or known, **_normalisation(card, options)}
-    return card.model_copy(update=fields)
+    fields = _normalisation(card, options)
+    notes = [note for note in card.notes if note != _UNNORMALISED]
+    if fields["mean"] is None and card.weights == "given" and len(card.input_size) == 3:
+        notes.append(_UNNORMALISED)
+    fields |= {"task": task, "num_classes": width, "class_offset": offset}
+    return card.model_copy(
+        update=fields | {"classes": options.classes or known, "notes": tuple(notes)}
+    )
 
 
 def with_notes(card: Card, notes: Iterable[str]) -> Card:

@@ -1,6 +1,7 @@
 """Writing a model. No file takes its name until it has been loaded again and compared."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -163,6 +164,9 @@ def _atomic(path: Path) -> Iterator[Path]:
         with TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
             draft = Path(folder, f"model{path.suffix.lower()}")
             yield draft
+            # safetensors makes its file private; a new file here shows what the umask asks for.
+            Path(folder, "mode").touch()
+            shutil.copymode(Path(folder, "mode"), draft)
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
             draft.replace(path)

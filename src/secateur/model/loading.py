@@ -130,15 +130,21 @@ def _capture(module: nn.Module, example: Tensor, card: Card) -> Model:
     model = Model(traced.graph, traced.tensors, card, masks, traced.origin)
     check_activations(model.graph, model.shapes)
 
-    # Tracing saw a batch of two, so check another size.
-    inputs = example[torch.arange(3) % len(example)]
-    source = evaluation_copy(module)
-    if problem := difference(outputs(source, inputs), outputs(model, inputs)):
+    _check_capture(module, model, example)
+    return model
+
+
+def _check_capture(module: nn.Module, model: Model, example: Tensor) -> None:
+    inputs = example[torch.arange(3) % len(example)]  # tracing saw a batch of two
+    try:
+        problem = difference(outputs(evaluation_copy(module), inputs), outputs(model, inputs))
+    except Exception as error:  # the user's forward may raise anything
+        problem = f"a batch of three raises {error!r:.200}"
+    if problem:
         raise InvalidModelError(
             f"the captured graph is not the module: {problem}; keep the forward free of state, "
-            "of Python's random numbers and of branches on the batch size"
+            "of Python's random numbers and of a fixed or tested batch size"
         )
-    return model
 
 
 def _finish(model: Model, options: ModelOptions) -> Model:

@@ -96,8 +96,8 @@ def bind(
             value = _default(argument)
         else:
             raise InvalidModelError(f"a call of aten.{op} lacks its argument {argument.name!r}")
-        if argument.N and isinstance(value, int):  # int[2] stride=1
-            value = [value] * argument.N
+        if isinstance(value, int) and (length := getattr(argument, "N", None)):  # int[2] stride=1
+            value = [value] * length
         bound[argument.name] = list(value) if isinstance(value, tuple) else value
     if given or len(args) > len(schema):
         raise InvalidModelError(f"a call of aten.{op} has arguments that it does not take")

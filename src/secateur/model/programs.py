@@ -33,8 +33,8 @@ from secateur.spec.models import Card
 SCHEMA = 8
 """The major version of torch's export schema that is understood."""
 
-_TOO_OLD = (
-    "it was exported in another format than that of torch 2.9 to 2.14; export it again, or save "
+_OTHER_FORMAT = (
+    "it is in the export format of another torch; export it again with torch 2.14, or save "
     "the module with secateur.capture(module, example).save('model.safetensors')"
 )
 
@@ -45,7 +45,7 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
         name = _program_name(archive)
         program = _json(archive, f"models/{name}.json")
         if program["schema_version"]["major"] != SCHEMA:
-            raise InvalidModelError(_TOO_OLD)
+            raise InvalidModelError(_OTHER_FORMAT)
         module = program["graph_module"]
         fixed_batch, size = _input(module, input_size)
         card = _card(archive, size)
@@ -98,14 +98,14 @@ def _program_name(archive: Archive) -> str:
     members = (Path(member) for member in archive.names)
     names = [m.stem for m in members if m.parent.name == "models" and m.suffix == ".json"]
     if "archive_format" not in archive.names:
-        raise InvalidModelError(_TOO_OLD)
+        raise InvalidModelError(_OTHER_FORMAT)
     if len(names) != 1:
         raise InvalidModelError(
             f"it holds {len(names)} exported programs; save just one with torch.export.save "
             "(a package compiled by AOTInductor holds none)"
         )
     if f"data/weights/{names[0]}_weights_config.json" not in archive.names:
-        raise InvalidModelError(_TOO_OLD)
+        raise InvalidModelError(_OTHER_FORMAT)
     return names[0]
 
 

@@ -56,6 +56,8 @@ def recompose(graph: Graph, tensors: Mapping[str, Tensor]) -> Graph:
             node = _convolution(node, tensors)
         elif node.op in ("addmm.default", "mm.default"):
             node = _linear(node, done.get)
+        elif node.op == "as_strided.default":
+            node = _restrided(node, done.get)
         done[node.name] = node
     return replace(graph, nodes=tuple(done.values()), output=map_leaves(redirect, graph.output))
 
@@ -87,3 +89,14 @@ def _linear(node: Node, producer: Callable[[str], Node | None]) -> Node:
         return node
     inputs, bias = (node["mat1"], node["self"]) if node.kind == "addmm" else (node["self"], None)
     return _call(node, "linear.default", input=inputs, weight=source.operand, bias=bias)
+
+
+def _restrided(node: Node, producer: Callable[[str], Node | None]) -> Node:
+    """A global pool of a channels-last tensor ends by changing only the strides of its 1x1."""
+    source = producer(node.operand.name) if isinstance(node.operand, Value) else None
+    match node["size"], node["stride"]:
+        case [_, width, 1, 1], [step, 1, _, _] if (
+            step == width and source and source.kind == "mean"
+        ):
+            return _call(node, "reshape.default", shape=node["size"])
+    return node

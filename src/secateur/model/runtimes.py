@@ -90,14 +90,13 @@ def translate_onnx(model: Model) -> onnx.ModelProto:
 def export_onnx(program: ExportedProgram, model: Model) -> onnx.ModelProto:
     """The general way, by torch's exporter."""
     with _quiet():
-        exported = torch.onnx.export(
+        exported: Any = torch.onnx.export(
             program,
             input_names=[INPUT],
             output_names=_output_names(model.graph.output),
             opset_version=OPSET,
             verbose=False,
         )
-        assert exported is not None
         exported.rename_axes({exported.model.graph.inputs[0].shape[0].value: BATCH})
     for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()

@@ -86,11 +86,7 @@ class _Block:
         """Add the call's nodes, and return a value for each of its outputs."""
         target, scope = call["target"], _scope(call["metadata"])
         if target in _BLOCKS:
-            args = [entry["arg"] for entry in call["inputs"]]
-            place = next(index for index, arg in enumerate(args) if "as_graph" in arg)
-            inner = _Block(self.nodes, self.depth + 1)
-            operands = [self.argument(arg) for arg in args[place + 1 :]]
-            return inner.read(args[place]["as_graph"]["graph"], operands)
+            return self.inline([entry["arg"] for entry in call["inputs"]])
         if not target.startswith((_ATEN, *_ARITHMETIC)):
             raise InvalidModelError(
                 f"{scope or 'its program'} calls {target!r:.120}, which is not an ATen operator; "
@@ -109,6 +105,12 @@ class _Block:
         if len(outputs) == 1 and "as_tensors" not in outputs[0]:
             return [Value(name)]
         return [Value(name, item) for item, _ in enumerate(_names(outputs))]
+
+    def inline(self, args: list[Any]) -> list[Any]:
+        """A block's arguments are its flags, its graph, and that graph's inputs."""
+        place = next(index for index, arg in enumerate(args) if "as_graph" in arg)
+        operands = [self.argument(arg) for arg in args[place + 1 :]]
+        return _Block(self.nodes, self.depth + 1).read(args[place]["as_graph"]["graph"], operands)
 
     def define(self, outputs: list[Any], values: list[Any]) -> None:
         names = zip(_names(outputs), values, strict=False)

@@ -70,7 +70,13 @@ def evaluation_copy(module: nn.Module) -> nn.Module:
         for value in vars(child).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    copy = deepcopy(module, computed).cpu().float()
+    try:
+        copy = deepcopy(module, computed).cpu().float()
+    except (TypeError, RuntimeError) as error:
+        raise InvalidModelError(
+            f"the module cannot be copied to the CPU ({error!s:.200}); load its weights, and take "
+            "away attributes such as locks and open files"
+        ) from error
     copy.train()  # this is how a module is told to forget what it has cached
     copy.eval()
     return copy
