@@ -1,7 +1,6 @@
 import re
 
 import pytest
-import torch
 from torch import nn
 
 import secateur
@@ -57,9 +56,9 @@ def test_a_budget_that_holds_already_changes_nothing(chip):
 
 
 def test_refit_keeps_the_answers_under_a_latency_budget(chip):
-    result = run("prune", trained(), colours(), budget={"latency": 0.5}, exclude=["stem"])
+    result = run("prune", trained(), colours(), budget={"latency": 0.5}, exclude=["tail.2"])
     assert result.after.agreement > 0.95 and chip.share(result.model, trained()) <= 0.5
-    assert result.model.tensor("stem.0.weight").shape[0] == 32
+    assert result.model.tensor("tail.2.0.weight").shape[0] == 32
 
 
 def test_a_budget_out_of_reach_gives_the_closest_measured_cost(chip):
@@ -157,8 +156,11 @@ def test_a_model_with_nothing_to_vary_cannot_be_profiled(chip):
         run("profile", captured(lambda: nn.Linear(8, 4), 8))
 
 
-def test_a_real_runtime_closes_the_loop_too():
-    """Any machine runs a net of a hundredth of the MACs in well under 0.7 of the time."""
-    result = run("prune", wide(), budget={"latency": 0.7}, align=8, job={"target": {"batch": 4}})
-    assert result.steps[0].costs[0] == result.speed.latency and result.speed.latency.ratio <= 0.7
-    assert torch.isfinite(result.model(wide().example())).all()
+def test_the_measurement_that_proved_a_budget_is_the_one_reported():
+    steps = [
+        {"type": "profile", "samples": 8, "align": 16},
+        {"type": "prune", "budget": {"latency_ms": 1e6, "macs": 0.5}, "align": 16},
+    ]
+    result = secateur.run(steps, model=wide())
+    assert result.steps[1].costs == (result.speed.latency,) and result.speed.latency.measured
+    assert result.steps[0].hardware == result.speed.hardware

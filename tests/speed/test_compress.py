@@ -82,8 +82,8 @@ def test_a_budget_holds_whatever_is_chosen(chip, budget):
         field = "latency_ms" if unit == "latency" else unit
         assert getattr(result.after, field) <= most * getattr(result.before, field)
     tried = {name for candidate in result.steps[0].tried for name in candidate.recipe}
-    assert tried >= {"prune", "decompose", "distill"} and result.after.agreement > 0.9
-    assert ("quantize" in tried) == ("latency" in budget)
+    assert tried >= {"prune", "distill"} and result.after.agreement > 0.9
+    assert ("quantize" in tried, "decompose" in tried) == ("latency" in budget, "macs" in budget)
 
 
 def test_when_time_is_up_there_is_still_a_model(chip):

@@ -27,7 +27,8 @@ def test_training_itself_reaches_the_budget_and_the_cut_is_real(chip):
 def test_the_caps_fall_where_the_columns_are_weak(chip):
     model = secateur.run([{"type": "analyze"}], model=trained()).model
     model.tensor("tail.2.0.weight").data[:, 8:] *= 1e-3
-    step = run("prune", model, colours(), budget={"params": 0.6}, **ECC).steps[0]
+    options = ECC | {"during": ECC["during"] | {"lr": 1e-4}}  # or they would soon grow strong
+    step = run("prune", model, colours(), budget={"params": 0.6}, **options).steps[0]
     widths = {width.layer: width.after for width in step.widths}
     assert widths["tail.1.0"] <= 16 and widths["stem.0"] >= 28
 

@@ -30,7 +30,9 @@ class Fastest:
         self._shop = shop
         self._floats: list[str] | None = None  # the layers that int8 spares; None for no int8
         self._drafts = {1.0: Draft(shop.dense)}  # by their estimated share of the latency
+        self._judged = {1.0}  # those shares that have been tried with no training
         self._good = 1.0
+        self._planner = CutPlanner(shop.pruner, Budget(latency=1.0), shop.context)
 
     @property
     def best(self) -> Entry:
@@ -43,15 +45,13 @@ class Fastest:
         if shop.may_quantize:
             self._try_int8()
         shop.allowance.binding = True
-        self._planner = CutPlanner(shop.pruner, Budget(latency=1.0), shop.context)
         bad = self._bisect(_STRIDE, _STRIDE, _ONE_SHOTS, trained=False)
         worth_trying = shop.step.decompose and shop.allowance.spent < _ONE_SHOT_TIME
         if worth_trying and (draft := shop.decomposed(self._drafts[self._good], _FACTORED)):
             self._passes(draft)
-        if bad:
-            nearest = max(share for share in self._drafts if share <= bad)
-            first = nearest if nearest < 0.9 * self._good else _TRAINED_STRIDE * self._good
-            self._bisect(first, _TRAINED_STRIDE, _LESSONS, trained=True)
+        # The draft that failed by least is at hand, unless it would gain too little.
+        first = bad if 0 < bad < 0.9 * self._good else _TRAINED_STRIDE * self._good
+        self._bisect(first, _TRAINED_STRIDE, _LESSONS, trained=True)
 
     def _try_int8(self) -> None:
         """Settle, on the input model, whether the candidates are to be int8 and in which layers."""
@@ -61,7 +61,7 @@ class Fastest:
         floats: list[str] = []
         entry = shop.enter(dense.then("quantize", quantizer.convert()))
         tolerance = shop.step.max_drop / 2  # the other half is for pruning
-        if entry.candidate.drop > tolerance < quantizer.expected_drop(entry.model):
+        if entry.candidate.drop > tolerance and quantizer.expected_drop(entry.model) > tolerance:
             model, spared, _ = quantizer.spare([], tolerance)
             careful = shop.enter(dense.then("quantize", model))
             keeps_speed = careful.candidate.speedup > 0.85 * entry.candidate.speedup
@@ -78,10 +78,11 @@ class Fastest:
             if share is None:
                 break
             seen.add(share)
-            draft = self._drafts[share]
-            if trained and not (draft := shop.distilled(draft, 0.75 / left)):
+            taught = shop.distilled(self._drafts[share], 0.75 / left) if trained else None
+            if taught is None and share in self._judged:
                 break
-            if self._passes(draft):
+            self._judged.add(share)
+            if self._passes(taught or self._drafts[share]):
                 self._good = min(self._good, share)
             else:
                 bad = max(bad, share)

@@ -42,6 +42,10 @@ class Truest:
         self._shop, self._budget = shop, budget
         self._holdout = Holdout(shop.context, guide=shop.dense, augment=True)
         self._ranked: list[tuple[float, Entry]] = []
+        self._refusals: list[BudgetError] = []
+        self._planner = CutPlanner(shop.pruner, budget, shop.context)
+        self._gauge = self._planner.gauge()
+        self._gauge.reporter = shop.reporter  # what it has to say holds for the result too
 
     @property
     def best(self) -> Entry:
@@ -50,21 +54,17 @@ class Truest:
     def search(self) -> None:
         shop, budget = self._shop, self._budget
         shop.enter(Draft(shop.dense))
-        self._planner = CutPlanner(shop.pruner, budget, shop.context)
-        self._gauge = self._planner.gauge()
-        self._gauge.reporter = shop.reporter  # what it has to say holds for the result too
         routes = [self._prune_and_quantize] * (shop.may_quantize and bool(budget.metrics))
         routes += [self._prune, *[self._prune_and_decompose] * shop.step.decompose]
-        refusals = []
         for route in routes:
             if self._ranked and shop.allowance.spent > _UNTRAINED_TIME:
                 break
             try:
                 self._consider(route())
             except BudgetError as refusal:
-                refusals.append(refusal)
+                self._refusals.append(refusal)
         if not self._ranked:
-            raise refusals[0] if refusals else self._gauge.refuse(self._readings)
+            raise self._refusals[0]
         self._distill(self.best)
 
     def _prune_and_quantize(self) -> Draft:
@@ -112,7 +112,8 @@ class Truest:
         review = self._holdout.review(
             as_delivered(draft.model), 0, Stage(shop.allowance, "judging")
         )
-        self._readings = self._gauge.read(draft.model)
-        if self._gauge.holds(self._readings):
+        if self._gauge.holds(readings := self._gauge.read(draft.model)):
             self._ranked.append((merit(review) if review else 0.0, entry))
             shop.allowance.binding = True
+        else:
+            self._refusals.append(self._gauge.refuse(readings))

@@ -43,7 +43,7 @@ class Bench:
 
     def __init__(self, target: Target | None = None, reporter: Reporter | None = None) -> None:
         self.target, self._reporter = target or Target(), reporter or Reporter()
-        self._reference: tuple[Model, Call] | None = None
+        self._reference: tuple[Model, bool, Call] | None = None
         self._latest: dict[Metric, tuple[Model, Model, Comparison]] = {}
 
     def check(self, metrics: Collection[Metric]) -> None:
@@ -56,12 +56,13 @@ class Bench:
 
     def compare(self, before: Model, after: Model, metric: Metric, care: Care = FINE) -> Comparison:
         self._reporter.progress("measuring", 0)
-        if self._reference is None or self._reference[0] is not before:
-            self._reference = before, prepare(before, self.target)
-        calls = self._reference[1], prepare(after, self.target, rough=care is ROUGH)
+        rough = care is ROUGH
+        if self._reference is None or self._reference[:2] != (before, rough):
+            self._reference = before, rough, prepare(before, self.target, rough=rough)
+        calls = self._reference[2], prepare(after, self.target, rough=rough)
         with self._reporter.timing(), _meters(calls, metric, self.target) as meters:
             comparison = take_turns(meters, metric, care)
-        if care is not ROUGH:
+        if not rough:
             self._latest[metric] = before, after, comparison
         return comparison
 

@@ -56,7 +56,8 @@ class Gauge:
 
     def read(self, after: Model) -> list[Comparison]:
         readings = [self._read(after, metric) for metric in self.budget.metrics]
-        self.reporter.log(", ".join(map(spell, readings)))
+        for reading in readings:
+            self.reporter.log(spell(reading))
         return readings
 
     def limit(self, reading: Comparison) -> float:

@@ -1,10 +1,9 @@
 """Calling a model the way that its target will."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -54,7 +53,10 @@ def runtime_name(target: Target) -> str:
 def prepare(model: Model, target: Target, *, rough: bool = False) -> Call:
     """The model's delivered file, loaded. `rough` spares the seconds that proving it takes."""
     if target.runtime == "onnxruntime":
-        return onnx_call(model.int8 or onnx_bytes(model, checked=not rough), target)
+        if rough and model.int8 is None:
+            with suppress(Exception):  # a quick file that does not load: the checked way may do
+                return _onnx_call(onnx_bytes(model, checked=False), target)
+        return _onnx_call(model.int8 or onnx_bytes(model), target)
     module = deepcopy(model if rough else export_program(model).module()).to(target.device)
     inputs = model.example(target.batch).to(target.device)
 
@@ -67,16 +69,14 @@ def prepare(model: Model, target: Target, *, rough: bool = False) -> Call:
     return call
 
 
-def onnx_call(file: Path | bytes, target: Target) -> Call:
+def _onnx_call(file: bytes, target: Target) -> Call:
     session = open_session(file, target.threads, target.device)
     (given,) = session.get_inputs()
     inputs = np.random.default_rng(0).standard_normal((target.batch, *given.shape[1:]), np.float32)
     return partial(session.run, None, {given.name: inputs})
 
 
-def open_session(
-    file: Path | bytes, threads: int, device: str = "cpu"
-) -> onnxruntime.InferenceSession:
+def open_session(file: bytes, threads: int, device: str = "cpu") -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # failures are raised; they need not be printed as well

@@ -26,7 +26,7 @@ Floats = NDArray[np.float64]
 
 _START, _END = 0.03, 0.5  # the shares of training between which the budget falls
 _RHO = 0.1
-_BETA = 3.0
+_BETA = 20.0
 
 
 class Caps(Hook):
