@@ -1,5 +1,6 @@
 """The OpenAPI document, with the bodies that routes read for themselves."""
 
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -8,10 +9,15 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from secateur.spec.service import DatasetUpload, JobRequest, ModelUpload, Problem
-from secateur_app import downloads, problems
+from secateur_app import downloads, examples, problems
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (ModelUpload, DatasetUpload, JobRequest, Problem)
+_EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
+    ModelUpload: examples.MODELS,
+    DatasetUpload: examples.DATASETS,
+    JobRequest: examples.JOBS,
+}
 _BINARY = {"type": "string", "format": "binary"}
 _FILE = {"content": {downloads.MEDIA_TYPE: {"schema": _BINARY}}}
 
@@ -33,7 +39,7 @@ def _schema(model: type[BaseModel]) -> dict[str, str]:
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
-    content = {"application/json": {"schema": _schema(model)}}
+    content = {"application/json": {"schema": _schema(model), "examples": _EXAMPLES[model]}}
     return {"requestBody": {"required": True, "content": content}}
 
 
@@ -46,6 +52,14 @@ def upload_body(options: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {**body, "content": {"multipart/form-data": form, **body["content"]}}}
 
 
+def _problem_examples() -> dict[str, Any]:
+    listed = {}
+    for code, (status, detail) in examples.PROBLEMS.items():
+        body = Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
+        listed[code] = {"summary": f"{status} {code}", "value": body.model_dump()}
+    return listed
+
+
 def document(app: FastAPI) -> dict[str, Any]:
     spec = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
     _, bodies = models_json_schema([(m, "validation") for m in _BODIES], ref_template=_REFERENCE)
@@ -55,14 +69,17 @@ def document(app: FastAPI) -> dict[str, Any]:
         schemas.pop(unused, None)
     spec["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
 
-    problem = {
-        "description": "A problem",
-        "content": {problems.MEDIA_TYPE: {"schema": _schema(Problem)}},
+    content = {"schema": _schema(Problem), "examples": _problem_examples()}
+    spec["components"]["responses"] = {
+        "Problem": {"description": "A problem", "content": {problems.MEDIA_TYPE: content}}
     }
+    # Put in here, since FastAPI drops every null that it is given.
+    submit = spec["paths"]["/v1/jobs"]["post"]["requestBody"]["content"]["application/json"]
+    submit["examples"] = examples.JOBS
     for path, operations in spec["paths"].items():
         for operation in operations.values():
             operation["responses"].pop("422", None)
-            operation["responses"]["default"] = problem
+            operation["responses"]["default"] = {"$ref": "#/components/responses/Problem"}
             if path.startswith("/v1/"):
                 operation["security"] = [{"key": []}, {}]
     return spec

@@ -4,11 +4,14 @@ Each command imports what it needs when it runs, so that `--help` is quick and l
 """
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
 from secateur.spec.errors import SecateurError
-from secateur_app.cli import demo, keys, service
+from secateur_app.cli import demo, jobs, keys, records, service
+from secateur_app.cli.exits import status_of
+from secateur_app.cli.terminal import say, show_json
 
 app = typer.Typer(
     help="Make a PyTorch model smaller and faster, with the evidence.",
@@ -16,14 +19,25 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(service.serve)
-app.command()(service.worker)
+app.command()(jobs.run)
 app.command()(demo.demo)
-app.add_typer(keys.app, name="keys")
+
+_HOSTING, _USING = "Run a service", "Use a service"
+app.command(rich_help_panel=_HOSTING)(service.serve)
+app.command(rich_help_panel=_HOSTING)(service.worker)
+app.add_typer(keys.app, name="keys", rich_help_panel=_HOSTING)
+for command in (records.upload, jobs.submit, jobs.watch, jobs.cancel, records.download):
+    app.command(rich_help_panel=_USING)(command)
+app.command("list", rich_help_panel=_USING)(records.list_records)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):  # a name need not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="secateur")
     except SecateurError as error:
-        sys.exit(f"secateur: {error}")
+        say(f"secateur: {error}")
+        if "--json" in sys.argv:
+            show_json({"error": {"code": error.code, "detail": str(error)}})
+        sys.exit(status_of(error))

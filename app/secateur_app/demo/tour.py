@@ -43,9 +43,9 @@ def run() -> None:
             console.print("Uploaded 6,400 images of Fashion-MNIST (Zalando Research, MIT licence)")
 
             job = client.submit(TRAIN, model=model, dataset=data)
-            dense = follow(client, job, "Training a small ConvNet", console)
+            dense = follow(client, job, "Training a small ConvNet")
             job = client.submit(COMPRESS, model=dense.model, dataset=data)
-            small = follow(client, job, "Pruning and distilling it", console)
+            small = follow(client, job, "Pruning and distilling it")
 
             files = [
                 client.download(str(r.model), "model.onnx", folder / f"{r.model}.onnx")
@@ -67,7 +67,8 @@ def _service(home: Path) -> Iterator[str]:
         yield _address(process, log)
     except ServiceError:
         if process.poll():
-            raise SecateurError(f"the service stopped:\n{log.read_text()}") from None
+            sys.stderr.write(log.read_text())
+            raise SecateurError("the service stopped; its log is above") from None
         raise
     finally:
         process.terminate()
@@ -81,7 +82,8 @@ def _address(process: subprocess.Popen[bytes], log: Path) -> str:
                 return json.loads(line)["url"]
         with suppress(subprocess.TimeoutExpired):
             process.wait(0.1)
-    raise SecateurError(f"the service did not start:\n{log.read_text()}")
+    sys.stderr.write(log.read_text())
+    raise SecateurError("the service did not start; its log is above")
 
 
 def _report(console: Console, result: JobResult, sizes: list[int]) -> None:

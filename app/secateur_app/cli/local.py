@@ -1,0 +1,42 @@
+"""Running a plan in this process. Only here does a command load torch."""
+
+from pathlib import Path
+
+import secateur
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.events import Event, Log, Progress
+from secateur.spec.jobs import Outcome
+from secateur_app.cli.exits import interruptible
+from secateur_app.cli.plan import Plan
+from secateur_app.cli.progress import Bar, describe
+from secateur_app.cli.terminal import say
+
+
+def run(plan: Plan, folder: Path) -> Outcome:
+    model, dataset, request = plan.model, plan.dataset, plan.recipe.request()
+    if stored := next((source.id for source in (model, dataset) if source and source.id), None):
+        raise InvalidRequestError(f"{stored} is on a server; add --server URL to run the job there")
+    request.pop("name", None)
+
+    def on_event(event: Event) -> None:
+        match event:
+            case Progress(_, phase, fraction, eta):
+                bar.show(fraction, describe(phase, eta))
+            case Log(level="warning"):
+                say(f"warning: {event.message}")
+
+    fate = "The job ran in this process, and has ended with it. Nothing was saved."
+    with Bar(plan.title) as bar:
+        with interruptible(fate):
+            bar.show(0, "reading the inputs")
+            result = secateur.run(
+                **request,
+                model=model and secateur.load_model(model.path, **model.options),
+                dataset=dataset and secateur.load_dataset(dataset.path, **dataset.options),
+                on_event=on_event,
+            )
+        with interruptible(f"The job had finished, but {folder} lacks some of its files."):
+            bar.show(1, "writing and checking the files")
+            result.save(folder, title=plan.title)
+        bar.show(1, "succeeded")
+    return result.outcome

@@ -1,0 +1,97 @@
+"""A recipe with its inputs, checked as far as is possible without reading them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from secateur.report.folder import REPORT_FILE, RESULT_FILE
+from secateur.spec.base import Spec
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.service import MODEL_FILE
+from secateur_app.cli.recipes import Inputs, Recipe
+
+_HUBS = ("timm:", "torchvision:")
+_RESULT = (REPORT_FILE, RESULT_FILE, MODEL_FILE, "model.pt2", "model.onnx", "masked.pt")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file or folder, options that need none, or the id of an upload."""
+
+    path: Path | None
+    options: dict[str, Any]
+    id: str | None = None
+
+    @property
+    def name(self) -> str:
+        if self.path:
+            return self.path.absolute().name
+        return self.id or self.options.get("architecture") or self.options["source"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    model: Source | None
+    dataset: Source | None
+
+    def __post_init__(self) -> None:
+        self.recipe.check_inputs(has_model=bool(self.model), has_dataset=bool(self.dataset))
+
+    @property
+    def title(self) -> str:
+        return self.recipe.name or " on ".join(s.name for s in (self.model, self.dataset) if s)
+
+
+def sources(
+    model: str | None, dataset: str | None, inputs: Inputs
+) -> tuple[Source | None, Source | None]:
+    options = inputs.model
+    if model and model.startswith(_HUBS) and not Path(model).exists():
+        model, options = (
+            None,
+            options.model_copy(update={"architecture": model, "pretrained": True}),
+        )
+    return (
+        _source("model", model, options, needs_no_file=bool(options.architecture)),
+        _source("dataset", dataset, inputs.dataset, needs_no_file=bool(inputs.dataset.source)),
+    )
+
+
+def _source(kind: str, given: str | None, spec: Spec, *, needs_no_file: bool) -> Source | None:
+    options = spec.model_dump(mode="json", exclude_unset=True)
+    if given is None:
+        return Source(None, options) if needs_no_file else None
+    if re.fullmatch(kind + r"_[0-9a-f]{26}", given):
+        return Source(None, {}, given)
+    if not (path := Path(given).expanduser()).exists():
+        raise InvalidRequestError(f"--{kind}: there is no file or folder {given}")
+    return Source(path, options)
+
+
+@contextmanager
+def output_folder(wanted: Path | None, names: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder that holds no result yet, or none of `names`.
+
+    It is made at the start, so that no job ends with nowhere to go.
+    """
+    folder, number = wanted or Path("secateur-out"), 1
+    while taken := [folder / name for name in names or _RESULT if (folder / name).exists()]:
+        if wanted:
+            raise InvalidRequestError(f"--out: {taken[0]} would be lost; name another folder")
+        folder = Path(f"secateur-out-{(number := number + 1)}")
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InvalidRequestError(f"--out: {folder} cannot be used ({error.strerror})") from None
+    try:
+        yield folder
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()

@@ -1,0 +1,19 @@
+"""How a finished job is printed."""
+
+from pathlib import Path
+
+from secateur.report.folder import REPORT_FILE
+from secateur.report.verdict import judge
+from secateur.spec.jobs import Outcome
+from secateur_app.cli.terminal import aligned, show
+
+
+def show_verdict(outcome: Outcome, *, changed: bool) -> None:
+    verdict = judge(outcome, changed=changed)
+    rows = [(f"  {figure.label}", figure.value, figure.detail) for figure in verdict.figures]
+    show(verdict.headline, "", *aligned(rows), "", *verdict.basis)
+
+
+def show_folder(folder: Path) -> None:
+    files = sorted(path.name for path in folder.iterdir() if path.name != REPORT_FILE)
+    show(f"Files:  {', '.join(files)} in {folder}", f"Report: {folder / REPORT_FILE}")

@@ -1,0 +1,106 @@
+// The page of a job: live while it runs, and then its verdict and files.
+
+import { UNFINISHED, catchUp, download, find, get, openTab, poll, post } from "./api.js";
+import { drawCurves } from "./charts.js";
+import { button, facts, failure, fill, h, heading, notes, section, table } from "./dom.js";
+import { deleteButton, filesCard } from "./files.js";
+import { count, duration, link, mention, nameOf, when } from "./words.js";
+
+let plotly;
+const loadPlotly = () => (plotly ??= new Promise((onload, onerror) => {
+  document.head.append(h("script", { src: "ui/plotly.min.js", onload, onerror }));
+}).catch(() => (plotly = null)));
+
+export async function jobPage({ show, signal, id }) {
+  const path = `v1/jobs/${id}`;
+  let job = await get(path);
+  const inputs = await Promise.all([find(job.model), find(job.dataset)]);
+  const [top, state, kept, curves] = [h("div"), h("div"), h("div"), h("div.curves")];
+  const progress = h("section.card.progress");
+  const log = h("ol.card.log", { role: "log", tabIndex: 0, ariaLabel: "Log" });
+  const csv = button("Download as CSV", () => download(`${path}/metrics.csv`, `${id}.csv`));
+  const training = h("section", { hidden: true }, h("header.heading", h("h2", "Training"), csv), curves);
+  const [lines, points] = [[], []];
+  let drawn = {};
+
+  show(nameOf(job), top, state, progress, training, kept, section("Log", log),
+    section("Request", h("div.card", h("code", id), h("pre", { tabIndex: 0 }, job.steps.map((step) => JSON.stringify(step)).join("\n")))),
+  );
+  await poll(signal, async () => {
+    job = await get(path); // before its log, so that no last line is missed
+    const going = UNFINISHED.includes(job.status);
+    fill(Object.assign(progress, { hidden: !going }), going && progressOf(job));
+    if (job.status !== drawn.status) {
+      fill(state, await conclusion(job));
+      fill(top, header(job, ...inputs));
+      if (!going) fill(kept, await checkpoints(path));
+    }
+    if (job.attempt !== drawn.attempt) points.length = 0; // a new attempt replaces the last points
+    drawn = job;
+    append(log, await catchUp(`${path}/events`, lines));
+    if ((await catchUp(`${path}/metrics`, points)).length && (await loadPlotly())) {
+      training.hidden = false; // a chart takes its size when it is drawn
+      training.hidden = !drawCurves(curves, points, job.steps.map((step) => step.type));
+    }
+    return going;
+  });
+}
+
+function header(job, model, dataset) {
+  const path = `v1/jobs/${job.id}`;
+  const actions = UNFINISHED.includes(job.status)
+    ? button("Cancel", () => post(`${path}/cancel`), ".danger")
+    : [
+        job.result && button("Open the report", () => openTab(`${path}/report`), ".primary"),
+        job.result && button("Save the report", () => download(`${path}/report`, "report.html")),
+        deleteButton(job, "Its log and report go with it. The models that it made stay."),
+      ];
+  const seconds = job.started_at && job.finished_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;
+  return [
+    heading(nameOf(job), job.status, actions),
+    facts({ Model: mention(job.model, model), Dataset: mention(job.dataset, dataset), Created: when(job.created_at), Took: seconds && duration(seconds) }),
+  ];
+}
+
+function progressOf({ status, waiting_for, progress, steps, attempt }) {
+  const running = status === "running" && progress;
+  const step = running && progress.step !== null ? `Step ${progress.step + 1} of ${steps.length}, ${steps[progress.step].type}: ` : "";
+  const doing = running ? step + progress.phase : waiting_for ? `Waiting for ${waiting_for}` : "Starting";
+  const left = running && [`${Math.floor(100 * progress.fraction)}%`, progress.eta_seconds && `about ${duration(progress.eta_seconds)} left`, attempt > 1 && `attempt ${attempt}`];
+  return [
+    h("p", h("strong", doing[0].toUpperCase() + doing.slice(1)), left && h("span.plain", left.filter(Boolean).join(" · "))),
+    h("progress", { value: progress?.fraction ?? 0, ariaLabel: "Progress" }),
+  ];
+}
+
+async function conclusion(job) {
+  const inputs = new URLSearchParams(["model", "dataset"].filter((kind) => job[kind]).map((kind) => [kind, job[kind]]));
+  const again = [h("a", { href: `#/?${inputs}` }, "Start another job"), " with the same model and data."];
+  if (job.error) return failure(job.error.detail, again);
+  if (job.status === "cancelled") return h("section.card", "This job was cancelled, and made no result. ", again);
+  if (!job.result) return null;
+  const ids = [job.result.model !== job.model && job.result.model, job.result.dataset];
+  const [verdict, ...made] = await Promise.all([get(`ui/verdicts/${job.id}`), ...ids.map(find)]);
+  return [
+    h("section.verdict",
+      h("h2", verdict.headline),
+      h("dl.figures", verdict.figures.map(({ label, value, detail, tone }) => h("div", h("dt", label), h("dd.value", value), h(`dd.${tone}`, detail)))),
+      h("p.basis", verdict.basis.join(" ")),
+      notes(job.result.notes),
+    ),
+    made.map((asset) => asset && section(["Files of ", link(asset)], filesCard(asset))),
+  ];
+}
+
+async function checkpoints(path) {
+  const models = await catchUp(`${path}/checkpoints`, []);
+  const row = (model) => [link(model), model.lineage.step + 1, count(model.params), count(model.macs)];
+  return models.length > 0 && section("Other models from this job", h("div.card", table(["Model", "Step|n", "Parameters|n", "MACs|n"], models.map(row))));
+}
+
+function append(log, lines) {
+  const following = log.scrollTop + log.clientHeight > log.scrollHeight - 20;
+  const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+  for (const line of lines) log.append(h(`li.${line.level}`, h("time", clock(line.time)), h("span", line.message)));
+  if (following) log.scrollTop = log.scrollHeight;
+}
