@@ -14,10 +14,14 @@ import torch
 from secateur.channels.columns import column_norms
 from secateur.compress.judge import set_aside
 from secateur.compress.step import compress
+from secateur.condense.originals import condensed
+from secateur.condense.step import check_condense, condense, headline, stand_in
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
+from secateur.data.saving import deliver_dataset
 from secateur.decompose.decomposer import decompose
+from secateur.model.export import deliver
 from secateur.model.loading import load_model
 from secateur.model.module import Model
 from secateur.progress import Relay
@@ -29,12 +33,17 @@ from secateur.prune.scope import analyse_scope
 from secateur.prune.steps import prune
 from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import quantize
+from secateur.report import exhibits
+from secateur.report.folder import write_report
+from secateur.report.page import Report
 from secateur.resume import State
 from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
+from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, Measures
 from secateur.spec.events import Event
+from secateur.spec.exhibits import Exhibits
 from secateur.spec.jobs import Job, Outcome, StepResult
 from secateur.spec.projection import Project
 from secateur.spec.pruning import Scope
@@ -69,10 +78,14 @@ _ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
 class Result:
     """The model that a job made, and the evidence."""
 
-    model: Model = field(repr=False)
+    model: Model | None = field(repr=False)
+    """None for a job that had none, and only condensed a dataset."""
     outcome: Outcome
+    _report: Report = field(repr=False)
     models: tuple[Model, ...] = field(default=(), repr=False)
     """The frontier of a `compress` step, or the samples that `profile` exports, in order."""
+    dataset: Dataset | None = None
+    """What a `condense` step made."""
 
     @property
     def before(self) -> Measures:
@@ -93,6 +106,16 @@ class Result:
     @property
     def notes(self) -> tuple[str, ...]:
         return self.outcome.notes
+
+    def save(self, folder: str | PathLike[str], *, title: str | None = None) -> Path:
+        """Write what the job made, `result.json` and `report.html`, and give the report's path."""
+        files = deliver_dataset(self.dataset, Path(folder)) if self.dataset else {}
+        outcome = self.outcome
+        if self.model and self._report.job.changes_model:
+            delivery = deliver(self.model, Path(folder))
+            files |= delivery.files
+            outcome = outcome.model_copy(update={"notes": self.notes + delivery.notes})
+        return write_report(Path(folder), replace(self._report, title=title), outcome, files)
 
 
 def run(
@@ -146,8 +169,7 @@ def execute(
     `ancestor` is the model that `model` was compressed from, if an earlier job made it.
     """
     job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
-    assert model is not None
-    source = deepcopy(model).cpu().eval()
+    source = stand_in(job, dataset) if model is None else deepcopy(model).cpu().eval()
     source.int8 = None
     feed = None if dataset is None else Feed(dataset, source.card, job.seed)
     source.card = feed.card if feed else source.card
@@ -168,7 +190,7 @@ def execute(
     if not resume:
         for note in feed.notes if feed else ():
             relay.warn(note)
-        _check_names(job, source)
+        _check_steps(job, context)
         preflight(job, replace(context, ancestor=ancestor))
     if state.before is None and job.changes_model:
         state.before = _measure(source, context)
@@ -176,10 +198,18 @@ def execute(
     for index, step in list(enumerate(job.steps))[len(state.results) :]:
         relay.start_step(index)
         readings = job.readings_before(index)
-        _run_step(step, state, replace(context, ancestor=state.ancestor, readings=readings))
+        own = replace(context, ancestor=state.ancestor, readings=readings)
+        if feed and state.tiles is not None:
+            own = replace(own, feed=Feed(condensed(feed, state.tiles), feed.card, job.seed))
+        _run_step(step, state, own)
         relay.finish_step()
 
-    after = _final_measures(job, state, context)
+    delivered = as_delivered(state.model)
+    if model is None and isinstance(only := state.results[0], CondenseResult):
+        state.before, after = headline(only)
+    else:
+        after = _final_measures(job, state, delivered, context)
+    shown = exhibits.of_change(delivered, context) if job.changes_model else Exhibits()
     speed = measure_speed(job, state.model, context) if state.compressed else None
     relay.progress("done", 1)
     if state.compressed:
@@ -187,12 +217,19 @@ def execute(
     outcome = Outcome(
         before=state.before or after, after=after, steps=state.results, notes=state.notes
     )
-    return Result(state.model, with_speed(outcome, speed), tuple(relay.offered))
+    made = condensed(feed, state.tiles) if feed and state.tiles is not None else None
+    outcome = with_speed(outcome, speed)
+    report = Report(job, outcome, exhibits.with_samples(shown, made), relay.points)
+    return Result(model and state.model, outcome, report, tuple(relay.offered), made)
 
 
 def _run_step(step: Any, state: State, context: Context) -> None:
     start = time.perf_counter()
-    model, result = STEPS[step.type](state.model, step, context)
+    result: StepResult
+    if isinstance(step, Condense):
+        model, (state.tiles, result) = state.model, condense(state.model, step, context)
+    else:
+        model, result = STEPS[step.type](state.model, step, context)
     if step.changes_model:
         untrained = state.model.card.weights == "random" and step.type in _UNTAUGHT
         model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
@@ -204,12 +241,12 @@ def _run_step(step: Any, state: State, context: Context) -> None:
     state.results.append(result.model_copy(update={"seconds": time.perf_counter() - start}))
 
 
-def _final_measures(job: Job, state: State, context: Context) -> Measures:
+def _final_measures(job: Job, state: State, delivered: Model, context: Context) -> Measures:
     """A job that only looks reports what it was asked to look at, rather than scoring again."""
     looks = [r for s, r in zip(job.steps, state.results, strict=True) if isinstance(s, Evaluate)]
     if looks and not job.changes_model:
         return Measures.model_validate(dict(looks[-1]))
-    return _measure(as_delivered(state.model), context)
+    return _measure(delivered, context)
 
 
 def _measure(model: Model, context: Context) -> Measures:
@@ -231,14 +268,17 @@ def _choose_device(wanted: str) -> torch.device:
     return torch.device("cpu")
 
 
-def _check_names(job: Job, model: Model) -> None:
+def _check_steps(job: Job, context: Context) -> None:
     """Refuse now what would otherwise fail only after the steps before it have run."""
+    model = context.source
     for index, step in enumerate(job.steps):
         try:
             if isinstance(step, Project):
                 column_counts({name: len(n) for name, n in column_norms(model).items()}, step)
             elif isinstance(step, Scope) and (step.include or step.exclude):
                 analyse_scope(model, step)
+            elif isinstance(step, Condense):
+                check_condense(step, context.data.dataset)
         except InvalidRequestError as error:
             raise InvalidRequestError(f"steps[{index}] ({step.type}): {error}") from None
 

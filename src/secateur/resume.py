@@ -27,6 +27,8 @@ class State:
     ancestor: Model | None = None
     """The last model before any compression, where that is not the job's input."""
     compressed: bool = False
+    tiles: Tensor | None = None
+    """What a `condense` step made, which the steps after it train on."""
     before: Measures | None = None
     results: list[StepResult] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -43,6 +45,7 @@ class State:
             "int8": self.model.int8
             and torch.frombuffer(bytearray(self.model.int8), dtype=torch.uint8),
             "compressed": self.compressed,
+            "tiles": self.tiles,
             "before": self.before and self.before.model_dump_json(),
             "results": _RESULTS.dump_json(self.results).decode(),
             "notes": self.notes,
@@ -61,6 +64,7 @@ class State:
             model=model,
             ancestor=None if saved["ancestor"] is None else _unpack(saved["ancestor"]),
             compressed=saved["compressed"],
+            tiles=saved["tiles"],
             before=saved["before"] and Measures.model_validate_json(saved["before"]),
             results=_RESULTS.validate_json(saved["results"]),
             notes=saved["notes"],

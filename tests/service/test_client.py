@@ -117,7 +117,7 @@ def test_mistakes_get_one_clear_line(api, tmp_path):
         Client(f"http://127.0.0.1:{free_port()}", patience=0).add_model(**NET)
     with pytest.raises(ServiceError, match="unknown or revoked"):
         Client(api.url, "wrong").add_model(**NET)
-    with pytest.raises(InvalidRequestError, match="send it as a zip"):
-        api.client.add_dataset(tmp_path)
+    with pytest.raises(InvalidRequestError, match="is a folder"):
+        api.client.add_model(tmp_path)
     with pytest.raises(ServiceError, match="it is checking"):
         api.client.download(api.client.add_model(**NET), "model.onnx", tmp_path)

@@ -14,15 +14,18 @@ from pydantic_core import from_json
 
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.loading import load_dataset
+from secateur.data.saving import deliver_dataset, write_splits
 from secateur.model.export import deliver
 from secateur.model.loading import load_model
 from secateur.model.module import Model
-from secateur.pipeline import execute
+from secateur.pipeline import Result, execute
+from secateur.report import exhibits
 from secateur.spec.base import Record
+from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Progress, Savable
 from secateur.spec.jobs import Job
-from secateur.spec.service import MODEL_FILE, Failure
+from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
 from secateur_workers.messages import (
     Check,
     Died,
@@ -46,7 +49,7 @@ def main(order: Order, pipe: Connection) -> None:
     verdict: Verdict
     try:
         if isinstance(order.work, Check):
-            verdict = Succeeded(_check(order.work, order.folder))
+            verdict = _check(order.work, order.folder)
         else:
             signal.signal(signal.SIGTERM, relay.stop)
             # Loader processes are forked from this one, and are stopped by that same signal.
@@ -64,34 +67,46 @@ def main(order: Order, pipe: Connection) -> None:
     relay.send(verdict)
 
 
-def _check(check: Check, folder: Path) -> Product:
+def _check(check: Check, folder: Path) -> Succeeded:
     if check.kind == "model":
-        return _keep(_model(check.source), folder / "checked")
+        model = _model(check.source)
+        return Succeeded(_keep(model, folder / "checked"), {}, _plain(exhibits.of_model(model)))
     dataset = load_dataset(check.source.path, **check.source.options)
-    return Product({"summary": _plain(dataset.summary)})
+    product = Product({"summary": _plain(dataset.summary)})
+    return Succeeded(product, {}, _plain(exhibits.of_dataset(dataset)))
 
 
 def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
     job = Job.parse(run.job)
     result = execute(
         job,
-        model=_model(run.model),
+        model=run.model and _model(run.model),
         dataset=run.dataset and load_dataset(run.dataset.path, **run.dataset.options),
         teachers={name: _model(source) for name, source in run.teachers.items()},
         ancestor=run.ancestor and _model(run.ancestor),
         on_event=relay,
         resume=run.resume,
     )
-    outcome = _plain(result.outcome)
-    if not job.changes_model:
-        return Succeeded(None, outcome)
+    outcome, shown = _plain(result.outcome), _plain(result._report.exhibits)
+    dataset = _condensed(result, folder / "condensed")
+    if result.model is None or not job.changes_model:
+        return Succeeded(None, outcome, shown, dataset)
     relay(Progress(None, "exporting", 1.0, None))
     (folder / "delivery").mkdir()
     delivery = deliver(result.model, folder / "delivery")
     for note in delivery.notes:
         relay.send(Log(None, note, "warning"))
     outcome["notes"] += delivery.notes
-    return Succeeded(Product(_details(result.model), dict(delivery.files)), outcome)
+    return Succeeded(Product(_details(result.model), dict(delivery.files)), outcome, shown, dataset)
+
+
+def _condensed(result: Result, folder: Path) -> Product | None:
+    if result.dataset is None:
+        return None
+    (step,) = (step for step in result.steps if isinstance(step, CondenseResult))
+    files = deliver_dataset(result.dataset, folder) | {SPLITS_FILE: folder / SPLITS_FILE}
+    write_splits(result.dataset, files[SPLITS_FILE], step.image_size)
+    return Product({"summary": _plain(load_dataset(files[SPLITS_FILE]).summary)}, files)
 
 
 def _model(source: Source) -> Model:

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from secateur.spec.jobs import Job
-from secateur.spec.service import MODEL_FILE
+from secateur.spec.service import MODEL_FILE, SPLITS_FILE
 from secateur.store import assets, leases
 from secateur.store.backends import Store
 from secateur.store.leases import FencedError
@@ -25,7 +25,8 @@ class Inputs:
     @property
     def ancestor(self) -> str | None:
         """The uncompressed model that the job's input descends from."""
-        lineage = self._assets[self._job.request["model"]].lineage
+        model = self._job.request["model"]
+        lineage = model and self._assets[model].lineage
         return lineage["ancestor"] if lineage else None
 
     def stage(self, cache: Cache, folder: Path) -> Check | Run:
@@ -38,7 +39,7 @@ class Inputs:
         fields = {name: value for name, value in request.items() if name in Job.model_fields}
         return Run(
             job=fields,
-            model=source(request["model"]),
+            model=request["model"] and source(request["model"]),
             dataset=request["dataset"] and source(request["dataset"]),
             teachers={name: source(name) for name in Job.parse(fields).teachers},
             ancestor=source(self.ancestor) if self.ancestor in self._assets else None,
@@ -46,9 +47,9 @@ class Inputs:
         )
 
     def _source(self, asset: Row[Any], cache: Cache, folder: Path) -> Source:
-        if asset.kind == "model" and asset.status == "ready":
-            blob = asset.files[MODEL_FILE]
-            return Source(cache.fetch(blob, folder / MODEL_FILE), {})
+        if asset.lineage or (asset.kind == "model" and asset.status == "ready"):
+            own = MODEL_FILE if asset.kind == "model" else SPLITS_FILE
+            return Source(cache.fetch(asset.files[own], folder / own), {})
         options = dict(asset.options)
         if path := options.pop("path", None):
             # Again here, since this is the disk that is read, and a link may have changed since.

@@ -32,7 +32,7 @@ class Run:
     """Run a job's steps."""
 
     job: dict[str, Any]
-    model: Source
+    model: Source | None
     dataset: Source | None
     teachers: dict[str, Source]
     ancestor: Source | None
@@ -79,6 +79,8 @@ class Succeeded:
     """None where a job leaves its model as it was."""
     outcome: dict[str, Any] = field(default_factory=dict)
     exhibits: dict[str, Any] = field(default_factory=dict)
+    dataset: Product | None = None
+    """What a `condense` step made."""
 
 
 @dataclass(frozen=True)

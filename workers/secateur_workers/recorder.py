@@ -16,7 +16,7 @@ from secateur_workers.lease import Lease
 from secateur_workers.messages import CheckpointSaved, Product, SnapshotSaved, Succeeded
 
 _FLUSH_SECONDS = 0.5
-_KEEPS_SIZE = {"train", "evaluate", "analyze", "profile"}
+_KEEPS_SIZE = {"train", "evaluate", "analyze", "profile", "condense"}
 _OFFERS = {"compress": "frontier", "profile": "samples"}  # the lists whose entries are models
 
 
@@ -73,13 +73,14 @@ class Recorder:
             # What it offers may differ from before, since a search goes by measurements.
             known = (saved.step, saved.iteration) in assets.checkpoint_ids(db, job.id)
             if saved.offered or not known:
-                self._add_model(db, saved.product, files, lineage=lineage, checkpoint_of=job.id)
+                self._add(db, "model", saved.product, files, lineage=lineage, checkpoint_of=job.id)
 
         self._write(record)
 
     def succeed(self, done: Succeeded) -> None:
         product = done.product
         files = self._put(product) if product else {}
+        dataset_files = self._put(done.dataset) if done.dataset else {}
 
         def accept_upload(db: Connection, job: Row[Any]) -> None:
             assert product is not None
@@ -88,11 +89,14 @@ class Recorder:
             assets.update(db, job.id, files or None, status="ready", details=product.details)
 
         def finish_job(db: Connection, job: Row[Any]) -> None:
-            model = job.request["model"]
+            model, dataset = job.request["model"], None
             if product:
-                model = self._add_model(db, product, files, lineage=self._lineage())
+                model = self._add(db, "model", product, files, lineage=self._lineage())
+            if done.dataset:
+                lineage = self._lineage().model_copy(update={"ancestor": None})
+                dataset = self._add(db, "dataset", done.dataset, dataset_files, lineage=lineage)
             _name_offers(done.outcome, assets.checkpoint_ids(db, job.id))
-            result = {**done.outcome, "model": model}
+            result = {**done.outcome, "model": model, "dataset": dataset}
             progress = vars(Progress(None, "done", 1.0, 0.0))
             jobs.end(db, job, "succeeded", "Succeeded", result=result, progress=progress)
             exhibits.add(db, job.id, done.exhibits)
@@ -116,13 +120,18 @@ class Recorder:
     def _put(self, product: Product) -> dict[str, Blob]:
         return {name: self._lease.put(path) for name, path in product.files.items()}
 
-    def _add_model(
-        self, db: Connection, product: Product, files: dict[str, Blob], **more: Any
+    def _add(
+        self,
+        db: Connection,
+        kind: assets.Kind,
+        product: Product,
+        files: dict[str, Blob],
+        **more: Any,
     ) -> str:
-        model_id, job = new_id("model"), self._job
+        asset_id, job = new_id(kind), self._job
         more |= {"details": product.details, "name": job.request["name"]}
-        assets.add(db, job.project, "model", model_id, files, **more)
-        return model_id
+        assets.add(db, job.project, kind, asset_id, files, **more)
+        return asset_id
 
     def _lineage(self, step: int | None = None, iteration: int | None = None) -> Lineage:
         request = self._job.request

@@ -24,6 +24,7 @@ from secateur.model.module import Model
 from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.events import Reporter
+from secateur.spec.jobs import Job
 from secateur.train.chance import is_untrained
 from secateur.train.context import Context
 from secateur.train.memory import reusing_memory
@@ -67,15 +68,18 @@ def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, Co
     )
 
 
-def check(step: Condense, dataset: Dataset) -> None:
+def check_condense(step: Condense, dataset: Dataset) -> None:
     """Refuse now what would otherwise fail after hours."""
     plan = write_plan(step, dataset)
     for architecture in dict.fromkeys([plan.architecture, *plan.judges]):
         check_architecture(architecture, plan.card)
 
 
-def stand_in(step: Condense, dataset: Dataset) -> Model:
-    """The model of a job that has none: the step's own architecture, untrained."""
+def stand_in(job: Job, dataset: Dataset | None) -> Model:
+    """The model of a job that has none, and so only condenses: its architecture, untrained."""
+    (step,) = job.steps
+    assert isinstance(step, Condense) and dataset is not None
+    check_condense(step, dataset)
     plan = write_plan(step, dataset)
     return fresh(plan.architecture, plan.card, 0)
 

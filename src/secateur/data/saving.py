@@ -3,7 +3,7 @@
 import io
 import re
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from PIL import Image
 
+from secateur.data.classes import are_numbers
 from secateur.data.dataset import Dataset
 from secateur.data.frame import Frame, as_float
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidRequestError
 
+_DELIVERED = "dataset.zip", "dataset.npz", "grid.png"
 _CHUNK = 256
 _GRID_PIXELS = 4096  # the picture's longest side; it shows the classes and images that fit
 _GAP = 2
@@ -43,26 +45,39 @@ def save(dataset: Dataset, path: Path, split: str) -> Path:
         raise InvalidRequestError(f"path: {path} cannot be written ({error.strerror})") from None
 
 
+def deliver_dataset(dataset: Dataset, folder: Path) -> dict[str, Path]:
+    """The training images in every form, by file name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return {name: save(dataset, folder / name, "train") for name in _DELIVERED}
+
+
+def write_splits(dataset: Dataset, path: Path, size: tuple[int, int]) -> None:
+    """Every split in one .npz: the training images as they are, and the others at `size`."""
+    own = _frame(dataset.splits["train"])
+    frames = dict.fromkeys(dataset.splits, Frame(own.channels, *size, crop=1.0))
+    _write_npz(dataset, path, frames | {"train": own})
+
+
 def is_pictures(samples: Samples) -> bool:
     """Whether these are images that 8-bit pixels can stand for."""
     plain = samples.shape is None or samples.shape[0] in (1, 3)
     return samples.are_images and plain and not samples.normalized
 
 
-def read_bytes(samples: Samples, indices: Ints, frame: Frame) -> Array:
-    """(N, C, H, W) in 8 bits."""
-    parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
-    images = (as_float(samples.read(part, frame)[0]) for part in parts)
-    return torch.cat([part.mul(255).round().clamp(0, 255).byte() for part in images]).numpy()
+def _write_arrays(dataset: Dataset, path: Path, split: str) -> None:
+    _write_npz(dataset, path, {split: _frame(dataset.splits[split])})
 
 
-def write_arrays(dataset: Dataset, path: Path, *splits: str) -> None:
+def _write_npz(dataset: Dataset, path: Path, frames: Mapping[str, Frame]) -> None:
     """`x_SPLIT` (N, C, H, W), `y_SPLIT` (N,) and `classes`, which `load_dataset` reads."""
-    arrays: dict[str, Any] = {"classes": np.array(dataset.summary.classes)}
-    for split in splits:
+    classes = dataset.summary.classes
+    # A class that is called by a number keeps it as its label.
+    labels = np.array([*map(int, classes)]) if are_numbers(classes) else np.arange(len(classes))
+    arrays: dict[str, Any] = {"classes": np.array(classes)}
+    for split, frame in frames.items():
         samples = dataset.splits[split]
-        arrays[f"x_{split}"] = _read(samples, np.arange(len(samples)))
-        arrays[f"y_{split}"] = samples.labels
+        arrays[f"x_{split}"] = _read(samples, np.arange(len(samples)), frame)
+        arrays[f"y_{split}"] = labels[samples.labels]
     with path.open("wb") as file:
         np.savez(file, **arrays)
 
@@ -92,10 +107,17 @@ def _write_grid(dataset: Dataset, path: Path, split: str) -> None:
     grid.save(path, "PNG")
 
 
-def _read(samples: Samples, indices: Ints) -> Array:
+def _read(samples: Samples, indices: Ints, frame: Frame | None = None) -> Array:
+    """(N, C, H, W) in 8 bits, by default at their own size."""
+    parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
+    images = (as_float(samples.read(part, frame or _frame(samples))[0]) for part in parts)
+    return torch.cat([part.mul(255).round().clamp(0, 255).byte() for part in images]).numpy()
+
+
+def _frame(samples: Samples) -> Frame:
     assert samples.shape is not None
     channels, height, width = samples.shape
-    return read_bytes(samples, indices, Frame(channels, height, width))
+    return Frame(channels, height, width)
 
 
 def _picture(image: Array) -> Image.Image:
@@ -115,6 +137,6 @@ def _folder_names(classes: Iterable[str]) -> list[str]:
 
 _WRITERS: dict[str, Callable[[Dataset, Path, str], None]] = {
     ".zip": _write_folders,
-    ".npz": write_arrays,
+    ".npz": _write_arrays,
     ".png": _write_grid,
 }

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.compression import Compress, CompressResult
+from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.decomposition import Decompose, DecomposeResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
@@ -30,7 +31,8 @@ Step = Annotated[
     | Profile
     | Decompose
     | Quantize
-    | Compress,
+    | Compress
+    | Condense,
     Field(discriminator="type"),
 ]
 StepResult = Annotated[
@@ -43,7 +45,8 @@ StepResult = Annotated[
     | ProfileResult
     | DecomposeResult
     | QuantizeResult
-    | CompressResult,
+    | CompressResult
+    | CondenseResult,
     Field(discriminator="type"),
 ]
 
@@ -80,6 +83,12 @@ class Job(Spec):
             raise ValueError("target: an int8 file is timed in onnxruntime on the cpu; use that")
         return self
 
+    @model_validator(mode="after")
+    def _condenses_once(self) -> Self:
+        if sum(isinstance(step, Condense) for step in self.steps) > 1:
+            raise ValueError("steps: a job can condense only once; make a job for each")
+        return self
+
     def readings_before(self, index: int) -> Profile | None:
         """The latest step before this place that supplies costs measured elsewhere."""
         earlier = reversed(self.steps[:index])
@@ -109,7 +118,7 @@ class Job(Spec):
 
     def check_inputs(self, *, has_model: bool, has_dataset: bool) -> None:
         """Refuse a job that lacks something which one of its steps needs."""
-        if not has_model:
+        if not has_model and not all(isinstance(step, Condense) for step in self.steps):
             raise InvalidRequestError("model: these steps need a model; give one as `model`")
         for index, step in enumerate(self.steps):
             if step.needs_data and not has_dataset:

@@ -16,6 +16,8 @@ UNFINISHED = ("queued", "running")
 
 MODEL_FILE = "model.safetensors"
 """The one file that every ready model has."""
+SPLITS_FILE = "splits.npz"
+"""What jobs read of a dataset that a job made: its training images, and real ones to score on."""
 
 T = TypeVar("T")
 
@@ -121,6 +123,8 @@ class JobProgress(Record):
 class JobResult(Outcome):
     model: str | None = None
     """The id of the resulting model: the input's, where no step changes it."""
+    dataset: str | None = None
+    """The id of the dataset that a `condense` step made."""
 
 
 class JobInfo(Record):
