@@ -1,5 +1,6 @@
 """Secateur: make a PyTorch model smaller and faster, with the evidence."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ __all__ = [
     "load_model",
     "run",
 ]
+
+# ONNX Runtime reads this when it is imported, and otherwise reports its use to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the API process and the client never pay for torch.
 _HOMES = {
