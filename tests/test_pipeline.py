@@ -98,6 +98,14 @@ def test_a_bad_request_names_the_field_and_the_fix(inputs, steps, message):
         secateur.run(steps, model=inputs["model"])
 
 
+def test_a_captured_module_at_chance_draws_a_warning(inputs):
+    net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 8), torch.nn.Linear(8, 4))
+    net[2].bias.data[0] = 100  # always the same answer
+    model = secateur.capture(net, torch.zeros(1, 3, 8, 8))
+    result = secateur.run(STEPS[1:2], model=model, dataset=inputs["dataset"])
+    assert any("scores at chance" in note for note in result.notes)
+
+
 def test_a_plain_module_is_sent_to_capture():
     with pytest.raises(secateur.SecateurError, match=r"secateur\.capture"):
         secateur.run([{"type": "analyze"}], model=torch.nn.Linear(2, 2))

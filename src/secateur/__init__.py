@@ -9,9 +9,10 @@ from secateur.spec.errors import SecateurError
 if TYPE_CHECKING:
     from secateur.data.dataset import Dataset
     from secateur.data.loading import load_dataset
+    from secateur.library import run
     from secateur.model.loading import capture, load_model
     from secateur.model.module import Model
-    from secateur.pipeline import Result, run
+    from secateur.result import Result
 
 __all__ = [
     "Dataset",
@@ -31,11 +32,11 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Dataset": "secateur.data.dataset",
     "Model": "secateur.model.module",
-    "Result": "secateur.pipeline",
+    "Result": "secateur.result",
     "capture": "secateur.model.loading",
     "load_dataset": "secateur.data.loading",
     "load_model": "secateur.model.loading",
-    "run": "secateur.pipeline",
+    "run": "secateur.library",
 }
 
 

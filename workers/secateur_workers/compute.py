@@ -18,8 +18,9 @@ from secateur.data.saving import deliver_dataset, write_splits
 from secateur.model.export import deliver
 from secateur.model.loading import load_model
 from secateur.model.module import Model
-from secateur.pipeline import Result, execute
+from secateur.pipeline import execute
 from secateur.report import exhibits
+from secateur.result import Result
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError
@@ -70,6 +71,8 @@ def main(order: Order, pipe: Connection) -> None:
 def _check(check: Check, folder: Path) -> Succeeded:
     if check.kind == "model":
         model = _model(check.source)
+        if model.card.weights == "captured":  # and now uploaded, so held to scoring above chance
+            model.card = model.card.model_copy(update={"weights": "given"})
         return Succeeded(_keep(model, folder / "checked"), {}, _plain(exhibits.of_model(model)))
     dataset = load_dataset(check.source.path, **check.source.options)
     product = Product({"summary": _plain(dataset.summary)})

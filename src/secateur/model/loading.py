@@ -42,7 +42,10 @@ def capture(module: nn.Module, example: Tensor, **options: Any) -> Model:
     _check_arguments(module, example)
     _check_input_size(parsed, tuple(example.shape[1:]))
     card = cards.from_module(module, example.shape[1:])
-    return _finish(_capture(module, example.detach().cpu().float(), card), parsed)
+    model = _finish(_capture(module, example.detach().cpu().float(), card), parsed)
+    if model.card.weights == "given":
+        model.card = model.card.model_copy(update={"weights": "captured"})
+    return model
 
 
 def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model:

@@ -97,7 +97,7 @@ class Card(Record):
     """The share of the resized image's side that the centre crop keeps for scoring."""
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     architecture: str | None = None
-    weights: Literal["given", "random", "derived"] = "given"
-    """Brought by the user or downloaded; freshly initialised; or made by a job."""
+    weights: Literal["given", "captured", "random", "derived"] = "given"
+    """Uploaded, read or downloaded; taken from a live module; fresh; or made by a job."""
     notes: tuple[str, ...] = ()
     """What loading stripped, ignored or assumed."""

@@ -1,14 +1,20 @@
 """What can be refused before any step has run."""
 
+from secateur.channels.columns import column_norms
+from secateur.condense.step import check_condense
 from secateur.data.distortions import Distortion
 from secateur.model.module import Model
+from secateur.prune.projection import column_counts
+from secateur.prune.scope import analyse_scope
 from secateur.spec.compression import Compress
+from secateur.spec.condensation import Condense
 from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.jobs import Job
 from secateur.spec.masking import Mask
 from secateur.spec.patterns import select
-from secateur.spec.pruning import Prune
+from secateur.spec.projection import Project
+from secateur.spec.pruning import Prune, Scope
 from secateur.spec.training import Distill, Train, Training
 from secateur.train.chance import chance_score
 from secateur.train.context import Context
@@ -19,7 +25,7 @@ from secateur.train.teacher import class_columns
 
 
 def preflight(job: Job, context: Context) -> None:
-    """Refuse a job whose training, masks, teachers or weights are bound to fail."""
+    """Refuse now what would otherwise fail only after the steps before it have run."""
     trained = False
     for index, step in enumerate(job.steps):
         try:
@@ -31,12 +37,25 @@ def preflight(job: Job, context: Context) -> None:
         _refuse_chance(context.teachers[name], f"the teacher {name!r}", context)
     first = next((step for step in job.steps if step.changes_model), None)
     relearns = isinstance(first, Train) or (isinstance(first, Distill) and first.teacher)
-    if first is not None and not relearns and context.source.card.weights == "given":
+    if first is None or relearns:
+        return
+    if context.source.card.weights == "given":
         _refuse_chance(context.source, "the model", context)
+    # Whoever holds the live module may well be trying things out on an untrained one.
+    if context.source.card.weights == "captured" and (
+        complaint := _chance_complaint(context.source, "the model", context)
+    ):
+        context.reporter.warn(complaint)
 
 
 def _check_step(step: object, context: Context, *, after_training: bool) -> None:
     model = context.source
+    if isinstance(step, Condense):
+        check_condense(step, context.data.dataset)
+    if isinstance(step, Project):
+        column_counts({name: len(norms) for name, norms in column_norms(model).items()}, step)
+    if isinstance(step, Scope) and (step.include or step.exclude):
+        analyse_scope(model, step)
     if isinstance(step, Mask):
         select(model.layers(), step.include or (), "include")
         select(model.layers(), step.exclude, "exclude")
@@ -99,11 +118,16 @@ def _check_labels(step: Training, context: Context) -> None:
 
 
 def _refuse_chance(model: Model, who: str, context: Context) -> None:
+    if complaint := _chance_complaint(model, who, context):
+        raise MismatchError(complaint)
+
+
+def _chance_complaint(model: Model, who: str, context: Context) -> str | None:
     if (score := chance_score(model, context)) is None:
-        return
+        return None
     card = model.card
     normalisation = "none" if card.mean is None else f"mean {list(card.mean)}, std {card.std}"
-    raise MismatchError(
+    return (
         f"{who} scores at chance on this data ({score:.1%} of each class right, on average). "
         f"The likely causes are the normalisation (now {normalisation}; set `mean` and `std` to "
         "what it was trained with) and the class order (set `classes` to the names of its "

@@ -1,0 +1,79 @@
+"""`secateur.run`: a job from plain Python values, with no service."""
+
+from collections.abc import Callable, Iterable, Mapping
+from os import PathLike
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from secateur.data.dataset import Dataset
+from secateur.model.loading import load_model
+from secateur.model.module import Model
+from secateur.pipeline import execute
+from secateur.result import Result
+from secateur.spec.base import StepSpec
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.events import Event
+from secateur.spec.jobs import Job
+
+# What each result was compressed from, so that a later `distill` finds its teacher.
+_ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
+
+
+def run(
+    steps: Iterable[Mapping[str, Any] | StepSpec],
+    *,
+    model: Model | None = None,
+    dataset: Dataset | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    devices: int = 1,
+    target: Mapping[str, Any] | None = None,
+    on_event: Callable[[Event], None] | None = None,
+) -> Result:
+    """Run `steps` in this process. The model and the dataset are left as they are.
+
+    A step's `teacher` is a `Model`, or the path of a file that `load_model` reads on its own.
+    """
+    _check_type("model", model, Model, "secateur.capture(module, example) or secateur.load_model")
+    _check_type("dataset", dataset, Dataset, "secateur.load_dataset")
+    if isinstance(steps, Mapping | StepSpec | str):
+        raise InvalidRequestError("steps: give a list of steps, even where there is only one")
+    teachers: dict[str, Model] = {}
+    job = Job.parse(
+        {
+            "steps": [_name_teacher(step, teachers) for step in steps],
+            "seed": seed,
+            "device": device,
+            "devices": devices,
+            "target": target or {},
+        }
+    )
+    teachers |= {name: load_model(name) for name in job.teachers - teachers.keys()}
+    ancestor = None if model is None else _ancestors.get(model)
+    result = execute(
+        job, model=model, dataset=dataset, teachers=teachers, ancestor=ancestor, on_event=on_event
+    )
+    if result.model and result._ancestor:
+        _ancestors[result.model] = result._ancestor
+    return result
+
+
+def _name_teacher(step: Any, teachers: dict[str, Model]) -> Any:
+    """A step names its teacher, so one that is given as an object gets a name."""
+    if not isinstance(step, Mapping):
+        return step
+    named = {key: _name_teacher(value, teachers) for key, value in step.items()}
+    if isinstance(teacher := named.get("teacher"), Model):
+        named["teacher"] = f"teacher {len(teachers) + 1}"
+        teachers[named["teacher"]] = teacher
+    elif isinstance(teacher, PathLike):
+        named["teacher"] = str(teacher)
+    return named
+
+
+def _check_type(name: str, value: object, kind: type, maker: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise InvalidRequestError(
+            f"{name}: expected a secateur.{kind.__name__}, not {type(value).__name__}; "
+            f"make one with {maker}"
+        )
