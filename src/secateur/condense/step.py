@@ -30,7 +30,7 @@ from secateur.train.context import Context
 from secateur.train.memory import reusing_memory
 
 _CLUSTERED = 2048  # real images of a class that k-means looks at, if the tiles are not more
-_EXPERT_SPEED = 5  # of the narrow expert against the published ConvNet, for the progress
+_EXPERT_SPEED = 3  # of the narrow expert against the published ConvNet, for the progress
 
 
 def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, CondenseResult]:
