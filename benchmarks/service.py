@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -26,13 +27,11 @@ import psutil
 from fastapi import FastAPI
 
 from secateur.store import tables
-from secateur.store.database import Database
 from tests.service.deployment import Deployment
 from tests.service.servers import Servers, free_port, until
 from tests.service.workload import NET, training
 
-ROUNDS = 15
-CONNECTIONS = 16
+ROUNDS = 9
 GIGABYTE = 10**9
 
 bare = FastAPI()
@@ -91,8 +90,7 @@ class Stocked:
         )
         self.key = deployment.command("keys", "create").stdout.strip()
         self.ids = [tables.new_id("job") for _ in range(count)]
-        url = deployment.environment.get("SECATEUR_DATABASE_URL")
-        database = Database(url or f"sqlite:///{deployment.home()}/secateur.db")
+        database = deployment.database
         with database.write() as db:
             job = dict(db.execute(tables.jobs.select().filter_by(kind="job")).mappings().one())
             db.execute(tables.jobs.delete())
@@ -143,11 +141,12 @@ def bare_server():
 def polls(deploy):
     stocked = Stocked(deploy(), 1000)
     with bare_server() as (server, port):
-        compare(
-            "a bare route, then a poll",
-            lambda: timed(server, port, ["/bare"] * 3000, stocked.key, CONNECTIONS),
-            stocked.timer("/v1/jobs/{}", 1500, CONNECTIONS),
-        )
+        for connections, count in ((16, 1600), (1, 400)):
+            compare(
+                f"a bare route, then a poll, on {connections} connections",
+                partial(timed, server, port, ["/bare"] * 2 * count, stocked.key, connections),
+                stocked.timer("/v1/jobs/{}", count, connections),
+            )
 
 
 def scale(deploy):

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 
 from secateur.store.backends import Store
 from secateur_app import openapi
+from secateur_app.polls import Polls
 from secateur_app.problems import handle_errors
 from secateur_app.routes import assets, health, jobs, reports, workers
 from secateur_app.sweeper import Sweeper
@@ -34,7 +35,7 @@ def create_app(store: Store, *, exposed: bool = False) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.store, app.state.exposed, app.state.meters = store, exposed, Meters(store)
-    app.state.closing = lambda: False
+    app.state.polls, app.state.closing = Polls(store), lambda: False
     for router in (jobs.router, reports.router, assets.models, assets.datasets, workers.router):
         app.include_router(router, prefix="/v1")
     app.include_router(health.router)

@@ -4,16 +4,18 @@ import json
 import os
 import secrets
 import signal
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
 import psutil
+from sqlalchemy import text
 
 from secateur.client import Client
+from secateur.store.database import Database
 from tests.service.servers import free_port, until
 
 SECATEUR = str(Path(sys.executable).with_name("secateur"))
@@ -129,10 +131,16 @@ class Deployment:
         store = self.servers.s3.client(self.environment["SECATEUR_STORAGE_URL"])
         return {entry["path"] for entry in store.list().collect()}
 
-    def rows(self, statement, *values):
-        """The first column of a statement on the embedded database."""
-        with closing(sqlite3.connect(self.home() / "secateur.db", timeout=30)) as db, db:
-            return [row[0] for row in db.execute(statement, values)]
+    @cached_property
+    def database(self):
+        url = self.environment.get("SECATEUR_DATABASE_URL")
+        return Database(url or f"sqlite:///{self.home()}/secateur.db")
+
+    def rows(self, statement, id):
+        """The first column of one statement, for what the API neither shows nor allows."""
+        with self.database.read() as db:
+            result = db.execute(text(statement), {"id": id})
+            return result.scalars().all() if result.returns_rows else None
 
     def log(self, pattern="*"):
         paths = sorted(self.folder.glob(f"{pattern}.log"))

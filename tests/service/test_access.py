@@ -1,7 +1,10 @@
 """Keys, projects, and the service without keys."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from secateur.client import Client
@@ -73,6 +76,22 @@ def test_no_route_reaches_another_project(keyed, tmp_path):
         assert (
             deployment.http.post("/v1/jobs", json=body, headers=bearer(theirs)).status_code == 404
         )
+
+
+def test_polls_that_share_a_query_are_each_judged_alone(keyed):
+    deployment, mine, theirs = keyed
+    with Client(deployment.url, mine) as client:
+        job = client.submit([{"type": "analyze"}], model=client.add_model(**NET))
+
+    def poll(key):
+        return deployment.http.get(f"/v1/jobs/{job.id}", headers=bearer(key)).status_code
+
+    with ThreadPoolExecutor(12) as pool:
+        psutil.Process(deployment.api.pid).suspend()  # so that they pile up, and arrive together
+        statuses = pool.map(poll, [mine, theirs, "wrong"] * 8)
+        time.sleep(0.5)
+        psutil.Process(deployment.api.pid).resume()
+        assert list(statuses) == [200, 404, 401] * 8
 
 
 def test_idempotency_keys_belong_to_a_project(keyed):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 
 import psutil
@@ -21,22 +22,36 @@ class Trial:
     def __init__(self, deployment):
         self.deployment, self.client = deployment, deployment.client
         self.work = Workload(deployment)
-        self.unbroken = self.ending(self.work.submit(STEPS))
+        self.unbroken = self.ending(job := self.work.submit(STEPS))
+        self.first_step = self.client.job(job).result.steps[0].iterations
 
     def ending(self, job):
         model = self.client.wait(job, timeout=600).model
         checkpoints = [self.work.weights(kept.id) for kept in self.client.checkpoints(job)]
         return self.work.weights(model), self.work.curve(job), checkpoints
 
+    def saved(self, job):
+        """The optimiser steps in the job's snapshot."""
+        (steps,) = self.deployment.rows(
+            "SELECT snapshot ->> 'iterations' FROM jobs WHERE id = :id", job
+        )
+        return int(steps or 0)
+
     def begin(self):
-        """A job in its second step, with a snapshot from there, and its process held still."""
+        """A job with a snapshot from within its second step, and its process held still."""
         job = self.work.submit(STEPS)
-        until(lambda: any(point.step == 1 for point in self.client.metrics(job)), 600)
-        earlier = self.deployment.blobs()
-        until(lambda: any(key.startswith(job) for key in self.deployment.blobs() - earlier))
-        process = self.deployment.job_processes()[job]
-        process.suspend()
-        return job, process
+        process = until(lambda: self.deployment.job_processes().get(job), 600)
+        # It runs in short turns, so that it cannot end first however fast the machine is.
+        pause = 0.02
+        while True:
+            process.suspend()
+            time.sleep(pause)
+            saved = self.saved(job)
+            if saved > self.first_step:
+                return job, process
+            pause = min(1.5 * pause, 0.5) if saved == self.first_step else 0.02
+            process.resume()
+            time.sleep(0.05)
 
     def survive(self, fault):
         job, process = self.begin()
@@ -63,7 +78,7 @@ def test_a_job_survives(trial, fault):
     job = trial.survive(fault)
     if fault in faults.INTERRUPTING:
         assert job.attempt > 1
-        assert job.resumed_from >= job.result.steps[0].iterations
+        assert job.resumed_from > trial.first_step
 
 
 @pytest.mark.parametrize("backing", ["distributed"], indirect=True)
@@ -77,7 +92,7 @@ def test_a_job_whose_snapshot_is_gone_starts_over(trial):
     job, process = trial.begin()
     trial.deployment.rows(
         "UPDATE jobs SET snapshot = json_set(snapshot, '$.blob.key', 'gone'), lease_until = 0,"
-        " attempt = attempt + 1 WHERE id = ?",  # which also fences a snapshot on its way in
+        " attempt = attempt + 1 WHERE id = :id",  # which also fences a snapshot on its way in
         job,
     )
     assert trial.ending(job) == trial.unbroken
@@ -116,5 +131,4 @@ def test_the_whole_embedded_service_is_killed_and_then_stopped(tmp_path):
         deployment.start_api("--no-worker")
         assert trial.client.job(job).status == "queued"
         assert list(trial.client.events(job))[-1].message == "Queued again: its worker shut down"
-        (saved,) = deployment.rows("SELECT snapshot ->> 'iterations' FROM jobs WHERE id = ?", job)
-        assert saved >= trial.work.curve(job)[-1][2] >= reached
+        assert trial.saved(job) >= trial.work.curve(job)[-1][2] >= reached

@@ -17,7 +17,7 @@ def strict(tmp_path_factory):
 
 def test_time_counts_over_all_attempts(strict):
     blocker, job = strict.endless(), strict.submit([training(100_000)])
-    strict.deployment.rows("UPDATE jobs SET seconds = 3599 WHERE id = ?", job)
+    strict.deployment.rows("UPDATE jobs SET seconds = 3599 WHERE id = :id", job)
     strict.client.cancel(blocker)
     with pytest.raises(FailedError, match="SECATEUR_MAX_JOB_SECONDS") as failure:
         strict.client.wait(job, timeout=600)

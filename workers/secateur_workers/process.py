@@ -26,8 +26,6 @@ def launcher(*, has_gpus: bool) -> Launcher:
     """
     # Or the new interpreter would import a user's own `torch.py` from the current folder.
     os.environ["PYTHONSAFEPATH"] = "1"
-    # On import, ONNX Runtime would start a thread that reports usage, and a fork must find none.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if has_gpus or sys.platform != "linux":
         return multiprocessing.get_context("spawn")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

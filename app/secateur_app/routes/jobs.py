@@ -48,12 +48,8 @@ def _view(db: Connection, row: Row[Any]) -> views.View:
 
 @router.get("/{id}", response_model=JobInfo, openapi_extra=openapi.PATH_ID)
 async def get_job(request: Request) -> Response:
-    # By far the busiest route, so it checks the key and reads the job in one visit to the database.
-    job_id = request.path_params["id"]
-    store = request.app.state.store
-    return reply(
-        await look_up(store, lambda db: _view(db, jobs.get(db, project_of(db, request), job_id)))
-    )
+    # The key is checked by `Polls`, in the same visit to the database that reads the job.
+    return reply(await request.app.state.polls.job(request, request.path_params["id"]))
 
 
 @router.post(

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ from secateur.store.tables import is_id, jobs, needs, new_id
 QUEUES = ("check", "cpu", "auto", "cuda")
 
 _GET = jobs.select().filter_by(id=bindparam("id"), project=bindparam("project"), kind="job")
+_GET_MANY = jobs.select().where(jobs.c.id.in_(bindparam("ids")), jobs.c.kind == "job")
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,17 @@ def get(db: Connection, project: str, job_id: str, *, lock: bool = False) -> Row
     query = _GET.with_for_update() if lock else _GET
     row = is_id(job_id) and db.execute(query, {"id": job_id, "project": project}).first()
     if not row:
-        raise NotFoundError(f"there is no job {job_id[:80]!r}; GET /v1/jobs lists them")
+        raise not_found(job_id)
     return row
+
+
+def not_found(job_id: str) -> NotFoundError:
+    return NotFoundError(f"there is no job {job_id[:80]!r}; GET /v1/jobs lists them")
+
+
+def of_any_project(db: Connection, ids: Iterable[str]) -> Sequence[Row[Any]]:
+    """Those of `ids` that are jobs. The caller must see that each goes to its own project."""
+    return db.execute(_GET_MANY, {"ids": list(filter(is_id, set(ids)))}).all()
 
 
 def page(db: Connection, project: str, window: Window, status: JobStatus | None) -> Rows:
