@@ -90,7 +90,7 @@ class Client:
         self._patience = patience
         self._http = httpx.Client(
             base_url=f"{self.url}/v1",
-            headers={b"Authorization": f"Bearer {quote(key)}"} if key else {},
+            headers={"Authorization": f"Bearer {quote(key)}"} if key else {},
             # The answer to an upload comes only once the file is stored.
             timeout=httpx.Timeout(600, connect=5),
             # A proxy cannot reach this machine's own loopback.
