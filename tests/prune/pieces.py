@@ -252,6 +252,16 @@ def bare_matrix(k, c):
     return Net(forward, matrix=k.parameter(c, A)), A
 
 
+@piece
+def token_mixing(k, c):
+    """These linears run along the positions, with one row for each channel."""
+
+    def forward(s, x):
+        return x + s.b(s.a(x.flatten(2)).tanh()).view(x.shape)
+
+    return Net(forward, a=k.linear(flags(16), B), b=k.linear(B, flags(16))), c
+
+
 HEADS, DEPTH = flags(4, 1), 3
 FUSED = HEADS.repeat_interleave(DEPTH)
 

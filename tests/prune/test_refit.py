@@ -101,6 +101,7 @@ def test_duplicate_channels_go_at_almost_no_loss(data):
         ["grouped", "depthwise_with_multiplier"],
         ["u_net", "grouped_transposed"],
         ["attention_by_unbind", "bare_matrix"],
+        ["token_mixing"],
         ["shared_weight", "written_in_place"],
     ],
     ids="+".join,

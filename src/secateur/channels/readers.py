@@ -25,11 +25,18 @@ class Reader:
     node: Node
     layer: str
     inputs: Axis
-    outputs: Axis
-    rank: int
-    """Of its input and its output."""
+    result: tuple[Axis, ...]
+    """The labels of every axis of its output."""
     transposed: bool
     """Whether the weight's first axis runs over inputs rather than outputs."""
+
+    @property
+    def outputs(self) -> Axis:
+        return self.result[self.channel_axis]
+
+    @property
+    def rank(self) -> int:
+        return len(self.result)
 
     @property
     def source_argument(self) -> str:
@@ -62,8 +69,9 @@ class Reader:
 
     def narrowed(self, graph: Graph, stays: NDArray[np.bool_]) -> "Reader":
         """The same call in a cut graph, given a flag for each label."""
-        inputs, outputs = (axis[stays[axis]] for axis in (self.inputs, self.outputs))
-        return replace(self, node=graph.by_name[self.node.name], inputs=inputs, outputs=outputs)
+        inputs, *result = (axis[stays[axis]] for axis in (self.inputs, *self.result))
+        node = graph.by_name[self.node.name]
+        return replace(self, node=node, inputs=inputs, result=tuple(result))
 
     def matrix(self, weight: Tensor) -> Tensor:
         """The weight as (groups, outputs, taps, inputs), with outputs and inputs of one group."""

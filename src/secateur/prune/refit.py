@@ -18,6 +18,7 @@ from secateur.channels.readers import Reader
 from secateur.model.execution import Frame
 from secateur.model.graph import Graph, Stored, Value
 from secateur.model.module import Model
+from secateur.model.origin import narrow
 from secateur.prune.calibration import Calibration, usual_images
 from secateur.prune.followers import (
     Branch,
@@ -40,7 +41,8 @@ def refit(
 ) -> None:
     """Repair, in place, the model that cutting `removed` left."""
     dense, generator = channels.model, calibration.generator()
-    readers = {r.node.name: r for r in channels.readers if _can_refit(dense.graph, r)}
+    stays = ~removed[channels.unit]
+    readers = {r.node.name: r for r in channels.readers if _can_refit(dense.graph, r, stays)}
     branches = find_branches(dense.graph, dense.shapes, list(readers.values()))
     tensors = calibration.tensors(pruned)
     with TemporaryDirectory(prefix="secateur-refit-") as folder:
@@ -49,7 +51,6 @@ def refit(
         graph, originals = shortcuts_first(dense.graph, branches), calibration.tensors(dense)
         teacher = Frontier(graph, originals, calibration, resident, Path(folder, "dense"))
         for done, name in enumerate(node.name for node in graph.nodes if node.name in readers):
-            stays = ~removed[channels.unit]
             layer = _Layer(pruned, tensors, readers[name], stays, branches.get(name))
             frames = zip(
                 student.advance(name, inclusive=False),
@@ -72,10 +73,12 @@ def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     return None
 
 
-def _can_refit(graph: Graph, reader: Reader) -> bool:
+def _can_refit(graph: Graph, reader: Reader, stays: Units) -> bool:
     """A shared or computed weight cannot be solved for; the layers after it make up for it."""
     plain = reader.node.kind != "addmm" and graph.is_activation(reader.source)
-    return plain and _is_private(graph, reader.weight)
+    # Where heads are folded into the batch, the rows of the two models cannot be paired.
+    paired = reader.rank == 1 or stays[reader.result[0]].all()
+    return plain and bool(paired) and _is_private(graph, reader.weight)
 
 
 def _is_private(graph: Graph, argument: object) -> bool:
@@ -113,6 +116,12 @@ class _Layer:
         self._weight = tensors[dense.weight.name]
         self._mask = pruned.masks.get(dense.weight.name)
         self._kept = torch.from_numpy(stays[dense.outputs]).nonzero()[:, 0].to(self._weight.device)
+        # A linear that mixes tokens has a row for each channel, so rows can be cut too.
+        self._kept_rows = {
+            dim: torch.from_numpy(stays[axis])
+            for dim, axis in enumerate(dense.result)
+            if dim != dense.channel_axis % dense.rank and not stays[axis].all()
+        }
 
     def sample(
         self, frames: Iterable[tuple[Frame, Frame]], images: int, generator: torch.Generator
@@ -120,14 +129,15 @@ class _Layer:
         reader, rows = self._reader, wanted_rows(self._reader.matrix(self._weight))
         patches, outputs, ours_added, dense_added = [], [], [], []
         for ours, dense in frames:
-            output = dense[Value(reader.node.name)]
+            output = narrow(dense[Value(reader.node.name)], self._kept_rows)
             positions = output.numel() // output.shape[reader.channel_axis]
             at = sample_rows(positions, ceil(rows * ours.batch / images), generator)
             patches.append(reader.patches(ours[reader.source], self._weight, output.shape, at))
             outputs.append(reader.rows(output)[at][:, self._kept])
             if self._branch:
                 ours_added.append(reader.rows(ours[self._branch.shortcut])[at])
-                dense_added.append(reader.rows(dense[self._branch.shortcut])[at][:, self._kept])
+                shortcut = narrow(dense[self._branch.shortcut], self._kept_rows)
+                dense_added.append(reader.rows(shortcut)[at][:, self._kept])
         shortcuts = (torch.cat(ours_added), torch.cat(dense_added)) if self._branch else (0.0, 0.0)
         return _Sample(torch.cat(patches, dim=1), torch.cat(outputs), *shortcuts, ours)
 

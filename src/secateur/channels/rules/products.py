@@ -36,9 +36,9 @@ def convolution(t: Tracer, node: Node) -> Axes | list[Axes]:
         t.work[node.name] = [batch, inputs, outputs]
 
     t.tie_tensors(node, [outputs], "bias")
-    rank = 2 + len(space)
-    t.readers.append(Reader(node, t.place(node), inputs, outputs, rank, transposed))
-    return (batch, outputs, *positions(t, node, len(space)))
+    axes = (batch, outputs, *positions(t, node, len(space)))
+    t.readers.append(Reader(node, t.place(node), inputs, axes, transposed))
+    return axes
 
 
 def _across_groups(t: Tracer, node: Node, columns: Axis) -> Axis:
@@ -60,13 +60,13 @@ def product(t: Tracer, node: Node) -> Axes | list[Axes]:
         return opaque(t, node)
     inner, outputs = (right[-1], right[-2]) if node.kind == "linear" else right[-2:]
     t.labels.tie(left[-1], inner)
+    axes = (*t.broadcast(left[:-2], right[:-2]), *left[-2:-1], outputs)
     if len(right) == 2 and not t.model.graph.is_activation(other):
         transposed = node.kind != "linear"
-        t.readers.append(Reader(node, t.place(node), inner, outputs, len(left), transposed))
+        t.readers.append(Reader(node, t.place(node), inner, axes, transposed))
         t.labels.mark_written(outputs)
     else:
         t.pin([inner], t.blame(node, "sums over them"))
-    axes = (*t.broadcast(left[:-2], right[:-2]), *left[-2:-1], outputs)
     t.work[node.name] = [*axes, inner]
     t.tie_tensors(node, axes, "bias", *(["self"] if "add" in node.kind else []))
     return axes
