@@ -43,7 +43,9 @@ def compose(
         raise InvalidRequestError(f"{file} has steps of its own; leave out either them or the goal")
     if goal:
         fields["steps"] = [_step(goal, has_dataset)]
-    if "steps" not in (fields := override(fields, settings)):
+    fields = override(fields, settings)
+    # A field that is unknown may be `steps` misspelt, which validation points out.
+    if "steps" not in fields and fields.keys() <= Recipe.model_fields.keys():
         raise InvalidRequestError(
             "give a goal, such as --speedup 2, --max-drop 0.01 or --budget macs=0.5; "
             "or steps, in a --recipe"

@@ -52,6 +52,8 @@ def _for_model(card: Card) -> dict[str, tuple[str, str]]:
 def _for_data(name: str) -> tuple[str, str]:
     if name.endswith(".png"):
         return "A picture of the images, with a row for each class", ""
+    if name == "splits.npz":
+        return "With the real images for scoring; what a later job on this dataset reads", ""
     purpose = "As class folders" if name.endswith(".zip") else "As NumPy arrays"
     return purpose, f'import secateur\n\ndata = secateur.load_dataset("{name}")'
 

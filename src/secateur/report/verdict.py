@@ -46,7 +46,7 @@ def judge(outcome: Outcome, *, changed: bool) -> Verdict:
     )
 
 
-def is_int8(outcome: Outcome) -> bool:
+def _is_int8(outcome: Outcome) -> bool:
     """Whether `after` describes the int8 file."""
     last = outcome.steps[-1]
     chosen = isinstance(last, CompressResult) and "quantize" in last.chosen.recipe
@@ -68,7 +68,8 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
     elif after.sparsity > before.sparsity + 0.01:
         gains.append(f"{after.sparsity:.0%} zeros")
     (label, was), (_, now) = _score(before), _score(after)
-    noun, gain = "mIoU" if label == "mIoU" else "accuracy", " and ".join(gains)
+    noun = "mIoU" if label == "mIoU" else "accuracy"
+    gain = (" but " if _is_no_faster(outcome) else " and ").join(gains)
     if was is None or now is None:
         sentence = f"{gain or 'a new model'}, with accuracy unmeasured"
     elif not gains:
@@ -82,6 +83,11 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
 
 def _is_clear(cost: Comparison) -> bool:
     return abs(cost.ratio - 1) > max(cost.error, 0.02)
+
+
+def _is_no_faster(outcome: Outcome) -> bool:
+    latency = outcome.speed and outcome.speed.latency
+    return latency is not None and (latency.ratio > 1 or not _is_clear(latency))
 
 
 def _pace(latency: Comparison) -> str:
@@ -137,7 +143,9 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
         else:
             yield "Latency is estimated from the readings that you supplied, and was not timed."
     yield from _scoring(after)
-    if is_int8(outcome):
+    if _is_no_faster(outcome) and after.macs < before.macs:
+        yield "Fewer MACs do not always run faster; a latency budget aims at speed itself."
+    if _is_int8(outcome):
         yield f"These figures are those of {INT8_FILE}. The other files hold the float model."
     if after.sparsity > before.sparsity + 0.01:
         yield "Zeros cost as much time and room as any other weight, except in a sparse runtime."

@@ -38,6 +38,7 @@ export async function comparePage({ show, query }) {
         row("Steps", jobs.map((job) => job.steps.map((step) => step.type).join(", "))),
         row("Model", await cited("model")),
         row("Dataset", await cited("dataset")),
+        row("Scored on", jobs.map(({ result: { after } }) => after.images && `${after.images.toLocaleString()} of ${after.split}`)),
         row("Timed on", jobs.map((job) => timing(job.result))),
       ),
     ))),

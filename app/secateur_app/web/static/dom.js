@@ -20,9 +20,9 @@ export const field = (label, control, hint) => h("label.field", h("span", label)
 
 export const section = (title, ...children) => h("section", h("h2", title), children);
 
-export const notes = (lines) => lines?.length > 0 && h("ul.notes", lines.map((line) => h("li", line)));
+export const notes = (lines) => lines?.length > 0 && h("ul.notes", lines.map((line) => h("li", withCode(sentence(line)))));
 
-export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", sentence(detail)), advice.length > 0 && h("p", advice));
+export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", withCode(sentence(detail))), advice.length > 0 && h("p", advice));
 
 export const empty = (text, label, href) => h("div.card.empty", h("p", text), h("a.button.primary", { href }, label));
 
@@ -62,6 +62,8 @@ export function button(label, action, classes = "") {
 export function showAlert(message) {
   Object.assign(document.getElementById("alert"), { hidden: !message, textContent: sentence(message ?? "") });
 }
+
+const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 
 // A message that opens with a field's name keeps its spelling.
 const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());

@@ -29,7 +29,7 @@ export async function newJobPage({ show, signal, query }) {
 
 function goalCard(inputs) {
   const speedup = number("Times as fast", 2, { min: 1.01 });
-  const drop = number("Points of accuracy", 1, { min: 0, max: 99 });
+  const drop = number("Points of accuracy", "1.0", { min: 0, max: 99 });
   const kept = number("Percent of the parameters", 50, { min: 0.1, max: 100 });
   const minutes = number(null, 5, { min: 0.1 });
   const [batch, threads] = [0, 1].map(() => number(null, 1, { min: 1, step: 1 }));
@@ -42,7 +42,7 @@ function goalCard(inputs) {
   const within = (budget) => (inputs.dataset ? search({ budget }) : [{ type: "prune", budget }]);
   const goals = [
     ["Faster", ["Make it", speedup, "times as fast"], () => within({ latency: rounded(1 / speedup.valueAsNumber) })],
-    ["As fast as can be", ["Lose at most", drop, "point of accuracy"], () => search({ max_drop: rounded(drop.valueAsNumber / 100) })],
+    ["As fast as can be", ["Lose at most", drop, "points of accuracy"], () => search({ max_drop: rounded(drop.valueAsNumber / 100) })],
     ["Smaller", ["Keep", kept, "% of the parameters"], () => within({ params: rounded(kept.valueAsNumber / 100) })],
     ["My own steps", ["Prune, train, condense…"], () => parse(own.value, "The steps are")],
   ].map(([title, words, steps], index) => {
@@ -62,6 +62,8 @@ function goalCard(inputs) {
   const [command, refusal, advice] = [h("code"), h("div"), h("p.plain")];
   const start = button("Start", async () => {
     try {
+      const unsent = document.querySelector("form:not([hidden]) > .unsent")?.closest("section").id;
+      if (unsent) throw new Error(`The ${unsent} is not uploaded yet. Press Upload, and wait for it to be sent.`);
       if (!inputs.model && ownField.hidden) throw new Error("Upload or choose a model first.");
       if (form.reportValidity()) location.hash = `#/jobs/${(await post("v1/jobs", request())).id}`;
     } catch (error) {

@@ -32,7 +32,7 @@ export async function picker(kind, { number, chosen, signal, onChange }) {
   async function choose(id) {
     offer(id);
     fill(outcome);
-    (id ? change : form.querySelector("input")).focus({ preventScroll: true });
+    if (form.isConnected) (id ? change : form.querySelector("input")).focus({ preventScroll: true });
     await poll(signal, async () => {
       if (!id || current !== id) return false;
       const asset = await read(id);
@@ -55,7 +55,10 @@ function uploadForm(kind, outcome, onSent) {
   let file;
   const caption = h("span", KINDS[kind].formats);
   const take = (given) => {
-    if ((file = given)) fill(caption, h("strong", h("bdi", file.name)), ` · ${bytes(file.size)}`);
+    if (!given) return;
+    file = given;
+    fill(caption, h("strong", h("bdi", file.name)), ` · ${bytes(file.size)}`);
+    send.className = "primary unsent";
   };
   const chooser = (label, more, pack) =>
     h("label.button", label, h("input.unseen", { type: "file", ...more, onchange: ({ target }) => target.files.length && take(pack([...target.files])) }));
@@ -86,7 +89,7 @@ function uploadForm(kind, outcome, onSent) {
     event.preventDefault();
     send.disabled = true;
     await submit().then((asset) => void onSent(asset.id), (error) => fill(outcome, failure(error.message)));
-    send.disabled = false;
+    Object.assign(send, { disabled: false, className: "" });
   };
   return h("form", { onsubmit },
     h("div.drop", { ondrop, ondragover: (event) => event.preventDefault() },

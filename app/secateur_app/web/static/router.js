@@ -22,7 +22,7 @@ async function route() {
   const { signal } = visit;
   const [path, query] = location.hash.slice(2).split("?");
   const [area, id] = path.split("/");
-  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.getAttribute("href") === `#/${area}` ? "page" : null;
+  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.getAttribute("href") === `#/${area.replace("compare", "jobs")}` ? "page" : null;
   showAlert();
 
   // A page calls this once, and may then go on updating its parts.

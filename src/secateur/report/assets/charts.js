@@ -2,7 +2,7 @@
 
 const CURVES = [
   { title: "Loss", series: { loss: "training", holdout_loss: "holdout" } },
-  { title: "On the holdout", share: true, series: { holdout_score: "score", holdout_agreement: "agreement" } },
+  { title: "Holdout", share: true, series: { holdout_score: "score", holdout_agreement: "agreement" } },
   { title: "Learning rate", series: { lr: "rate" } },
 ];
 
@@ -87,9 +87,10 @@ export function drawCurves(element, points, steps) {
     for (const { title, share, series } of CURVES) {
       const lines = Object.entries(series)
         .map(([key, name]) => ({ key, name, seen: own.filter((point) => point.values[key] != null) }))
-        .filter((line) => line.seen.length);
+        // Only under `train` is the holdout's loss of the same kind as the training loss.
+        .filter(({ key, seen }) => seen.length && (key !== "holdout_loss" || type === "train"));
       if (!lines.length) continue;
-      const heading = steps.length > 1 ? `${title} · ${step + 1}. ${type}` : title;
+      const heading = steps.length > 1 ? `${title}, step ${step + 1} (${type})` : title;
       draw(element.charts.get(heading) ?? addCard(element, heading), () => ({
         traces: lines.map(({ key, name, seen }, index) => ({
           name,
@@ -98,7 +99,7 @@ export function drawCurves(element, points, steps) {
           mode: seen.length > 15 ? "lines" : "lines+markers",
           line: { color: color(index ? "second" : "accent"), width: 2 },
         })),
-        x: { title: { text: "Iteration" } },
+        x: { title: { text: "Iteration" }, range: [0, 1.04 * own.at(-1).iteration] },
         y: share ? { tickformat: ".3~%" } : { exponentformat: "e", hoverformat: ".3r" },
         hovermode: "x unified",
       }));
