@@ -37,7 +37,13 @@ def main() -> None:
     try:
         app(prog_name="secateur")
     except SecateurError as error:
-        say(f"secateur: {error}")
-        if "--json" in sys.argv:
-            show_json({"error": {"code": error.code, "detail": str(error)}})
-        sys.exit(status_of(error))
+        _fail(error)
+    except OSError as error:  # a full disk, say, or a file that may not be read
+        _fail(SecateurError(error))
+
+
+def _fail(error: SecateurError) -> None:
+    say(f"secateur: {error}")
+    if "--json" in sys.argv:
+        show_json({"error": {"code": error.code, "detail": str(error)}})
+    sys.exit(status_of(error))

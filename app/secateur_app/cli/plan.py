@@ -15,7 +15,17 @@ from secateur.spec.service import MODEL_FILE
 from secateur_app.cli.recipes import Inputs, Recipe
 
 _HUBS = ("timm:", "torchvision:")
-_RESULT = (REPORT_FILE, RESULT_FILE, MODEL_FILE, "model.pt2", "model.onnx", "masked.pt")
+_RESULT = (
+    REPORT_FILE,
+    RESULT_FILE,
+    MODEL_FILE,
+    "model.pt2",
+    "model.onnx",
+    "masked.pt",
+    "dataset.zip",
+    "dataset.npz",
+    "grid.png",
+)
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,11 @@ def _source(kind: str, given: str | None, spec: Spec, *, needs_no_file: bool) ->
     if given is None:
         return Source(None, options) if needs_no_file else None
     if re.fullmatch(kind + r"_[0-9a-f]{26}", given):
+        if options:
+            raise InvalidRequestError(
+                f"{kind}.{next(iter(options))}: {given} got its options when it was uploaded; "
+                "leave this out, or give the file again"
+            )
         return Source(None, {}, given)
     if not (path := Path(given).expanduser()).exists():
         raise InvalidRequestError(f"--{kind}: there is no file or folder {given}")

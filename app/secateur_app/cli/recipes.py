@@ -42,7 +42,8 @@ def compose(
     if goal and "steps" in fields:
         raise InvalidRequestError(f"{file} has steps of its own; leave out either them or the goal")
     if goal:
-        fields["steps"] = [_step(goal, has_dataset)]
+        described = "dataset" in fields or any(text.startswith("dataset") for text in settings)
+        fields["steps"] = [_step(goal, has_dataset or described)]
     fields = override(fields, settings)
     # A field that is unknown may be `steps` misspelt, which validation points out.
     if "steps" not in fields and fields.keys() <= Recipe.model_fields.keys():

@@ -32,7 +32,7 @@ def upload(
     if not (files := {kind: source for kind, source in given if source and not source.id}):
         raise InvalidRequestError("give a file to upload, as --model or --dataset")
     with remote.connect(server) as client:
-        sent = {kind: remote.upload(client, kind, source) for kind, source in files.items()}
+        sent = {kind: remote.upload(client, kind, s, checked=True) for kind, s in files.items()}
     show_json(sent) if as_json else show(*(info.id for info in sent.values()))
 
 
@@ -79,12 +79,14 @@ def download(
         raise InvalidRequestError(f"{id!r} is not an id; `secateur list` shows them")
     if kind == "job" and names:
         raise InvalidRequestError("a job is fetched whole; for single files, give its model's id")
-    with remote.connect(server) as client, output_folder(out, names or ()) as folder:
+    with remote.connect(server) as client:
         if kind == "job":
-            paths = remote.download_job(client, client.job(id), folder)
+            with output_folder(out) as folder:
+                paths = remote.download_job(client, client.job(id), folder)
         else:
             asset = client.ready(getattr(client, kind)(id))
-            paths = remote.download_files(client, asset, folder, names)
+            with output_folder(out, names or list(asset.files)) as folder:
+                paths = remote.download_files(client, asset, folder, names)
     show_json(paths) if as_json else show(*paths)
 
 

@@ -29,13 +29,13 @@ def connect(url: str | None) -> Iterator[Client]:
         yield client
 
 
-def upload(client: Client, kind: str, source: Source) -> AssetInfo:
-    """Waits for the check, so that a file which cannot be read is told apart from a failed job."""
+def upload(client: Client, kind: str, source: Source, *, checked: bool = False) -> AssetInfo:
     add = client.add_model if kind == "model" else client.add_dataset
     with Bar(source.name) as bar:
         info = add(source.path, on_progress=bar.show_bytes, **source.options)
-        bar.show(1, "checking")
-        info = client.ready(info)
+        if checked:
+            bar.show(1, "waiting for a worker to check it")
+            info = client.ready(info)
         bar.show(1, info.id)
     return info
 

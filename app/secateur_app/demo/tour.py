@@ -104,6 +104,6 @@ def _report(console: Console, result: JobResult, sizes: list[int]) -> None:
     console.print(
         "\nTop-1 is on 1,000 test images that steered nothing. Latency was measured for one image, "
         f"in {speed.runtime} on one thread of {speed.hardware}.\n"
-        "To do this with a model of your own, start `secateur serve`.",
+        "To do this with a model of your own, see `secateur run --help` or start `secateur serve`.",
         markup=False,
     )
