@@ -45,6 +45,8 @@ def main() -> None:
     start = time.process_time()
     result = secateur.run(COMPRESS, model=dense, dataset=data, seed=options.seed)
     print(f"pruned, distilled and scored in {time.process_time() - start:.0f} s of CPU time")
+    distilled = result.steps[2]
+    print(f"rate {distilled.lr:g}; holdout from {distilled.start} to {distilled.kept}")
 
     print("| ERFNet | MACs | Parameters | Test mIoU | 95% interval |\n|---|---|---|---|---|")
     rows = {"Dense": result.before, "Pruned": result.steps[1], "Distilled": result.after}

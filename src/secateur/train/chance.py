@@ -48,7 +48,7 @@ def chance_score(model: Model, context: Context) -> float | None:
 
 
 def is_untrained(model: Model, context: Context) -> bool:
-    """Whether a model is as it was initialised. A captured module does not say so on its card."""
+    """Whether a model is as it was initialised. The card of a captured module cannot tell."""
     if model.card.weights == "random":
         return True
     scales = [p for name, p in model.named_parameters() if p.ndim == 1 and name.endswith("weight")]
