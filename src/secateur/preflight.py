@@ -8,6 +8,7 @@ from secateur.prune.projection import column_counts
 from secateur.prune.scope import analyse_scope
 from secateur.spec.compression import Compress
 from secateur.spec.condensation import Condense
+from secateur.spec.decomposition import Decompose
 from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.jobs import Job
@@ -15,6 +16,7 @@ from secateur.spec.masking import Mask
 from secateur.spec.patterns import select
 from secateur.spec.projection import Project
 from secateur.spec.pruning import Prune, Scope
+from secateur.spec.quantization import Quantize
 from secateur.spec.training import Distill, Train, Training
 from secateur.train.chance import chance_score
 from secateur.train.context import Context
@@ -29,6 +31,9 @@ def preflight(job: Job, context: Context) -> None:
     trained = False
     for index, step in enumerate(job.steps):
         try:
+            # Factors are layers that the input model does not have yet.
+            if not any(isinstance(earlier, Decompose | Compress) for earlier in job.steps[:index]):
+                _check_names(step, context.source)
             _check_step(step, context, after_training=trained)
         except SecateurError as error:
             raise type(error)(f"steps[{index}] ({step.type}): {error}") from None
@@ -48,17 +53,21 @@ def preflight(job: Job, context: Context) -> None:
         context.reporter.warn(complaint)
 
 
-def _check_step(step: object, context: Context, *, after_training: bool) -> None:
-    model = context.source
-    if isinstance(step, Condense):
-        check_condense(step, context.data.dataset)
+def _check_names(step: object, model: Model) -> None:
     if isinstance(step, Project):
         column_counts({name: len(norms) for name, norms in column_norms(model).items()}, step)
     if isinstance(step, Scope) and (step.include or step.exclude):
         analyse_scope(model, step)
+    if isinstance(step, Mask | Decompose | Quantize):
+        for field in ("include", "exclude", "ranks"):
+            select(model.layers(), getattr(step, field, None) or (), field)
+
+
+def _check_step(step: object, context: Context, *, after_training: bool) -> None:
+    model = context.source
+    if isinstance(step, Condense):
+        check_condense(step, context.data.dataset)
     if isinstance(step, Mask):
-        select(model.layers(), step.include or (), "include")
-        select(model.layers(), step.exclude, "exclude")
         step = step.during
     if isinstance(step, Prune):
         step = step.training

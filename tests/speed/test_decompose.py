@@ -59,7 +59,7 @@ def test_tucker_takes_two_ranks_and_the_result_saves_and_prunes(chip, tmp_path):
     assert torch.equal(loaded(small.example()), small(small.example()))
     steps = [
         {"type": "decompose", "ranks": {"body.*": 2}},
-        {"type": "prune", "budget": {"macs": 0.5}},
+        {"type": "prune", "budget": {"macs": 0.5}, "exclude": ["body.0_in_"]},
     ]
     assert secateur.run(steps, model=loaded).steps[1].remaining["macs"] <= 0.5
 

@@ -120,7 +120,7 @@ def test_the_file_outlives_a_restart_and_not_a_later_job(chip, tmp_path):
         ([{"type": "quantize"}, {"type": "evaluate"}], {}, "must be the last step"),
         ([{"type": "quantize"}], {"runtime": "torch"}, "timed in onnxruntime"),
         ([{"type": "quantize", "exclude": ["*"]}], {}, "no convolution or linear left"),
-        ([{"type": "quantize", "exclude": ["haed"]}], {}, "did you mean 'head'"),
+        ([{"type": "train"}, {"type": "quantize", "exclude": ["haed"]}], {}, "1.*mean 'head'"),
     ],
 )
 def test_bad_requests_are_refused(steps, target, message):
