@@ -25,11 +25,11 @@ from secateur.model.module import Model
 from secateur.spec.distortions import DsaAugmentation
 from secateur.spec.training import Train
 
-_COPIES = 16
+_COPIES = 12
 _MOST_NOISE = 0.8  # in the noisiest copy, as a share of each weight's spread
 _LEAST_AGREEMENT = 0.5  # of the noisiest copy with the expert
 _LABEL_WEIGHT = 0.01
-_TRAINING_IMAGES = 120_000
+_TRAINING_IMAGES = 100_000
 
 
 def training(images: int) -> Train:
@@ -49,7 +49,9 @@ class Expert:
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features (N, D) and logits (N, classes)."""
         images = convert(images, self.originals.card, self.model.card)
-        features, logits = look(self.model, images.contiguous(memory_format=torch.channels_last))
+        if images.ndim == 4:
+            images = images.contiguous(memory_format=torch.channels_last)
+        features, logits = look(self.model, images)
         return features, logits[:, self.outputs]
 
     def survey(

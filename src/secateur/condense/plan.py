@@ -19,7 +19,7 @@ from secateur.spec.models import Card
 
 _DSA = DsaAugmentation(type="dsa")
 _DEFAULTS: dict[Method, dict[str, Any]] = {
-    "expert": {"start": "kmeans", "iterations": 400, "lr": 0.05, "real_images": 384},
+    "expert": {"start": "kmeans", "iterations": 300, "lr": 0.05, "real_images": 384},
     "dc": {"start": "noise", "iterations": 1000, "lr": 0.1},
     "dsa": {"start": "random", "iterations": 1000, "lr": 0.1, "augment": _DSA},
     "dm": {"start": "random", "iterations": 20_000, "lr": 1.0, "augment": _DSA},
@@ -100,7 +100,7 @@ def write_plan(step: Condense, dataset: Dataset) -> Plan:
     }
     return Plan(
         card=card,
-        expert_architecture=step.architecture or pools.varied(architecture, width=64),
+        expert_architecture=step.architecture or pools.varied(architecture, width=32),
         judges=_judges(step, architecture),
         **fields,
     )

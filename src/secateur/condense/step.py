@@ -25,12 +25,12 @@ from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.events import Reporter
 from secateur.spec.jobs import Job
-from secateur.train.chance import is_untrained
+from secateur.train.chance import chance_score, is_untrained
 from secateur.train.context import Context
 from secateur.train.memory import reusing_memory
 
 _CLUSTERED = 2048  # real images of a class that k-means looks at, if the tiles are not more
-_EXPERT_SPEED = 3  # of the narrow expert against the published ConvNet, for the progress
+_EXPERT_SPEED = 5  # of the narrow expert against the published ConvNet, for the progress
 
 
 def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, CondenseResult]:
@@ -43,7 +43,7 @@ def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, Co
             f"the images are large or of mixed sizes, so they are condensed at "
             f"{list(plan.card.input_size[1:])}; `image_size` sets another size"
         )
-    given = plan.needs_expert and not is_untrained(model, context)
+    given = plan.needs_expert and _is_expert(model, context)
     maker = _Maker(plan, originals, context.seed)
     jury = step.evaluation and Jury(step.evaluation, plan, originals, context.seed)
     efforts = maker.efforts(training=plan.needs_expert and not given)
@@ -100,6 +100,19 @@ def headline(result: CondenseResult) -> tuple[Measures, Measures]:
         for spread in (trial.random, trial.condensed)
     )
     return before, after
+
+
+def _is_expert(model: Model, context: Context) -> bool:
+    """Whether the job's model knows the classes. One that is only there to be trained does not."""
+    if is_untrained(model, context):
+        return False
+    if model.card.task is None or chance_score(model, context) is not None:
+        context.reporter.warn(
+            "the model cannot tell these classes apart, so an expert is trained in its place; "
+            "if it should, check its `mean`, `std` and `classes`"
+        )
+        return False
+    return True
 
 
 @dataclass(frozen=True)
