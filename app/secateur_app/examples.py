@@ -81,7 +81,7 @@ PROBLEMS: dict[str, tuple[int, str]] = {
     "range_not_satisfiable": (416, "Range: the file has 4 bytes"),
     "queue_full": (
         429,
-        "this project already has 2 jobs and uploads queued, which is the limit; "
+        "this project already has 3 jobs and uploads queued, which is the limit; "
         "wait for some to start, or cancel some",
     ),
     "internal_error": (500, "Secateur failed unexpectedly; its log has request 5f60718293a4b5c6"),

@@ -2,7 +2,6 @@ document.documentElement.classList.toggle("dark-mode", matchMedia("(prefers-colo
 SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#swagger-ui",
-  deepLinking: true,
   defaultModelsExpandDepth: 0,
   validatorUrl: null, // or it would call swagger.io
 });

@@ -35,7 +35,7 @@ function goalCard(inputs) {
   const [batch, threads] = [0, 1].map(() => number(null, 1, { min: 1, step: 1 }));
   const name = h("input", { maxLength: 255, placeholder: "Optional" });
   const own = h("textarea", { rows: 5, spellcheck: false, value: OWN_STEPS });
-  const ownField = field("Steps, as JSON", own, [h("a", { href: "docs#/jobs/submit_job" }, "The API’s reference"), " has an example of each."]);
+  const ownField = field("Steps, as JSON", own, [h("a", { href: "docs" }, "The API’s reference"), " has an example of each."]);
   const minutesField = field("Minutes to search", minutes);
 
   const search = (aim) => [{ type: "compress", ...aim, minutes: minutes.valueAsNumber }];
