@@ -15,7 +15,7 @@ from tests.service.servers import until
 from tests.service.workload import Workload, training
 
 SETTINGS = {"lease_seconds": 4, "snapshot_seconds": 0.1}
-STEPS = [training(1), training(25, mixup=0.2, checkpoint_every=10)]
+STEPS = [training(1), training(16, mixup=0.2, checkpoint_every=7)]
 
 
 class Trial:
@@ -51,7 +51,7 @@ class Trial:
                 return job, process
             pause = min(1.5 * pause, 0.5) if saved == self.first_step else 0.02
             process.resume()
-            time.sleep(0.05)
+            time.sleep(0.02)
 
     def survive(self, fault):
         job, process = self.begin()

@@ -173,3 +173,13 @@ def test_two_processes_train_as_one_does(work):
     one, two = (load_file(work.download(r.model, "model.safetensors")) for r in results)
     for name in one:
         np.testing.assert_allclose(two[name], one[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("backing", ["embedded"], indirect=True)
+def test_a_real_checkpoint_gives_its_published_score(service, shared):
+    options = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    checkpoint = shared / "checkpoints" / "resnet20-12fca82f.th"
+    model = service.client.add_model(checkpoint, architecture="cifar_resnet20", **options)
+    dataset = service.client.add_dataset(shared / "data" / "cifar10.zip")
+    job = service.client.submit([{"type": "evaluate"}], model=model, dataset=dataset)
+    assert service.client.wait(job, timeout=900).after.top1 == 0.9173
