@@ -116,7 +116,7 @@ def test_norms_get_their_true_statistics(data):
     pruned, seen = prune(lively(["residual"]), data, 0.6), []
     norm = pruned.get_submodule("1.a.1")
     norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    pruned(next(Feed(data, pruned.card).train.batches(400)).images)
+    pruned(next(Feed(data, pruned.card).train.batches(400, seed=1, augment=True)).images)
     variance, mean = torch.var_mean(seen[0], (0, 2, 3))
     torch.testing.assert_close(
         norm.running_mean, mean, atol=0.1 * variance.max().item() ** 0.5, rtol=0

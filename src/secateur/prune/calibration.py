@@ -45,17 +45,16 @@ class Calibration:
     def __len__(self) -> int:
         return len(self.split)
 
-    def batches(self, progress: Callable[[float], None] = lambda _: None) -> Iterator[Tensor]:
-        """The same images each time. Not augmented: a fit to shifted borders is a worse fit."""
+    def batches(
+        self, progress: Callable[[float], None] = lambda _: None, *, augment: bool = False
+    ) -> Iterator[Tensor]:
+        """The same images each time. Plain by default: a fit to shifted borders is a worse fit."""
         done = 0
         for images, _ in self.split.batches(
-            self.batch_size,
-            seed=self.seed,
-            device=self.device,
+            self.batch_size, seed=self.seed, augment=augment, device=self.device
         ):
-            yield (
-                images.contiguous(memory_format=torch.channels_last) if images.ndim == 4 else images
-            )
+            layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
+            yield images.contiguous(memory_format=layout)
             done += len(images)
             progress(done / len(self))
 

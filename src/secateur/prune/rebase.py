@@ -41,7 +41,8 @@ def rebase_norms(model: Model, calibration: Calibration, progress: Callable[[flo
         and not node["training"]
         and all(isinstance(node[name], Stored) and graph.uses[node[name]] == 1 for name in _TENSORS)
     }
-    for images in calibration.batches(progress) if seen else ():
+    # Augmented, since these must be the statistics that training will find.
+    for images in calibration.batches(progress, augment=True) if seen else ():
         watch(model, tensors, images, seen)
     for name, moments in seen.items():
         node = graph.by_name[name]
