@@ -1,6 +1,6 @@
 """Accuracy, time and memory of pruning with no training.
 
-python -m benchmarks.refit resnet56 [--seeds 3] [--epoch]
+python -m benchmarks.refit resnet56 [--seeds 3] [--distill] [--epoch]
 """
 
 import argparse
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("--macs", type=float)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--epoch", action="store_true", help="also time one dense training epoch")
+    parser.add_argument("--distill", action="store_true", help="then distil for one epoch")
     arguments = parser.parse_args()
     load, archive, macs = CASES[arguments.case]
     model, data = load(), secateur.load_dataset(SHARED / "data" / archive)
@@ -82,6 +83,11 @@ def main() -> None:
         )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"mean top-1 {statistics.mean(scores):.4f}; peak memory {peak:.2f} GB", flush=True)
+    if arguments.distill:
+        after = secateur.run(
+            [{"type": "distill", "epochs": 1}], model=result.model, dataset=data
+        ).after
+        print(f"after one epoch of distillation: top-1 {after.top1:.4f}", flush=True)
     if arguments.epoch:
         result, seconds = timed({"type": "train", "epochs": 1}, model, data, 0)
         training = result.steps[0]

@@ -123,7 +123,8 @@ def _rate(model: Model, step: Training, step_size: int, damage: float | None) ->
         # Adam moves every weight alike, and the weights of a wider net are smaller.
         size = sum(parameter.numel() for parameter in model.parameters())
         full = min(1e-2, 3e-3 * steadiness * (1e6 / size) ** (1 / 3))
-    share = 1.0 if damage is None else min(max(2 * damage, 1 / 30), 1 / 3)
+    least = 1 / 10 if isinstance(step, Distill) else 1 / 30  # a teacher holds the model in place
+    share = 1.0 if damage is None else min(max(2 * damage, least), 1 / 3)
     return float(f"{full * share:.1e}")
 
 
