@@ -20,7 +20,7 @@ def run(plan: Plan, folder: Path) -> Outcome:
 
     def on_event(event: Event) -> None:
         match event:
-            case Progress(_, phase, fraction, eta):
+            case Progress(_, phase, fraction, eta) if fraction < 1:
                 bar.show(fraction, describe(phase, eta))
             case Log(level="warning"):
                 say(f"warning: {event.message}")
