@@ -83,10 +83,10 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
     job = Job.parse(run.job)
     result = execute(
         job,
-        model=run.model and _model(run.model),
-        dataset=run.dataset and load_dataset(run.dataset.path, **run.dataset.options),
+        model=_model(run.model) if run.model else None,
+        dataset=load_dataset(run.dataset.path, **run.dataset.options) if run.dataset else None,
         teachers={name: _model(source) for name, source in run.teachers.items()},
-        ancestor=run.ancestor and _model(run.ancestor),
+        ancestor=_model(run.ancestor) if run.ancestor else None,
         on_event=relay,
         resume=run.resume,
     )

@@ -4,6 +4,7 @@ A network is trained on the synthetic images. All along the way, each class's sy
 are moved so that they give its weights the gradient that real images of the class give.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class GradientMatcher(Matcher):
         return distance.item()
 
     def _real_gradients(
-        self, weights: list[Tensor], label: int, draw: Draw, random: np.random.Generator
+        self, weights: Sequence[Tensor], label: int, draw: Draw, random: np.random.Generator
     ) -> list[Tensor]:
         """Most of a step's work. With no second derivative, it can run as training does."""
         chosen = self._originals.choose(label, self._plan.real_images, random)
