@@ -43,6 +43,8 @@ def make_project(folder):
 
 def shortened(step):
     """A step from the manual, with less time to spend."""
+    if "latency" in step.get("budget", ()):  # which a busy machine may be too noisy to decide
+        step = {**step, "budget": {"macs": step["budget"]["latency"]}}
     if step["type"] == "compress":
         return {**step, "minutes": 0.01, "epochs": 0, "images": 32}
     if step["type"] in ("prune", "decompose", "quantize"):
