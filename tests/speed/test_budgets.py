@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 from torch import nn
 
 import secateur
@@ -53,6 +54,12 @@ def test_a_budget_that_holds_already_changes_nothing(chip):
     chip.noise = 0.02
     for budget in ({"latency": 1.0}, {"latency_ms": 1000}):
         assert run("prune", wide(), budget=budget).steps[0].remaining["params"] == 1
+
+
+def test_a_model_that_cutting_slows_down_meets_a_budget_as_it_is(chip, monkeypatch):
+    monkeypatch.setattr(chip, "cost", lambda m, _: 2 - torch.equal(m(m.example()), dense))
+    dense = wide()(wide().example())
+    assert run("prune", wide(), budget={"latency": 1.0}, align=32).steps[0].remaining["macs"] == 1
 
 
 def test_refit_keeps_the_answers_under_a_latency_budget(chip):

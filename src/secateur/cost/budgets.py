@@ -136,11 +136,9 @@ class _Bracket:
         (low, least), (high, most) = self.under, self.over
         if self._goal >= most:
             return high
-        return (
-            low
-            if self._goal <= least
-            else low + (high - low) * (self._goal - least) / (most - least)
-        )
+        if self._goal <= least:
+            return low
+        return low + (high - low) * (self._goal - least) / (most - least)
 
 
 class Search(Generic[Plan]):
@@ -164,7 +162,9 @@ class Search(Generic[Plan]):
         """The fullest plan whose sketch was measured within the budget."""
         planner, gauge = self._planner, self._gauge
         best = planner.cheapest()
-        if not gauge.holds(readings := gauge.read(planner.sketch(best))):
+        readings = gauge.read(planner.sketch(best))
+        # A tiny model may be no faster for being cut, and still meet a budget as it is.
+        if any(min(r.ratio, self._brackets[r.metric].over[1]) > gauge.limit(r) for r in readings):
             raise gauge.refuse(readings)
         seen, found = {self._learn(best, readings)}, False
         for tries in range(1, 2 * _TRIES):
