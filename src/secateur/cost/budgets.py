@@ -166,7 +166,7 @@ class Search(Generic[Plan]):
         # A tiny model may be no faster for being cut, and still meet a budget as it is.
         if any(min(r.ratio, self._brackets[r.metric].over[1]) > gauge.limit(r) for r in readings):
             raise gauge.refuse(readings)
-        seen, found = {self._learn(best, readings)}, False
+        seen, found = {self._learn(best, readings)} if gauge.holds(readings) else set(), False
         for tries in range(1, 2 * _TRIES):
             plan = planner.plan({metric: b.aim for metric, b in self._brackets.items()})
             if self._estimates(plan) in seen:
