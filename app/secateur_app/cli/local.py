@@ -31,8 +31,8 @@ def run(plan: Plan, folder: Path) -> Outcome:
             bar.show(0, "reading the inputs")
             result = secateur.run(
                 **request,
-                model=model and secateur.load_model(model.path, **model.options),
-                dataset=dataset and secateur.load_dataset(dataset.path, **dataset.options),
+                model=secateur.load_model(model.path, **model.options) if model else None,
+                dataset=secateur.load_dataset(dataset.path, **dataset.options) if dataset else None,
                 on_event=on_event,
             )
         with interruptible(f"The job had finished, but {folder} lacks some of its files."):

@@ -41,12 +41,12 @@ def upload(client: Client, kind: str, source: Source, *, checked: bool = False) 
 
 
 def submit(client: Client, plan: Plan) -> JobInfo:
-    ids = {}
+    request = plan.recipe.request()
     with interruptible("No job was submitted."):
         for kind, source in (("model", plan.model), ("dataset", plan.dataset)):
-            ids[kind] = source and (source.id or upload(client, kind, source).id)
+            request[kind] = source and (source.id or upload(client, kind, source).id)
     with interruptible("The job may have been submitted; `secateur list` will show."):
-        return client.submit(**plan.recipe.request(), **ids)
+        return client.submit(**request)
 
 
 def watch(client: Client, job: JobInfo) -> JobResult:

@@ -19,7 +19,8 @@ def _read(path: Path, header: int) -> NDArray[np.uint8]:
 
 
 def draw(folder: Path) -> dict[str, NDArray[np.uint8]]:
-    random, arrays = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    arrays: dict[str, np.ndarray] = {}
     for split, (prefix, count) in SPLITS.items():
         images = _read(folder / f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
         labels = _read(folder / f"{prefix}-labels-idx1-ubyte.gz", 8)

@@ -59,9 +59,9 @@ class Channels:
             units[group] = True
         return units
 
-    def total(self, axis: Axis, values: NDArray[np.floating]) -> NDArray[np.floating]:
+    def total(self, axis: Axis, values: NDArray[np.floating]) -> NDArray[np.float64]:
         """For each unit, the sum of `values` over the indices of `axis` that it holds."""
-        return np.bincount(self.unit[axis], values, self.count)
+        return np.asarray(np.bincount(self.unit[axis], values, self.count), np.float64)
 
 
 def analyse(model: Model, frozen: Iterable[tuple[Axis, str]] = ()) -> Channels:

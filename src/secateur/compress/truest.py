@@ -4,6 +4,7 @@ The user's model has learnt its training images by heart, so accuracy on a holdo
 little. Candidates are ranked by how far their outputs are from its own, on augmented ones.
 """
 
+from collections.abc import Callable
 from math import sqrt
 
 from secateur.compress.workshop import Draft, Entry, Workshop
@@ -54,7 +55,8 @@ class Truest:
     def search(self) -> None:
         shop, budget = self._shop, self._budget
         shop.enter(Draft(shop.dense))
-        routes = [self._prune_and_quantize] * (shop.may_quantize and bool(budget.metrics))
+        routes: list[Callable[[], Draft | None]] = []
+        routes += [self._prune_and_quantize] * (shop.may_quantize and bool(budget.metrics))
         routes += [self._prune, *[self._prune_and_decompose] * shop.step.decompose]
         for route in routes:
             if self._ranked and shop.allowance.spent > _UNTRAINED_TIME:

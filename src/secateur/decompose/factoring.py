@@ -118,7 +118,7 @@ def _unfolded_product(tensor: Any, cp: Any, mode: int) -> Any:
     """The tensor contracted with every factor but one, (size, rank), a channel axis first."""
     weights, factors = cp
     channel, rank = int(mode == 0), tensor.ndim
-    operands = [np.tensordot(tensor, factors[channel], (channel, 0))]
+    operands: list[Any] = [np.tensordot(tensor, factors[channel], (channel, 0))]
     operands.append([axis for axis in range(rank + 1) if axis != channel])
     for axis in set(range(rank)) - {mode, channel}:
         operands += [factors[axis], [axis, rank]]

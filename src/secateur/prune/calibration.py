@@ -83,7 +83,7 @@ def probe(model: Model, output: Any, generator: torch.Generator) -> Tensor:
     That is the curvature of the divergence from the model's own answers, so no labels are needed.
     Outputs other than class scores are held to their squared error.
     """
-    scores = main_output(output) if model.card.task else None
+    scores: object = main_output(output) if model.card.task else None
     total = torch.zeros((), device=generator.device, requires_grad=True)
     for leaf in leaves(output):
         if not (isinstance(leaf, Tensor) and leaf.requires_grad):

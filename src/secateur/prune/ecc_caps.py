@@ -119,8 +119,8 @@ class Caps(Hook):
         for limit in self._limits:
             cost = limit.cost
             due = cost.dense + progress * (limit.most - cost.dense)
-            slope, start = cost.savings(self._s) / cost.dense, self._s  # type: ignore[arg-type]
-            if cost(start) <= due:  # type: ignore[arg-type]
+            slope, start = cost.savings(self._s) / cost.dense, self._s
+            if cost(start) <= due:
                 continue
             low, high = 1e-6, 1e15
             for _ in range(40):

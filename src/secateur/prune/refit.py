@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -65,7 +66,8 @@ def refit(
 
 def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     """The tensor that can shift the layer's output, and the sign with which it does."""
-    if _is_private(graph, bias := reader.node.args.get("bias")):
+    bias = reader.node.args.get("bias")
+    if _is_private(graph, bias):
         return bias.name, 1
     norm = following_norm(graph, reader)
     if norm and _is_private(graph, norm["running_mean"]):
@@ -81,7 +83,7 @@ def _can_refit(graph: Graph, reader: Reader, stays: Units) -> bool:
     return plain and bool(paired) and _is_private(graph, reader.weight)
 
 
-def _is_private(graph: Graph, argument: object) -> bool:
+def _is_private(graph: Graph, argument: object) -> TypeGuard[Stored]:
     return isinstance(argument, Stored) and graph.uses[argument] == 1
 
 
@@ -138,8 +140,13 @@ class _Layer:
                 ours_added.append(reader.rows(ours[self._branch.shortcut])[at])
                 shortcut = narrow(dense[self._branch.shortcut], self._kept_rows)
                 dense_added.append(reader.rows(shortcut)[at][:, self._kept])
-        shortcuts = (torch.cat(ours_added), torch.cat(dense_added)) if self._branch else (0.0, 0.0)
-        return _Sample(torch.cat(patches, dim=1), torch.cat(outputs), *shortcuts, ours)
+        return _Sample(
+            patches=torch.cat(patches, dim=1),
+            outputs=torch.cat(outputs),
+            shortcut=torch.cat(ours_added) if self._branch else 0.0,
+            dense_shortcut=torch.cat(dense_added) if self._branch else 0.0,
+            frame=ours,
+        )
 
     def solve(self, sample: _Sample) -> None:
         reader, frame = self._reader, sample.frame

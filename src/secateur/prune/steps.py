@@ -18,5 +18,5 @@ def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResu
         cut, pruned, costs = CutPlanner(pruner, step.budget, context).search().run()
         result = pruner.describe(cut.removed, cut.channels)
         return pruned, result.model_copy(update={"costs": tuple(costs)})
-    removed = pruner.choose(partial(budget_limits, step.budget and step.budget.counted))
+    removed = pruner.choose(partial(budget_limits, step.budget.counted if step.budget else None))
     return pruner.apply(removed), pruner.describe(removed)

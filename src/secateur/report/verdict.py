@@ -86,7 +86,7 @@ def _is_clear(cost: Comparison) -> bool:
 
 
 def _is_no_faster(outcome: Outcome) -> bool:
-    latency = outcome.speed and outcome.speed.latency
+    latency = outcome.speed.latency if outcome.speed else None
     return latency is not None and (latency.ratio > 1 or not _is_clear(latency))
 
 

@@ -3,8 +3,8 @@
 The callback runs in the job's own thread, and stops the job by raising.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -109,10 +109,9 @@ class Reporter:
         A resumed step is called with the same input model as at first, and with this state.
         """
 
-    @contextmanager
-    def timing(self) -> Iterator[None]:
+    def timing(self) -> AbstractContextManager[None]:
         """Measure speed or energy inside this block."""
-        yield
+        return nullcontext()
 
     def resumed(self) -> dict[str, Any] | None:
         """The state to go on from, where this step was interrupted."""

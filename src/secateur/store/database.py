@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import pydantic_core
 from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url
@@ -36,6 +36,10 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
     return "date_part('epoch', clock_timestamp())"
 
 
+@overload
+def moment(seconds: float) -> datetime: ...
+@overload
+def moment(seconds: None) -> None: ...
 def moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
 
