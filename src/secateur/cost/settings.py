@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import Field
 
-from secateur.spec.base import describe
-from secateur.spec.errors import InvalidRequestError
+from secateur.spec.environment import Environment
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="SECATEUR_", env_ignore_empty=True, frozen=True)
-
+class Settings(Environment):
     timing_seconds: float = Field(default=4, ge=0, le=3600)
     """How long a comparison may go on while its ratio is unsure. 0 leaves results untimed."""
     energy_seconds: float = Field(default=1, gt=0, le=60)
@@ -20,9 +16,4 @@ class Settings(BaseSettings):
     """Where RAPL's counters are, which a container has to mount elsewhere."""
 
 
-def read_settings() -> Settings:
-    try:
-        return Settings()
-    except ValidationError as error:
-        problem = describe(error.errors())
-        raise InvalidRequestError(f"a SECATEUR_* variable is invalid: {problem}") from None
+read_settings = Settings.read

@@ -3,18 +3,14 @@
 import os
 from pathlib import Path
 
-from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveInt
 
-from secateur.spec.base import describe
-from secateur.spec.errors import InvalidRequestError
+from secateur.spec.environment import Environment
 
 GIB = 2**30
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="SECATEUR_", env_ignore_empty=True, frozen=True)
-
+class Settings(Environment):
     max_dataset_bytes: ByteSize = ByteSize(64 * GIB)
     """What an archive may expand to."""
     max_dataset_files: PositiveInt = 5_000_000
@@ -35,9 +31,4 @@ class Settings(BaseSettings):
         return self.cache_dir or user / "secateur"
 
 
-def read_settings() -> Settings:
-    try:
-        return Settings()
-    except ValidationError as error:
-        problem = describe(error.errors())
-        raise InvalidRequestError(f"a SECATEUR_* variable is invalid: {problem}") from None
+read_settings = Settings.read
