@@ -178,6 +178,36 @@ def test_the_fastest_mode_is_chosen_once_and_then_remembered(monkeypatch, cache_
     assert layout("contiguous", classifier(norm=False)) == "contiguous"
 
 
+def with_faulty_bfloat16(factor):
+    """A model whose gradient is wrong in bfloat16, although its loss is right."""
+
+    def spoil(module, inputs, output):
+        if output.dtype == torch.bfloat16 and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * factor)
+
+    model = classifier(norm=False)
+    model.head.register_forward_hook(spoil)
+    return model
+
+
+@pytest.mark.parametrize(("factor", "chosen"), [(1, True), (100, False), (float("nan"), False)])
+def test_a_fast_mode_with_a_wrong_gradient_is_not_chosen(monkeypatch, factor, chosen):
+    modes = [Mode(), Mode("channels_last", "bfloat16")]
+    monkeypatch.setattr(tuning, "_candidates", lambda *_: modes)
+    monkeypatch.setattr(tuning, "_time", lambda learner, _: 2 - modes.index(learner.mode))
+    _, result = run(with_faulty_bfloat16(factor), epochs=2)
+    assert Mode(result.layout, result.precision) == modes[chosen]
+
+
+def test_a_step_that_fails_in_bfloat16_is_taken_again_in_float32():
+    model = with_faulty_bfloat16(float("nan"))
+    context = context_for(model)
+    trained, result = run(model, context, epochs=1, precision="bfloat16")
+    assert result.precision == "float32"
+    assert same_weights(trained, run(model, epochs=1, precision="float32")[0])
+    assert ["went on in float32" in warning for warning in context.reporter.warnings] == [True]
+
+
 def test_timing_leaves_no_trace_in_the_weights():
     model = classifier(dropout=0.3)
     assert same_weights(run(model, epochs=2)[0], run(model, epochs=2)[0])

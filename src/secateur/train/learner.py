@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -45,13 +45,13 @@ class Mode:
 class _Student(nn.Module):
     """The model with its loss, so that DDP waits only for the gradients that the loss has."""
 
-    def __init__(self, model: Model, loss: JointLoss, mode: Mode) -> None:
+    def __init__(self, model: Model, loss: JointLoss) -> None:
         super().__init__()
-        self.model, self.loss, self.mode = model, loss, mode
+        self.model, self.loss = model, loss
 
-    def forward(self, lesson: Lesson, taught: Tensor | None) -> Tensor:
+    def forward(self, lesson: Lesson, taught: Tensor | None, mode: Mode) -> Tensor:
         try:
-            with self.mode.autocast(lesson.images.device):
+            with mode.autocast(lesson.images.device):
                 logits = self.model.logits(lesson.images)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
@@ -90,7 +90,7 @@ class Learner:
         self.optimizer = build_optimizer(self.model, recipe.options, recipe.lr, recipe.weight_decay)
         self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
         self._teacher = recipe.teacher and Teacher(recipe.teacher, recipe.card, device)
-        self._student: nn.Module = _Student(self.model, recipe.loss, mode)
+        self._student: nn.Module = _Student(self.model, recipe.loss)
 
     def share(self) -> None:
         """Start averaging gradients with the other devices, which call this too."""
@@ -122,6 +122,10 @@ class Learner:
         """Learn from a batch, and say how it went."""
         recipe = self.recipe
         terms = self.backward(batch)
+        if self.mode.precision == "bfloat16" and not self.gradient_norm().isfinite():
+            # It has float32's range, so a faulty kernel is likelier than an overflow.
+            self.mode = replace(self.mode, precision="float32")
+            terms = self.backward(batch)
         factor = rate_factor(recipe.options, self.iteration, recipe.iterations)
         norm = self._update(factor)
         self.iteration += 1
@@ -154,6 +158,10 @@ class Learner:
                     "some layers, lower `precision` or the input size, or use a larger device"
                 )
             self.passes = min(2 * self.passes, len(lesson.images))
+
+    def gradient_norm(self) -> Tensor:
+        gradients = [parameter.grad for parameter in self.model.parameters()]
+        return nn.utils.get_total_norm([g for g in gradients if g is not None])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -232,7 +240,7 @@ class Learner:
     def _pass(self, part: Lesson, totals: Tensor) -> Tensor:
         with self.mode.autocast(self.device):
             taught = self._teacher and self._teacher(part.images)
-        sums = self._student(part, taught)
+        sums = self._student(part, taught, self.mode)
         # DDP takes the mean over devices, and `totals` has divided by all of them already.
         loss = self.recipe.loss.combine(sums / totals) * self._world
         try:
@@ -255,10 +263,9 @@ class Learner:
             if (gradient := self.model.tensor(name).grad) is not None:
                 gradient.masked_fill_(~mask, 0)
         self._scaler.unscale_(self.optimizer)
-        moving = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm([p.grad for p in moving if p.grad is not None])
+        norm = self.gradient_norm()
         if limit := self.recipe.options.clip_grad_norm:
-            nn.utils.clip_grads_with_norm_(moving, limit, norm)
+            nn.utils.clip_grads_with_norm_(self.model.parameters(), limit, norm)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * factor
         self._scaler.step(self.optimizer)

@@ -91,7 +91,13 @@ class Loop:
         return self.learner.iteration / self._recipe.iterations
 
     def _step(self, batch: Batch) -> dict[str, float]:
+        mode = self.learner.mode
         values = self.learner.step(batch)
+        if self.learner.mode != mode:
+            self._reporter.warn(
+                f"{mode.precision} gave a gradient that is not finite at step "
+                f"{self.learner.iteration}, so training went on in {self.learner.mode.precision}"
+            )
         if self.learner.passes > self._passes:
             self._passes = self.learner.passes
             self._reporter.warn(

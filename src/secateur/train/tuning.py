@@ -23,7 +23,7 @@ from secateur.train.inference import Stage, positions
 from secateur.train.learner import Learner, Mode
 from secateur.train.recipe import Recipe
 
-_FORMAT = 1
+_FORMAT = 2
 _LEAST_ITERATIONS = 32  # a shorter run would be over before the timing had paid for itself
 _ROUNDS = 3
 _MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so that noise rarely tells
@@ -68,15 +68,23 @@ def _time_modes(
 ) -> dict[Mode, float]:
     batch = next(iter(recipe.split.batches(recipe.step_size, seed=recipe.seed, device=device)))
     seconds: dict[Mode, float] = {}
+    plainest = 0.0  # the gradient's norm in the first mode
     for mode in modes:
         learner = Learner(model, recipe, mode, device)
         try:
-            if not learner.backward(batch).isfinite().all() and seconds:  # also the warm-up
-                continue
+            terms = learner.backward(batch)  # also the warm-up
         except RuntimeError:
             if not seconds:
                 raise
             continue  # some operator lacks this layout or this precision
+        # oneDNN, for one, gives NaN for some dilated convolutions in channels-last bfloat16.
+        # Under loss scaling the norm is scaled, and an overflow is routine.
+        norm = learner.gradient_norm().item()
+        sound = mode.precision == "float16" or plainest / 3 <= norm <= plainest * 3
+        if not seconds:
+            plainest = norm
+        elif not (sound and terms.isfinite().all()):
+            continue
         for _ in range(_ROUNDS):
             stage.report(0)
             seconds[mode] = min(_time(learner, batch), seconds.get(mode, float("inf")))
