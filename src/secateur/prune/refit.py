@@ -66,7 +66,7 @@ def refit(
 
 def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     """The tensor that can shift the layer's output, and the sign with which it does."""
-    bias = reader.node.args.get("bias")
+    bias: object = reader.node.args.get("bias")
     if _is_private(graph, bias):
         return bias.name, 1
     norm = following_norm(graph, reader)
