@@ -66,11 +66,11 @@ def refit(
 
 def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     """The tensor that can shift the layer's output, and the sign with which it does."""
-    bias: object = reader.node.args.get("bias")
-    if _is_private(graph, bias):
+    bias = reader.node.args.get("bias")
+    if _is_private(bias, graph):
         return bias.name, 1
     norm = following_norm(graph, reader)
-    if norm and _is_private(graph, norm["running_mean"]):
+    if norm and _is_private(norm["running_mean"], graph):
         return norm["running_mean"].name, -1
     return None
 
@@ -80,10 +80,10 @@ def _can_refit(graph: Graph, reader: Reader, stays: Units) -> bool:
     plain = reader.node.kind != "addmm" and graph.is_activation(reader.source)
     # Where heads are folded into the batch, the rows of the two models cannot be paired.
     paired = reader.rank == 1 or stays[reader.result[0]].all()
-    return plain and bool(paired) and _is_private(graph, reader.weight)
+    return plain and bool(paired) and _is_private(reader.weight, graph)
 
 
-def _is_private(graph: Graph, argument: object) -> TypeGuard[Stored]:
+def _is_private(argument: object, graph: Graph) -> TypeGuard[Stored]:
     return isinstance(argument, Stored) and graph.uses[argument] == 1
 
 
