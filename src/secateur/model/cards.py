@@ -68,7 +68,11 @@ def complete(model: Model, options: ModelOptions) -> Card:
     known = card.classes[-named:] if card.classes and len(card.classes) in (named, width) else None
     fields = _normalisation(card, options)
     notes = [note for note in card.notes if note != _UNNORMALISED]
-    if fields["mean"] is None and card.weights == "given" and len(card.input_size) == 3:
+    if (
+        fields["mean"] is None
+        and card.weights in ("given", "captured")
+        and len(card.input_size) == 3
+    ):
         notes.append(_UNNORMALISED)
     fields |= {"task": task, "num_classes": width, "class_offset": offset}
     return card.model_copy(
