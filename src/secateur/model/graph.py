@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 INPUT = "input"
 """The name under which nodes refer to the model's input."""
@@ -127,6 +127,10 @@ class Graph:
             if not found.isdisjoint(node.sources):
                 found.add(node.name)
         return frozenset(found)
+
+    def is_private(self, argument: object) -> TypeGuard[Stored]:
+        """Whether it is a stored tensor with one use, so that changing it changes nothing else."""
+        return isinstance(argument, Stored) and self.uses[argument] == 1
 
     def is_activation(self, argument: Any) -> bool:
         return isinstance(argument, Value) and argument.name in self.activations

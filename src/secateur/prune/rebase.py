@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secateur.model.execution import Frame
-from secateur.model.graph import Node, Stored
+from secateur.model.graph import Node
 from secateur.model.module import Model
 from secateur.prune.calibration import Calibration, watch
 
@@ -39,7 +39,7 @@ def rebase_norms(model: Model, calibration: Calibration, progress: Callable[[flo
         for node in graph.nodes
         if node.kind == "batch_norm"
         and not node["training"]
-        and all(isinstance(node[name], Stored) and graph.uses[node[name]] == 1 for name in _TENSORS)
+        and all(graph.is_private(node[name]) for name in _TENSORS)
     }
     # Augmented, since these must be the statistics that training will find.
     for images in calibration.batches(progress, augment=True) if seen else ():

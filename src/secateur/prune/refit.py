@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from torch import Tensor
 from secateur.channels.analysis import Channels, Units
 from secateur.channels.readers import Reader
 from secateur.model.execution import Frame
-from secateur.model.graph import Graph, Stored, Value
+from secateur.model.graph import Graph, Value
 from secateur.model.module import Model
 from secateur.model.origin import narrow
 from secateur.prune.calibration import Calibration, usual_images
@@ -67,10 +66,10 @@ def refit(
 def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     """The tensor that can shift the layer's output, and the sign with which it does."""
     bias = reader.node.args.get("bias")
-    if _is_private(bias, graph):
+    if graph.is_private(bias):
         return bias.name, 1
     norm = following_norm(graph, reader)
-    if norm and _is_private(norm["running_mean"], graph):
+    if norm and graph.is_private(norm["running_mean"]):
         return norm["running_mean"].name, -1
     return None
 
@@ -80,11 +79,7 @@ def _can_refit(graph: Graph, reader: Reader, stays: Units) -> bool:
     plain = reader.node.kind != "addmm" and graph.is_activation(reader.source)
     # Where heads are folded into the batch, the rows of the two models cannot be paired.
     paired = reader.rank == 1 or stays[reader.result[0]].all()
-    return plain and bool(paired) and _is_private(reader.weight, graph)
-
-
-def _is_private(argument: object, graph: Graph) -> TypeGuard[Stored]:
-    return isinstance(argument, Stored) and graph.uses[argument] == 1
+    return plain and bool(paired) and graph.is_private(reader.weight)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from secateur.channels.rules.elementwise import family, opaque
 from secateur.channels.rules.spatial import positions
 from secateur.channels.tracer import Axes, Rule, Tracer
 from secateur.cost.macs import PRODUCTS, einsum_subscripts
-from secateur.model.graph import Node, Stored
+from secateur.model.graph import Node
 from secateur.model.layers import CONVOLUTIONS
 
 
@@ -44,7 +44,7 @@ def convolution(t: Tracer, node: Node) -> Axes | list[Axes]:
 def _across_groups(t: Tracer, node: Node, columns: Axis) -> Axis:
     """Labels for a grouped weight's second axis, one run of them for each group."""
     weight = node["weight"]
-    if not isinstance(weight, Stored) or t.model.graph.uses[weight] > 1:
+    if not t.model.graph.is_private(weight):
         return np.tile(columns, node["groups"])
     # Nothing else sees this tensor, so each group may keep columns of its own choice.
     rows, _, *kernel = t.stored[weight.name]
