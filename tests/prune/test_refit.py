@@ -6,7 +6,7 @@ from torch import nn
 import secateur
 from secateur.channels.analysis import analyse
 from secateur.data.feed import Feed
-from secateur.prune import frontier, regression
+from secateur.prune import frontier, refine, regression
 from secateur.prune.curvature import Block
 from secateur.prune.surgeon import Surgeon
 from tests.prune.kit import Kit
@@ -124,8 +124,40 @@ def test_norms_get_their_true_statistics(data):
     torch.testing.assert_close(norm.running_var, variance, atol=0, rtol=0.2)
 
 
-def test_spilling_to_disk_changes_nothing(data, monkeypatch):
-    model = lively(["residual", "written_in_place"])
+def test_passes_find_a_feature_that_no_single_channel_carries(data):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 1, 1), nn.Tanh())
+    net.extend([nn.Flatten(), nn.Linear(4, 4)])
+    # Eight noisy copies of one filter, averaged: one channel will do, but none of these eight.
+    net[0].weight.data = 0.05 * (torch.randn(1, 3, 3, 3) + torch.randn(8, 3, 3, 3))
+    net[2].weight.data.fill_(1 / 8)
+    model = secateur.capture(net, torch.randn(2, *IMAGE))
+    refitted, refined = (prune(model, data, 0.21, passes=passes) for passes in (0, 10))
+    assert refined.tensor("0.weight").shape == (1, 3, 3, 3)
+    assert error(refitted, model, data) > 0.2
+    assert error(refined, model, data) < 0.02
+
+
+def test_passes_that_do_harm_are_taken_back(data, monkeypatch):
+    model = lively(["residual"])
+    monkeypatch.setattr(refine, "_RATE", 100)
+    pruned, refitted = (prune(model, data, 0.6, passes=passes) for passes in (2, 0))
+    torch.testing.assert_close(pruned.state_dict(), refitted.state_dict(), atol=0, rtol=0)
+
+
+def test_stretches_end_between_residual_blocks_and_around_the_head():
+    model = secateur.load_model(architecture="cifar_resnet20")
+    ends = [model.graph.by_name[name] for name in refine.stretch_ends(analyse(model))]
+    assert [(node.scope, node.kind) for node in ends] == [
+        *((f"layer{block}", "relu") for block in ("1.1", "2.0", "2.2", "3.1")),
+        ("", "flatten"),
+        ("linear", "linear"),
+    ]
+
+
+@pytest.mark.parametrize("names", [["residual"], ["residual", "written_in_place"]], ids="+".join)
+def test_spilling_to_disk_changes_nothing(names, data, monkeypatch):
+    model = lively(names)
     resident = prune(model, data, 0.6).state_dict()
     monkeypatch.setattr(frontier, "_RESIDENT_BYTES", 0)
     torch.testing.assert_close(prune(model, data, 0.6).state_dict(), resident, atol=0, rtol=0)

@@ -20,8 +20,7 @@ from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.prune.calibration import Calibration
 from secateur.prune.profiles import Profiler
-from secateur.prune.rebase import rebase_norms
-from secateur.prune.refit import refit
+from secateur.prune.repair import repair
 from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.patterns import select
@@ -119,16 +118,13 @@ class Decomposer:
                 layer, self.weight(layer), self.whitening[layer], rank, self._context.seed
             )
             factored[layer] = rank, weights
-            Stage(reporter, "factorising", 0.3, 0.6).report(len(factored) / len(ranks))
+            Stage(reporter, "factorising", 0.3, 0.5).report(len(factored) / len(ranks))
         model = substitute(self.model, factored)
         self.done = [_describe(model, layer, ranks[layer], errors[layer]) for layer in ranks]
         if ranks and self._calibration:
             none = np.zeros(self._channels.count, bool)
-            with reusing_memory():
-                progress = Stage(reporter, "refitting", 0.6, 0.92).report
-                refit(model, self._channels, none, self._calibration, progress)
-                progress = Stage(reporter, "rebasing norms", 0.92, 1).report
-                rebase_norms(model, self._calibration, progress)
+            stage = Stage(reporter, "repairing", 0.5, 1)
+            repair(model, self._channels, none, self._calibration, self._step.passes, stage)
         return model
 
     @cached_property

@@ -1,6 +1,6 @@
 """Running a graph, node by node. It is interpreted: no source text is ever made from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -38,6 +38,13 @@ class Frame:
             *[self[node.args[name]] for name in positional],
             **{name: self[node.args[name]] for name in keywords if node.args[name] is not None},
         )
+
+    def run(self, graph: Graph, nodes: Iterable[Node]) -> None:
+        """Call a stretch of the graph's nodes, and keep only the values that are still needed."""
+        for node in nodes:
+            self.values[node.name] = self.call(node)
+            for expired in graph.expiring[node.name]:
+                del self.values[expired]
 
     def _resolve(self, leaf: Any) -> Any:
         match leaf:

@@ -1,7 +1,7 @@
 """The images that pruning learns from, and passes over them that watch each layer."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from secateur.train.context import Context
 TEMPERATURE = 4.0
 """A model is sure of its training images. Softened, more than a few of them give a gradient."""
 
+_FEW_IMAGES = 256
 _BATCH_FLOATS = 2**25  # the activations of one batch, which a backward pass keeps
 
 Watcher = Callable[[Frame, Node], Any]
@@ -44,6 +45,11 @@ class Calibration:
 
     def __len__(self) -> int:
         return len(self.split)
+
+    def fewer(self, share: float) -> "Calibration":
+        """For statistics that settle sooner than a fit does. A few images all stay."""
+        count = max(_FEW_IMAGES, round(share * len(self)))
+        return replace(self, split=self.split.subset(count, self.seed))
 
     def batches(
         self, progress: Callable[[float], None] = lambda _: None, *, augment: bool = False

@@ -107,9 +107,9 @@ class _Collector:
         groups, samples, positions, width = left.shape
         count = min(count, width, 4 * positions)
         mix = torch.randn(
-            groups, samples, width, count, generator=self._generator, device=left.device
+            groups, samples, count, width, generator=self._generator, device=left.device
         )
-        return ((left @ mix).mT @ right).flatten(1, 2) / count**0.5
+        return (mix @ left.mT @ right).flatten(1, 2) / count**0.5
 
     def _add_moments(self, patches: Tensor, matrix: Tensor) -> None:
         for place, inputs in enumerate(input_ranges(matrix)):

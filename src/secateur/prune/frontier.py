@@ -1,15 +1,18 @@
 """All the calibration images, held part of the way through a model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from secateur.model.execution import Frame
-from secateur.model.graph import INPUT, Graph, leaves
-from secateur.prune.calibration import Calibration
+from secateur.model.graph import INPUT, Graph, Node, leaves
+from secateur.model.module import Model
+from secateur.prune.calibration import Calibration, usual_images
 
 _RESIDENT_BYTES = 2**30
 
@@ -23,12 +26,12 @@ class Frontier:
     def __init__(
         self,
         graph: Graph,
-        tensors: Mapping[str, Tensor],
+        tensors: dict[str, Tensor],
         calibration: Calibration,
         resident: int,
         folder: Path,
     ) -> None:
-        self._graph, self._tensors, self._device = graph, tensors, calibration.device
+        self._graph, self.tensors, self._device = graph, tensors, calibration.device
         self._resident, self._folder = resident, folder
         self._place = {node.name: place for place, node in enumerate(graph.nodes)}
         self._done = self._held_bytes = 0
@@ -39,16 +42,26 @@ class Frontier:
             self._sizes.append(len(images))
             self._put(index, {INPUT: images})
 
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, index: int) -> Frame:
+        """One batch, where it stands. Running the frame further leaves the frontier as it is."""
+        values = self._held.get(index) or torch.load(self._folder / str(index), weights_only=True)
+        return Frame(dict(values), self.tensors.__getitem__, self._sizes[index], self._device)
+
+    def ahead(self, name: str) -> Sequence[Node]:
+        """The nodes from here through the named one."""
+        return self._graph.nodes[self._done : self._place[name] + 1]
+
     def advance(self, name: str, *, inclusive: bool) -> Iterator[Frame]:
         """Run each batch up to the named node, or through it, and show it."""
         stop = self._place[name] + inclusive
         nodes, self._done, self._held_bytes = self._graph.nodes[self._done : stop], stop, 0
-        for index, size in enumerate(self._sizes):
-            frame = Frame(self._take(index), self._tensors.__getitem__, size, self._device)
-            for node in nodes:
-                frame.values[node.name] = frame.call(node)
-                for expired in self._graph.expiring[node.name]:
-                    del frame.values[expired]
+        for index in range(len(self)):
+            frame = self[index]
+            self._held.pop(index, None)
+            frame.run(self._graph, nodes)
             self._put(index, frame.values)
             yield frame
 
@@ -59,7 +72,23 @@ class Frontier:
         else:
             torch.save(values, self._folder / str(index))
 
-    def _take(self, index: int) -> dict[str, Any]:
-        if index in self._held:
-            return self._held.pop(index)
-        return torch.load(self._folder / str(index), weights_only=True)
+
+@contextmanager
+def frontiers(
+    pruned: Model,
+    dense: Model,
+    calibration: Calibration,
+    reorder: Callable[[Graph], Graph] = lambda graph: graph,
+) -> Iterator[tuple[Frontier, Frontier]]:
+    """One for each model. What is done to the first one's `tensors` ends up in `pruned`."""
+    resident = usual_images(dense)
+    with TemporaryDirectory(prefix="secateur-refit-") as folder:
+        student, teacher = (
+            Frontier(
+                reorder(m.graph), calibration.tensors(m), calibration, resident, Path(folder, n)
+            )
+            for n, m in (("pruned", pruned), ("dense", dense))
+        )
+        yield student, teacher
+    for name, tensor in pruned.tensors().items():
+        tensor.copy_(student.tensors[name])

@@ -18,8 +18,7 @@ from secateur.prune.curvature import measure_curvature
 from secateur.prune.inventory import group_reports, smallest_budget
 from secateur.prune.magnitude import score_by_magnitude
 from secateur.prune.profiles import Profiler
-from secateur.prune.rebase import rebase_norms
-from secateur.prune.refit import refit
+from secateur.prune.repair import repair
 from secateur.prune.safety import find_faults
 from secateur.prune.samples import leaving
 from secateur.prune.scope import Bounds, analyse_scope
@@ -112,15 +111,8 @@ class Pruner:
         pruned = cut(channels, removed)
         harmless = unread(channels) & channels.exact
         if self._calibration and (removed & ~harmless).any():
-            with reusing_memory():
-                refit(
-                    pruned,
-                    channels,
-                    removed,
-                    self._calibration,
-                    self._stage("refitting", 0.5, 0.92),
-                )
-                rebase_norms(pruned, self._calibration, self._stage("rebasing norms", 0.92, 1))
+            stage = Stage(self._context.reporter, "repairing", 0.3, 1)
+            repair(pruned, channels, removed, self._calibration, self._step.passes, stage)
         return pruned
 
     def describe(self, removed: Units, channels: Channels | None = None) -> PruneResult:
@@ -148,18 +140,18 @@ class Pruner:
         if limits is not None and not allocation.meets(limits):
             self._new_scorer = self._new_scorer or self._prepare_scorer()
             allocation.remove_cheapest(
-                self._new_scorer(), limits, self._stage("choosing", 0.4, 0.5)
+                self._new_scorer(), limits, self._stage("choosing", 0.25, 0.3)
             )
         return allocation.removed
 
     def _prepare_scorer(self) -> Callable[[], Scorer]:
-        channels, progress = self.channels, self._stage("calibrating", 0, 0.4)
+        channels, progress = self.channels, self._stage("calibrating", 0, 0.25)
         if self._calibration is None:
             return partial(deepcopy, score_by_magnitude(channels))
         self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
         if self.method == "taylor":
             return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
-        blocks = measure_curvature(channels, self._calibration, progress)
+        blocks = measure_curvature(channels, self._calibration.fewer(0.5), progress)
         return partial(Surgeon, blocks, channels.count)
 
     def _stage(self, phase: str, start: float, end: float) -> Callable[[float], None]:

@@ -6,9 +6,8 @@ dense one. So it makes up for its own lost columns and for every error before it
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from secateur.model.execution import Frame
 from secateur.model.graph import Graph, Value
 from secateur.model.module import Model
 from secateur.model.origin import narrow
-from secateur.prune.calibration import Calibration, usual_images
+from secateur.prune.calibration import Calibration
 from secateur.prune.followers import (
     Branch,
     find_branches,
@@ -28,7 +27,7 @@ from secateur.prune.followers import (
     norm_affine,
     shortcuts_first,
 )
-from secateur.prune.frontier import Frontier
+from secateur.prune.frontier import frontiers
 from secateur.prune.regression import regress, sample_rows, wanted_rows
 
 
@@ -44,23 +43,18 @@ def refit(
     stays = ~removed[channels.unit]
     readers = {r.node.name: r for r in channels.readers if _can_refit(dense.graph, r, stays)}
     branches = find_branches(dense.graph, dense.shapes, list(readers.values()))
-    tensors = calibration.tensors(pruned)
-    with TemporaryDirectory(prefix="secateur-refit-") as folder:
-        graph, resident = shortcuts_first(pruned.graph, branches), usual_images(dense)
-        student = Frontier(graph, tensors, calibration, resident, Path(folder, "pruned"))
-        graph, originals = shortcuts_first(dense.graph, branches), calibration.tensors(dense)
-        teacher = Frontier(graph, originals, calibration, resident, Path(folder, "dense"))
-        for done, name in enumerate(node.name for node in graph.nodes if node.name in readers):
-            layer = _Layer(pruned, tensors, readers[name], stays, branches.get(name))
+    reorder = partial(shortcuts_first, branches=branches)
+    order = [node.name for node in reorder(dense.graph).nodes if node.name in readers]
+    with frontiers(pruned, dense, calibration, reorder) as (student, teacher):
+        for done, name in enumerate(order):
+            layer = _Layer(pruned, student.tensors, readers[name], stays, branches.get(name))
             frames = zip(
                 student.advance(name, inclusive=False),
                 teacher.advance(name, inclusive=True),
                 strict=True,
             )
             layer.solve(layer.sample(frames, len(calibration), generator))
-            progress((done + 1) / len(readers))
-    for name, tensor in pruned.tensors().items():
-        tensor.copy_(tensors[name])
+            progress((done + 1) / len(order))
 
 
 def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:

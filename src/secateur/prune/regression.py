@@ -9,17 +9,17 @@ _RIDGE_FOR_FEW_ROWS = 0.1  # and this much more for each column per row
 MOST_COLUMNS = 4608
 """Wider layers are solved in ranges of their inputs. This is a 3x3 convolution of 512."""
 
-_ROWS_PER_COLUMN = 64
+_ROWS_PER_COLUMN = 32
 _MOST_FLOATS = 2**27
 _CONJUGATE_STEPS = 25
-_LEEWAY_ROUNDS = 4
+_LEEWAY_ROUNDS = 2
 _PANEL = 192
 
 
 def wanted_rows(matrix: Tensor) -> int:
     """How many patches to sample for a weight of shape (groups, outputs, taps, inputs)."""
     groups, outputs, taps, inputs = matrix.shape
-    rows = max(_ROWS_PER_COLUMN * taps * inputs, 2**15 // groups)
+    rows = max(_ROWS_PER_COLUMN * taps * inputs, 2**14 // groups)
     return min(rows, _MOST_FLOATS // (groups * (taps * inputs + outputs)))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from secateur.spec.base import Record, StepRecord, StepSpec
-from secateur.spec.pruning import Align, Budget
+from secateur.spec.pruning import Align, Budget, Passes
 from secateur.spec.speed import Comparison
 
 Method = Literal["tucker", "cp", "svd"]
@@ -28,6 +28,8 @@ class Decompose(StepSpec):
     exclude: tuple[str, ...] = ()
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on, as for `prune`."""
+    passes: Passes = 2
+    """Over those images, as for `prune`."""
 
     @model_validator(mode="after")
     def _needs_one_goal(self) -> Self:

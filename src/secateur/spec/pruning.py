@@ -22,6 +22,7 @@ def _remaining(share: float) -> float:
 Remaining = Annotated[float, Field(strict=True, allow_inf_nan=True), AfterValidator(_remaining)]
 Amount = Annotated[float, Field(strict=True, ge=1e-6, le=1e9)]
 Align = Annotated[int, Field(ge=1, le=1024)] | Literal["auto"]
+Passes = Annotated[int, Field(ge=0, le=100)]
 
 
 class Budget(Spec):
@@ -91,6 +92,8 @@ class Prune(Scope):
     """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on. By default 1,024, and as few as 128 for a costly model."""
+    passes: Passes = 2
+    """Over those images, to adjust a few layers at a time after the refit. 0 leaves that out."""
     epochs: Epochs | None = None
     """How long `ecc` trains, fine-tuning included."""
     during: Distill | None = None

@@ -74,5 +74,12 @@ class Stage:
     def __init__(self, reporter: Reporter, phase: str, start: float = 0, end: float = 0) -> None:
         self._reporter, self._phase, self._start, self._end = reporter, phase, start, end
 
+    def part(self, phase: str, start: float, end: float) -> "Stage":
+        """A shorter stretch, between these shares of this one."""
+        length = self._end - self._start
+        return Stage(
+            self._reporter, phase, self._start + start * length, self._start + end * length
+        )
+
     def report(self, fraction: float) -> None:
         self._reporter.progress(self._phase, self._start + fraction * (self._end - self._start))

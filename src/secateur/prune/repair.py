@@ -1,0 +1,26 @@
+"""Making a model that has lost channels or ranks behave as the dense one does."""
+
+from secateur.channels.analysis import Channels, Units
+from secateur.model.module import Model
+from secateur.prune.calibration import Calibration
+from secateur.prune.rebase import rebase_norms
+from secateur.prune.refine import refine
+from secateur.prune.refit import refit
+from secateur.train.inference import Stage
+from secateur.train.memory import reusing_memory
+
+
+def repair(
+    model: Model,
+    channels: Channels,
+    removed: Units,
+    calibration: Calibration,
+    passes: int,
+    stage: Stage,
+) -> None:
+    """In place. `channels` describes the dense model, and `removed` is what `model` lacks."""
+    with reusing_memory():
+        refit(model, channels, removed, calibration, stage.part("refitting", 0, 0.4).report)
+        progress = stage.part("refining", 0.4, 0.96).report
+        refine(model, channels, removed, calibration, passes, progress)
+        rebase_norms(model, calibration.fewer(0.25), stage.part("rebasing norms", 0.96, 1).report)
