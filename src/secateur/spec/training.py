@@ -112,6 +112,8 @@ class Distill(Training):
     loss: Literal["kl", "mse"] = "kl"
     """The teacher term: KL divergence at `temperature`, or the squared difference of logits."""
     temperature: float = Field(default=4, ge=0.01, le=1000)
+    feature_weight: float = Field(default=80, ge=0, le=10_000)
+    """Of a further term on the last feature map, where a classifier's resembles its teacher's."""
 
 
 class Review(Record):

@@ -13,14 +13,16 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from secateur.data.feed import Batch
+from secateur.model.graph import main_output
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Layout, Precision
+from secateur.train.hints import Hint, expose
 from secateur.train.losses import JointLoss, Lesson
 from secateur.train.memory import is_out_of_memory
 from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
 from secateur.train.recipe import Recipe
-from secateur.train.teacher import Teacher
+from secateur.train.teacher import HintingTeacher, Teacher
 
 _SHUFFLE, _DROPOUT, _MIXUP = range(3)  # independent streams of the job's seed
 
@@ -45,14 +47,16 @@ class Mode:
 class _Student(nn.Module):
     """The model with its loss, so that DDP waits only for the gradients that the loss has."""
 
-    def __init__(self, model: Model, loss: JointLoss) -> None:
+    def __init__(self, model: Model, loss: JointLoss, hint: Hint | None) -> None:
         super().__init__()
-        self.model, self.loss = model, loss
+        self.model, self.loss, self.hint = expose(model) if hint else model, loss, hint
 
-    def forward(self, lesson: Lesson, taught: Tensor | None, mode: Mode) -> Tensor:
+    def forward(
+        self, lesson: Lesson, taught: Tensor | None, features: Tensor | None, mode: Mode
+    ) -> Tensor:
         try:
             with mode.autocast(lesson.images.device):
-                logits = self.model.logits(lesson.images)
+                output = self.model(lesson.images)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -60,7 +64,10 @@ class _Student(nn.Module):
                 "batch_size: a batch norm of this model cannot train on one image at a time; "
                 "each device needs a batch of at least 2, and the memory for it"
             ) from None
-        return self.loss.sums(logits.float(), taught, lesson)
+        label, teacher = self.loss.sums(main_output(output).float(), taught, lesson)
+        if self.hint and features is not None:
+            teacher = teacher + self.hint.sum(output[1], features)
+        return torch.stack([label, teacher])
 
 
 class Learner:
@@ -89,8 +96,9 @@ class Learner:
         self._quicken_norms()
         self.optimizer = build_optimizer(self.model, recipe.options, recipe.lr, recipe.weight_decay)
         self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
-        self._teacher = recipe.teacher and Teacher(recipe.teacher, recipe.card, device)
-        self._student: nn.Module = _Student(self.model, recipe.loss)
+        kind = HintingTeacher if recipe.hint else Teacher
+        self._teacher = recipe.teacher and kind(recipe.teacher, recipe.card, device)
+        self._student: nn.Module = _Student(self.model, recipe.loss, recipe.hint)
 
     def share(self) -> None:
         """Start averaging gradients with the other devices, which call this too."""
@@ -239,8 +247,8 @@ class Learner:
 
     def _pass(self, part: Lesson, totals: Tensor) -> Tensor:
         with self.mode.autocast(self.device):
-            taught = self._teacher and self._teacher(part.images)
-        sums = self._student(part, taught, self.mode)
+            taught = self._teacher.teach(part.images) if self._teacher else (None, None)
+        sums = self._student(part, *taught, self.mode)
         # DDP takes the mean over devices, and `totals` has divided by all of them already.
         loss = self.recipe.loss.combine(sums / totals) * self._world
         try:

@@ -14,6 +14,7 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
 from secateur.spec.training import Distill, Train, Training
 from secateur.train.context import Context
+from secateur.train.hints import Hint, find_hint
 from secateur.train.inference import positions
 from secateur.train.losses import JointLoss
 
@@ -56,6 +57,7 @@ class Recipe:
     seed: int
     teacher: Model | None
     loss: JointLoss
+    hint: Hint | None
     hook: Hook
     step_size: int
     """Images in one optimiser step, over all devices and accumulated batches."""
@@ -90,13 +92,19 @@ def write_recipe(
     batch_size = _batch_size(step, feed.card, len(split), context)
     step_size = min(batch_size * step.accumulate, len(split))
     epochs = step.epochs or (20 if damage is None else 2)
+    iterations = max(1, round(epochs * (len(split) // step_size)))
     loss = JointLoss(
         teacher_weight=teacher_weight,
         label_smoothing=step.label_smoothing,
         class_weights=_class_weights(step, split, feed.card) if teacher_weight < 1 else None,
     )
+    hint = None
     if isinstance(step, Distill):
         loss = replace(loss, teacher_term=step.loss, temperature=step.temperature)
+        # A method that takes weights away must be free to give up features.
+        if teacher and teacher is not model and teacher_weight and type(hook) is Hook:
+            weight = step.feature_weight
+            hint = find_hint(model, teacher, weight, split, context.seed, context.device)
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
     return Recipe(
         options=step,
@@ -105,17 +113,21 @@ def write_recipe(
         seed=context.seed,
         teacher=teacher if teacher_weight > 0 else None,
         loss=loss,
+        hint=hint,
         hook=hook,
         step_size=step_size,
         passes=math.ceil(step_size / batch_size),
-        iterations=max(1, round(epochs * (len(split) // step_size))),
-        lr=step.lr or _rate(model, step, step_size, damage),
+        iterations=iterations,
+        lr=step.lr or _rate(model, step, step_size, damage, iterations if hint else 0),
         weight_decay=decay if step.weight_decay is None else step.weight_decay,
     )
 
 
-def _rate(model: Model, step: Training, step_size: int, damage: float | None) -> float:
-    """The full rate from random weights, and the less of it the less there is to repair."""
+def _rate(model: Model, step: Training, step_size: int, damage: float | None, hinted: int) -> float:
+    """The full rate from random weights, and the less of it the less there is to repair.
+
+    `hinted` counts the steps that match the teacher's features.
+    """
     steadiness = math.sqrt(min(step_size, 256) / 64)  # a larger batch has a less noisy gradient
     if step.optimizer == "sgd":
         full = 0.05 * steadiness
@@ -124,6 +136,7 @@ def _rate(model: Model, step: Training, step_size: int, damage: float | None) ->
         size = sum(parameter.numel() for parameter in model.parameters())
         full = min(1e-2, 3e-3 * steadiness * (1e6 / size) ** (1 / 3))
     least = 1 / 10 if isinstance(step, Distill) else 1 / 30  # a teacher holds the model in place
+    least *= math.sqrt(max(1, hinted / 50))  # features hold it better, given the time to settle
     share = 1.0 if damage is None else min(max(2 * damage, least), 1 / 3)
     return float(f"{full * share:.1e}")
 

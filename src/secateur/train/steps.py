@@ -134,6 +134,8 @@ def _announce(recipe: Recipe, loop: Loop, context: Context) -> None:
     context.reporter.log(
         f"training for {recipe.iterations} steps of {recipe.step_size} images with "
         f"{recipe.options.optimizer} at {recipe.lr:g}, in {mode.precision} and {mode.layout}"
+        + ", matching the teacher's features too"
+        * bool(recipe.hint)
     )
 
 

@@ -8,6 +8,7 @@ from secateur.model.module import Model
 from secateur.spec.classes import find_classes
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
+from secateur.train.hints import expose
 from secateur.train.inference import Predictor
 
 
@@ -19,9 +20,26 @@ class Teacher:
         self._columns = torch.tensor(class_columns(model.card, student), device=device)
         self._predictor = Predictor(model, device)
 
+    def teach(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The logits, and the features if it shows any."""
+        return self(images), None
+
     def __call__(self, images: Tensor) -> Tensor:
         logits = self._predictor(convert(images, self._student, self._predictor.model.card))
         return logits.index_select(1, self._columns)
+
+
+class HintingTeacher(Teacher):
+    """One that takes the student's images as they are, and shows its last feature map too."""
+
+    def __init__(self, model: Model, student: Card, device: torch.device) -> None:
+        super().__init__(model, student, device)
+        expose(self._predictor.model)
+
+    @torch.no_grad()
+    def teach(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        logits, features = self._predictor.model(images)
+        return logits.float().index_select(1, self._columns), features
 
 
 def class_columns(teacher: Card, student: Card) -> list[int]:
