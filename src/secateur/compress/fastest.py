@@ -13,7 +13,7 @@ from secateur.spec.pruning import Budget
 
 _ONE_SHOTS, _ONE_SHOT_TIME = 5, 0.45
 _LESSONS = 3
-_STRIDE, _TRAINED_STRIDE = 0.6, 0.78  # from one share of the latency to the next one down
+_STRIDE, _SHORT_STRIDE = 0.6, 0.8  # from one share of the latency to the next one down
 _RESOLUTION = 1.08
 _FACTORED = Budget(latency=0.85)
 
@@ -48,10 +48,10 @@ class Fastest:
         bad = self._bisect(_STRIDE, _STRIDE, _ONE_SHOTS, trained=False)
         worth_trying = shop.step.decompose and shop.allowance.spent < _ONE_SHOT_TIME
         if worth_trying and (draft := shop.decomposed(self._drafts[self._good], _FACTORED)):
-            self._passes(draft)
+            self._enter(draft)
         # The draft that failed by least is at hand, unless it would gain too little.
-        first = bad if 0 < bad < 0.9 * self._good else _TRAINED_STRIDE * self._good
-        self._bisect(first, _TRAINED_STRIDE, _LESSONS, trained=True)
+        first = bad if 0 < bad < 0.9 * self._good else _SHORT_STRIDE * self._good
+        self._bisect(first, _SHORT_STRIDE, _LESSONS, trained=True)
 
     def _try_int8(self) -> None:
         """Settle, on the input model, whether the candidates are to be int8 and in which layers."""
@@ -82,8 +82,12 @@ class Fastest:
             if taught is None and share in self._judged:
                 break
             self._judged.add(share)
-            if self._passes(taught or self._drafts[share]):
+            entry = self._enter(taught or self._drafts[share])
+            if within_drop(shop, entry):
                 self._good = min(self._good, share)
+                # The limit lies inside this one's interval, so a long stride would be wasted.
+                if entry.candidate.interval[1] > (shop.step.max_drop or 0):
+                    stride = _SHORT_STRIDE
             else:
                 bad = max(bad, share)
             late = not trained and shop.allowance.spent > _ONE_SHOT_TIME
@@ -101,7 +105,7 @@ class Fastest:
                 self._drafts[aim] = self._drafts[1].then("prune", self._planner.build(plan))
         return None if aim in seen else aim
 
-    def _passes(self, draft: Draft) -> bool:
+    def _enter(self, draft: Draft) -> Entry:
         if self._floats is not None:
             draft = self._shop.quantized(draft, self._floats)
-        return within_drop(self._shop, self._shop.enter(draft))
+        return self._shop.enter(draft)
