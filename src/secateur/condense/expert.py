@@ -2,14 +2,14 @@
 
 DM's random networks see little of what tells classes apart, and so need many steps. A trained
 expert sees it at once, but images fitted to one network only fool that network. So each step uses
-one of a few copies of the expert with noise in their weights. They are few so that the real
-images go through each only once, which leaves a step nothing to compute but the synthetic side.
+a new copy of the expert with noise in its weights. A few real images are enough for a step, since
+the optimiser averages over many.
 """
 
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,13 +19,12 @@ from secateur.condense.networks import chunk_size, fix_statistics, look
 from secateur.condense.originals import Originals
 from secateur.condense.plan import Plan
 from secateur.condense.synthesis import Matcher
+from secateur.data.distortions import Draw
 from secateur.data.frame import convert
 from secateur.data.samples import Ints
 from secateur.model.module import Model
-from secateur.spec.distortions import DsaAugmentation
 from secateur.spec.training import Train
 
-_COPIES = 12
 _MOST_NOISE = 0.8  # in the noisiest copy, as a share of each weight's spread
 _LEAST_AGREEMENT = 0.5  # of the noisiest copy with the expert
 _LABEL_WEIGHT = 0.01
@@ -54,13 +53,11 @@ class Expert:
         features, logits = look(self.model, images)
         return features, logits[:, self.outputs]
 
-    def survey(
-        self, indices: Ints, augment: DsaAugmentation | None, random: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
+    def survey(self, indices: Ints, draw: Draw | None = None) -> tuple[Tensor, Tensor]:
         """The features and logits of real images."""
         originals = self.originals
         batches = originals.batches(indices, chunk_size(self.model.card, originals.device))
-        parts = [self(originals.draw(augment, random, len(x))(x)) for x in batches]
+        parts = [self(draw(images) if draw else images) for images in batches]
         features, logits = map(torch.cat, zip(*parts, strict=True))
         return features, logits
 
@@ -82,27 +79,24 @@ class ExpertMatcher(Matcher):
         self._plan, self._expert, self._seed = plan, expert, seed
         self.steps, self.lr = plan.steps, plan.lr
         self._noise = self._bearable_noise()
-        self._targets: dict[int, tuple[Tensor, Tensor]] = {}
 
     def backward(self, tiles: Tensor, step: int, random: np.random.Generator) -> float:
-        originals, number = self._expert.originals, step * 5 % _COPIES  # 5 mixes noisy and quiet
-        own = np.random.default_rng([self._seed, number, 1])
-        copy = self._expert.jittered(self._noise * number / (_COPIES - 1), own)
-        if number not in self._targets:
-            self._targets[number] = self._measure(copy, own)
-        means, variance = (target.to(tiles.device) for target in self._targets[number])
-        total = 0.0
-        for label, mean in enumerate(means):
-            draw = originals.draw(self._plan.augment, random, tiles.shape[1])
+        originals, plan = self._expert.originals, self._plan
+        copy, total = self._expert.jittered(self._noise * random.random(), random), 0.0
+        for label in range(len(tiles)):
+            draw = originals.draw(plan.augment, random)
+            real, _ = copy.survey(originals.choose(label, plan.real_images, random), draw)
+            variance, mean = torch.var_mean(real, dim=0, correction=0)
+            spread = variance.sum() + 1e-3 * mean.square().sum() + 1e-12  # even of a single image
             features, logits = copy(draw(originals.enlarge(tiles[label])))
-            gap = (features.mean(0) - mean).square().sum() / variance
+            gap = (features.mean(0) - mean).square().sum() / spread
             # A mean can be met by tiles that are each unlike their class, but labels are hard.
             loss = gap - _LABEL_WEIGHT * logits.log_softmax(1)[:, label].mean()
             loss.backward()
             total += loss.item()
         assert tiles.grad is not None
         tiles.grad /= tiles.grad.norm().clamp(min=1e-30)  # so that every copy has the same say
-        return total / len(means)
+        return total / len(tiles)
 
     def optimizer(self, tiles: Tensor) -> torch.optim.Optimizer:
         return torch.optim.Adam([tiles], self.lr, betas=(0.8, 0.99), eps=1e-12)
@@ -110,30 +104,13 @@ class ExpertMatcher(Matcher):
     def rate(self, step: int) -> float:
         return self.lr * min(1, 2 * (1 - step / self.steps))
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"targets": self._targets}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._targets = state["targets"]
-
-    def _measure(self, copy: Expert, random: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Each class's mean features (classes, D), and the images' variance about them."""
-        originals, plan = self._expert.originals, self._plan
-        moments = []
-        for label in range(len(originals.members)):
-            chosen = originals.choose(label, plan.real_images, random)
-            features, _ = copy.survey(chosen, plan.augment, random)
-            moments.append(torch.var_mean(features, dim=0, correction=0))
-        variances, means = map(torch.stack, zip(*moments, strict=True))
-        return means, variances.sum(1).mean().clamp(min=1e-12)
-
     def _bearable_noise(self) -> float:
         """Noise that leaves the expert most of its answers. A deep network bears less."""
         random = np.random.default_rng([self._seed, 0, 2])
         chosen = random.permutation(self._expert.originals.split.indices)[:256]
 
         def answers(expert: Expert) -> Tensor:
-            return expert.survey(chosen, None, random)[1].argmax(1)
+            return expert.survey(chosen)[1].argmax(1)
 
         own, noise = answers(self._expert), _MOST_NOISE
         for _ in range(8):

@@ -19,7 +19,7 @@ from secateur.spec.models import Card
 
 _DSA = DsaAugmentation(type="dsa")
 _DEFAULTS: dict[Method, dict[str, Any]] = {
-    "expert": {"start": "kmeans", "iterations": 300, "lr": 0.05, "real_images": 384},
+    "expert": {"start": "kmeans", "iterations": 300, "lr": 0.05, "real_images": 48},
     "dc": {"start": "noise", "iterations": 1000, "lr": 0.1},
     "dsa": {"start": "random", "iterations": 1000, "lr": 0.1, "augment": _DSA},
     "dm": {"start": "random", "iterations": 20_000, "lr": 1.0, "augment": _DSA},

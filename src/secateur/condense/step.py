@@ -128,7 +128,7 @@ class _Maker:
         plan, real = self.plan, len(self.originals.split)
         per_class = {
             "dm": (plan.real_images + 2 * plan.count) / 3,
-            "expert": plan.count / _EXPERT_SPEED,
+            "expert": (plan.real_images / 2 + plan.count) / _EXPERT_SPEED,
         }.get(plan.method, plan.real_images + (3 + plan.network_steps) * plan.count)
         learning = (experts.training(real).epochs or 0) * real
         return {
@@ -170,7 +170,7 @@ class _Maker:
         for label in range(classes):
             reporter.progress("picking", label / classes)
             chosen = originals.choose(label, max(_CLUSTERED, 4 * plan.count), random)
-            features, _ = expert.survey(chosen, None, random)
+            features, _ = expert.survey(chosen)
             picks.append(chosen[central_rows(features.cpu(), plan.count)])
         return originals.shrink(picks, plan.tile_size)
 
