@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo serve test lint
+.PHONY: install demo serve test lint bench
 
 install: .venv/installed
 
@@ -19,6 +19,9 @@ serve: install
 # One thread for each test process: two that each want every core slow each other tenfold.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

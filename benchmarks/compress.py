@@ -7,8 +7,8 @@ import argparse
 import time
 
 import secateur
+from benchmarks.cases import imagenette, timm_resnet
 from benchmarks.latency import shares
-from benchmarks.refit import IMAGENETTE, SHARED
 from secateur.spec.events import Log
 
 
@@ -18,9 +18,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--images", type=int, help="to calibrate on")
     arguments = parser.parse_args()
-    options = {"pretrained": True, "keep_classes": IMAGENETTE.split()}
-    dense = secateur.load_model(architecture=f"timm:{arguments.name}.a1_in1k", **options)
-    data = secateur.load_dataset(SHARED / "data" / "imagenette.zip")
+    dense, data = timm_resnet(arguments.name), imagenette()
 
     def show(event: object) -> None:
         if isinstance(event, Log):

@@ -6,20 +6,22 @@ python -m benchmarks.condense fashion --method dc [--options '{"iterations": 200
 
 import argparse
 import json
-import os
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 import secateur
+from benchmarks.cases import cifar10
 from secateur.spec.events import Log, Progress
 
-SHARED = Path(os.environ.get("SECATEUR_TEST_DATA", "../shared"))
 FASHION = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 GARMENTS = "t-shirt trouser pullover dress coat sandal shirt sneaker bag boot"
 
 CASES = {
-    "cifar10": (lambda: secateur.load_dataset(SHARED / "data/cifar10.zip"), 10),
+    "cifar10": (cifar10, 10),
     "fashion": (lambda: secateur.load_dataset(FASHION, classes=GARMENTS.split()), 1),
 }
 
@@ -40,6 +42,14 @@ class Stopwatch:
             self._phase, self._since = event.phase, now
 
 
+def without_test(dataset: secateur.Dataset) -> secateur.Dataset:
+    """A tenth of the training images in place of the test split, to choose settings by."""
+    train = dataset.splits["train"]
+    order = np.random.default_rng(0).permutation(len(train))
+    held, rest = np.split(order, [len(train) // 10])
+    return replace(dataset, splits={"train": train.take(rest), "test": train.take(held)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", choices=CASES)
@@ -51,13 +61,14 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, help="of the evaluation")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--save", type=Path, help="a folder for the images and the report")
+    parser.add_argument("--holdout", action="store_true", help="score on held-out training images")
     args = parser.parse_args()
 
     load, images_per_class = CASES[args.case]
     evaluation = {key: vars(args)[key] for key in ("architectures", "protocol", "epochs", "seeds")}
     step = {"type": "condense", "images_per_class": images_per_class, "method": args.method}
     step |= {"tiles": args.tiles, "evaluation": evaluation, **args.options}
-    dataset, stopwatch = load(), Stopwatch()
+    dataset, stopwatch = without_test(load()) if args.holdout else load(), Stopwatch()
     result = secateur.run([step], dataset=dataset, on_event=stopwatch)
     if args.save:
         result.save(args.save)

@@ -14,8 +14,8 @@ import torch
 import torch_pruning
 
 import secateur
+from benchmarks.cases import IMAGENETTE, imagenette, timm_resnet
 from benchmarks.latency import shares
-from benchmarks.refit import IMAGENETTE, SHARED
 from secateur.data.feed import Feed
 
 NAME = "resnet18.a1_in1k"
@@ -60,9 +60,7 @@ def main() -> None:
     parser.add_argument("--latency", type=float, default=0.6)
     parser.add_argument("--images", type=int, default=128)
     arguments = parser.parse_args()
-    options = {"pretrained": True, "keep_classes": IMAGENETTE.split()}
-    dense = secateur.load_model(architecture=f"timm:{NAME}", **options)
-    data = secateur.load_dataset(SHARED / "data" / "imagenette.zip")
+    dense, data = timm_resnet("resnet18"), imagenette()
     split = Feed(data, dense.card).train.subset(arguments.images, 0)
     images = [batch.images for batch in split.batches(32, seed=0)]
 

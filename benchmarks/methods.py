@@ -7,7 +7,7 @@ import argparse
 import time
 
 import secateur
-from benchmarks.refit import SHARED, cifar_resnet
+from benchmarks.cases import cifar10, cifar_resnet
 
 HALF, ECC_BUDGET = {"macs": 0.5}, {"macs": 0.6}
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("names", nargs="+", choices=recipes(1))
     parser.add_argument("--epochs", type=float, default=1)
     arguments = parser.parse_args()
-    model, data = cifar_resnet(20), secateur.load_dataset(SHARED / "data" / "cifar10.zip")
+    model, data = cifar_resnet(20), cifar10()
     print("| Recipe | MACs | Latency | Test top-1 | CPU seconds |\n|---|---|---|---|---|")
     for name in arguments.names:
         start = time.process_time()

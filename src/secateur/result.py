@@ -23,6 +23,7 @@ class Result:
     """None for a job that had none, and only condensed a dataset."""
     outcome: Outcome
     _report: Report = field(repr=False)
+    """The fields with an underscore are for Secateur's own library and workers."""
     models: tuple[Model, ...] = field(default=(), repr=False)
     """The frontier of a `compress` step, or the samples that `profile` exports, in order."""
     dataset: Dataset | None = None

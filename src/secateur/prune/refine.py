@@ -9,11 +9,13 @@ calibration images. Each stretch aims at the dense model's value at its own end,
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from secateur.channels.analysis import Channels, Units
+from secateur.channels.tracer import Axes
 from secateur.model import operators
 from secateur.model.graph import INPUT, Graph, Node, Value
 from secateur.model.module import Model
@@ -46,11 +48,8 @@ def refine(
     with frontiers(pruned, dense, calibration) as (student, teacher):
         for done, end in enumerate(ends):
             deque(teacher.advance(end, inclusive=True), 0)
-            kept = {
-                dim: torch.from_numpy(stays[axis])
-                for dim, axis in enumerate(channels.values[end])
-                if not stays[axis].all()
-            }
+            flags = [stays[axis] for axis in cast(Axes, channels.values[end])]
+            kept = {dim: torch.from_numpy(flag) for dim, flag in enumerate(flags) if not flag.all()}
             stretch = _Stretch(graph, student.ahead(end), student, teacher, kept)
             for share in stretch.fit(pruned.masks, passes, generator):
                 progress((done + share) / len(ends))

@@ -1,0 +1,1 @@
+"""`make bench`: Secateur beside Torch-Pruning and a plain PyTorch loop."""
