@@ -25,7 +25,8 @@ export const pathOf = (id) => `${kindOf(id)}s/${encodeURIComponent(id)}`;
 export function nameOf(record) {
   if (record.steps) return record.name ?? record.steps.map((step) => step.type).join(", ");
   const known = record.card?.architecture ?? record.options.architecture ?? record.options.source ?? record.options.path;
-  return record.name ?? `${known ?? kindOf(record.id)}${record.lineage ? ` (${record.id.slice(-4)})` : ""}`;
+  const made = kindOf(record.id) === "dataset" ? "condensed images" : "model";
+  return record.name ?? (record.lineage ? `${known ?? made} (${record.id.slice(-4)})` : known ?? kindOf(record.id));
 }
 
 export const link = (record) => h("a", { href: `#/${pathOf(record.id)}` }, h("bdi", nameOf(record)));

@@ -88,7 +88,9 @@ export function drawCurves(element, points, steps) {
       const lines = Object.entries(series)
         .map(([key, name]) => ({ key, name, seen: own.filter((point) => point.values[key] != null) }))
         // Only under `train` is the holdout's loss of the same kind as the training loss.
-        .filter(({ key, seen }) => seen.length && (key !== "holdout_loss" || type === "train"));
+        .filter(({ key, seen }) => seen.length && (key !== "holdout_loss" || type === "train"))
+        // A rate that never changes says nothing.
+        .filter(({ key, seen }) => key !== "lr" || seen.some(({ values }) => values.lr !== seen[0].values.lr));
       if (!lines.length) continue;
       const heading = steps.length > 1 ? `${title}, step ${step + 1} (${type})` : title;
       draw(element.charts.get(heading) ?? addCard(element, heading), () => ({
