@@ -14,9 +14,10 @@ import torch
 import torch_pruning
 
 import secateur
-from benchmarks.cases import IMAGENETTE, imagenette, timm_resnet
+from benchmarks.cases import IMAGENETTE, context_for, imagenette, timm_resnet
 from benchmarks.latency import shares
-from secateur.data.feed import Feed
+from secateur.prune import steps
+from secateur.spec.pruning import Prune
 
 NAME = "resnet18.a1_in1k"
 TRIES, NEAR = 4, 0.015
@@ -61,12 +62,12 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=128)
     arguments = parser.parse_args()
     dense, data = timm_resnet("resnet18"), imagenette()
-    split = Feed(data, dense.card).train.subset(arguments.images, 0)
+    context = context_for(dense, data)
+    split = context.data.train.subset(arguments.images, 0)
     images = [batch.images for batch in split.batches(32, seed=0)]
 
     def prune(budget: dict[str, float]) -> secateur.Model:
-        step = {"type": "prune", "budget": budget, "images": arguments.images}
-        return secateur.run([step], model=dense, dataset=data).model
+        return steps.prune(dense, Prune(budget=budget, images=arguments.images), context)[0]
 
     def report(name: str, model: secateur.Model, share: float) -> None:
         after = secateur.run([{"type": "evaluate"}], model=model, dataset=data).after

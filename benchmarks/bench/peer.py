@@ -33,6 +33,7 @@ class Setting:
 
 
 SETTINGS = [Setting(*pair) for pair in product(CRITERIA, ("uniform", "global", "unnormalised"))]
+SETTINGS.remove(Setting("lamp", "unnormalised"))  # LAMP is itself a normalisation
 
 
 class Peer:

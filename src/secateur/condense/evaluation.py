@@ -93,6 +93,10 @@ class Jury:
         """As in the papers: DC's images never met augmentation, and mostly do better without."""
         if self.options.augment is not None:
             return self.options.augment
+        if self.plan.method == "expert" and (own := self.plan.augment) and own.operations:
+            # A network learns a few tiles by heart, and less readily if their colours vary.
+            operations = tuple(dict.fromkeys(("color", *own.operations)))
+            return own.model_copy(update={"operations": operations})
         if self.plan.method != "dc":
             return self.plan.augment or DsaAugmentation(type="dsa")
         if options_of(architecture).get("norm") == "batch":
