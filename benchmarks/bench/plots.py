@@ -28,10 +28,11 @@ def draw(suite: Suite, path: Path) -> None:
 
     by_macs.set(title="No training", xlabel="Share of the MACs", ylabel="Top-1, %")
     by_latency.set(title="No training", xlabel="Share of the measured latency")
-    title = f"ResNet-{depth} at {macs} of its MACs, then distilled"
+    title = f"ResNet-{depth} at {macs} MACs, distilled"
     by_time.set(title=title, xlabel="Wall seconds", xscale="log")
     for axes in (by_macs, by_latency, by_time):
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
+    for axes in (by_macs, by_time):
         axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
