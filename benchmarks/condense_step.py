@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 
 import secateur
+from secateur.architectures.convnet import ConvNet, ConvNetOptions
 from secateur.condense.distances import layerwise
 from secateur.condense.gradients import GradientMatcher
 from secateur.condense.networks import fastest_mode, fresh
 from secateur.condense.originals import Originals
 from secateur.condense.plan import write_plan
-from secateur.model.architectures.convnet import ConvNet, ConvNetOptions
 from secateur.spec.condensation import Condense
 from secateur.spec.events import Reporter
 from secateur.train.memory import reusing_memory

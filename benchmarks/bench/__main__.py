@@ -14,7 +14,7 @@ import torch
 from benchmarks.bench import plots, tables
 from benchmarks.bench.ledger import Ledger, MissingError
 from benchmarks.bench.suite import FULL, QUICK, Suite
-from secateur.cost.targets import hardware_name
+from secateur.runtimes.targets import hardware_name
 from secateur.spec.speed import Target
 
 PARTS = {part.__name__: part for part in (tables.untrained, tables.trained, tables.costs)}

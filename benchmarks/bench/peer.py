@@ -11,9 +11,9 @@ from torch import nn
 from torch_pruning import importance
 
 import secateur
+from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.cost.macs import count_macs
 from secateur.data.feed import Batch, Feed
-from secateur.model.architectures.cifar_resnet import CifarResNet
 
 CRITERIA = {
     "magnitude": importance.GroupMagnitudeImportance,

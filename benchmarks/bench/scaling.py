@@ -4,7 +4,7 @@ import time
 
 import secateur
 from benchmarks.cases import cifar10, cifar_resnet, context_for
-from secateur.model.architectures.cifar_resnet import CifarResNet
+from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.prune.steps import prune
 from secateur.spec.pruning import Prune
 

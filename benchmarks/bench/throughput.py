@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from benchmarks.cases import cifar10, cifar_resnet, context_for
-from secateur.model.architectures.cifar_resnet import CifarResNet
+from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
 from secateur.spec.training import Train

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from secateur.data.dataset import Dataset
     from secateur.data.loading import load_dataset
     from secateur.library import run
-    from secateur.model.loading import capture, load_model
+    from secateur.loading.models import capture, load_model
     from secateur.model.module import Model
     from secateur.result import Result
 
@@ -33,9 +33,9 @@ _HOMES = {
     "Dataset": "secateur.data.dataset",
     "Model": "secateur.model.module",
     "Result": "secateur.result",
-    "capture": "secateur.model.loading",
+    "capture": "secateur.loading.models",
     "load_dataset": "secateur.data.loading",
-    "load_model": "secateur.model.loading",
+    "load_model": "secateur.loading.models",
     "run": "secateur.library",
 }
 

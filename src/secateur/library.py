@@ -6,7 +6,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from secateur.data.dataset import Dataset
-from secateur.model.loading import load_model
+from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.result import Result

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from secateur.data.dataset import Dataset
 from secateur.data.saving import deliver_dataset
-from secateur.model.export import deliver
 from secateur.model.module import Model
 from secateur.report.folder import write_report
 from secateur.report.page import Report
+from secateur.runtimes.export import deliver
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome, StepResult
 from secateur.spec.speed import Speed

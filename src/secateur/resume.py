@@ -9,9 +9,9 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from secateur.model.loading import load_model
+from secateur.formats.storage import write_model
+from secateur.loading.models import load_model
 from secateur.model.module import Model
-from secateur.model.storage import write_model
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import StepResult
 

@@ -1,8 +1,8 @@
 """A job's result against its input, measured on the job's target."""
 
 from secateur.cost.settings import read_settings
-from secateur.cost.targets import hardware_name, runtime_name
 from secateur.model.module import Model
+from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.speed import Speed

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import secateur
-from secateur.model.architectures.small import NETWORKS
+from secateur.architectures.small import NETWORKS
 
 
 def parameters(name):

@@ -6,9 +6,9 @@ import torch
 import torchvision
 
 from secateur import capture, load_model
-from secateur.model.architectures import catalog
-from secateur.model.checkpoints import open_zip_checkpoint
-from secateur.model.weights import fill
+from secateur.architectures import catalog
+from secateur.formats.checkpoints import open_zip_checkpoint
+from secateur.formats.weights import fill
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import ModelOptions
 from tests.model.nets import assert_same, inputs

@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from secateur import capture, load_model
-from secateur.model import export, runtimes
 from secateur.model.module import Model
 from secateur.model.origin import narrow
+from secateur.runtimes import export
+from secateur.runtimes import onnx_export as runtimes
 from secateur.spec.errors import ExportError, InvalidRequestError
 from tests.model.nets import Net, assert_same, convnet, inputs, transformer, two_headed
 

@@ -19,8 +19,8 @@ from benchmarks.fuzz_readers import (
     with_member,
 )
 from secateur import load_model
-from secateur.model import pickles
-from secateur.model.encoding import EncodedGraph, decode_graph, encode_graph
+from secateur.formats import pickles
+from secateur.formats.encoding import EncodedGraph, decode_graph, encode_graph
 from secateur.model.graph import Batch, Device, Graph, Node, Stored, Value
 from secateur.spec.errors import InvalidModelError
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from secateur import capture
-from secateur.model import runtimes
+from secateur.runtimes import onnx_export as runtimes
 from tests.model.nets import Net, inputs, transformer, two_headed
 
 

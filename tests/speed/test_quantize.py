@@ -8,8 +8,8 @@ from torch import nn
 
 import secateur
 from secateur.data.feed import Feed
-from secateur.model.export import deliver
 from secateur.pipeline import execute
+from secateur.runtimes.export import deliver
 from secateur.spec.errors import ExportError, InvalidRequestError
 from secateur.spec.events import Snapshot
 from secateur.spec.jobs import Job

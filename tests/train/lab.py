@@ -9,7 +9,7 @@ from torch import nn
 
 from secateur.data.feed import Feed
 from secateur.data.loading import load_dataset
-from secateur.model.loading import capture
+from secateur.loading.models import capture
 from secateur.spec.events import Reporter
 from secateur.spec.training import Distill, Train
 from secateur.train.context import Context

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from secateur.data.feed import IGNORE
 from secateur.data.loading import load_dataset
-from secateur.model.loading import capture
+from secateur.loading.models import capture
 from secateur.spec.evaluation import Evaluate
 from secateur.train.evaluation import evaluate, measure
 from secateur.train.scores import Tally

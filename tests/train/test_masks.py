@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from secateur.model.loading import capture, load_model
+from secateur.loading.models import capture, load_model
 from secateur.prune.masks import mask
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.masking import Mask

@@ -15,12 +15,12 @@ from pydantic_core import from_json
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.loading import load_dataset
 from secateur.data.saving import deliver_dataset, write_splits
-from secateur.model.export import deliver
-from secateur.model.loading import load_model
+from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.report import exhibits
 from secateur.result import Result
+from secateur.runtimes.export import deliver
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secateur.architectures import catalog
 from secateur.condense.originals import Originals
 from secateur.data.feed import Feed
 from secateur.data.frame import convert
 from secateur.data.samples import Samples
-from secateur.model.architectures import catalog
+from secateur.loading.models import load_model
 from secateur.model.graph import main_output
-from secateur.model.loading import load_model
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter

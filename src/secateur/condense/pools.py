@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from secateur.model.architectures.convnet import ConvNetOptions
+from secateur.architectures.convnet import ConvNetOptions
 from secateur.spec.condensation import Pool
 
 _VARIED = {

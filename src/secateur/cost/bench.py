@@ -11,8 +11,8 @@ import numpy as np
 from secateur.cost.energy import millijoules, open_counter
 from secateur.cost.latency import Stopwatch
 from secateur.cost.settings import read_settings
-from secateur.cost.targets import Call, check_target, prepare, torch_threads
 from secateur.model.module import Model
+from secateur.runtimes.targets import Call, check_target, prepare, torch_threads
 from secateur.spec.events import Reporter
 from secateur.spec.speed import Comparison, Metric, Target
 

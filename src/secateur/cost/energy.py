@@ -9,7 +9,7 @@ import pynvml
 import torch
 
 from secateur.cost.settings import read_settings
-from secateur.cost.targets import Call
+from secateur.runtimes.targets import Call
 from secateur.spec.errors import MeterError
 from secateur.spec.speed import ENERGY_METERS, Target
 

@@ -1,1 +1,1 @@
-"""A model as a graph and its tensors: capturing, storing and exporting it."""
+"""A model: its graph, its interpreter, and the `nn.Module` around them."""

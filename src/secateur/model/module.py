@@ -86,7 +86,7 @@ class Model(nn.Module):
 
     def save(self, path: str | Path) -> Path:
         """Write `.safetensors`, `.pt2`, `.onnx`, `.int8.onnx` or a masked `.pt`, and check it."""
-        from secateur.model.export import save  # export builds Models to check its files
+        from secateur.runtimes.export import save  # export builds Models to check its files
 
         return save(self, Path(path))
 

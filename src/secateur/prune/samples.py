@@ -9,7 +9,7 @@ import numpy as np
 from secateur.channels.analysis import Channels, Units, analyse
 from secateur.channels.costs import Counts
 from secateur.channels.cutting import cut
-from secateur.model.encoding import encode_graph
+from secateur.formats.encoding import encode_graph
 from secateur.model.module import Model
 from secateur.prune.safety import find_faults
 from secateur.prune.scope import Bounds, Frozen

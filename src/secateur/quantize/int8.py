@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from secateur.cost.targets import open_session
 from secateur.model.graph import INPUT, map_leaves
 from secateur.model.module import Model
+from secateur.runtimes.targets import open_session
 
 
 def with_int8(model: Model, file: bytes) -> Model:

@@ -13,13 +13,13 @@ import torch
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType, TensorsData
 from torch import Tensor
 
-from secateur.cost.host import cpu_info
 from secateur.cost.macs import PRODUCTS
-from secateur.cost.targets import open_session
-from secateur.model.export import onnx_bytes
+from secateur.host import cpu_info
 from secateur.model.graph import INPUT
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
+from secateur.runtimes.export import onnx_bytes
+from secateur.runtimes.targets import open_session
 
 Ranges = Mapping[str, tuple[float, float]]
 """The least and the greatest value that each tensor is to hold."""

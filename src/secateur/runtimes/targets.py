@@ -9,10 +9,10 @@ import numpy as np
 import onnxruntime
 import torch
 
-from secateur.cost.host import cpu_cores, cpu_name
-from secateur.model.export import onnx_bytes
+from secateur.host import cpu_cores, cpu_name
 from secateur.model.module import Model
-from secateur.model.runtimes import export_program
+from secateur.runtimes.export import onnx_bytes
+from secateur.runtimes.onnx_export import export_program
 from secateur.spec.errors import MeterError
 from secateur.spec.speed import Target
 

@@ -9,25 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateur.model import cards
-from secateur.model.architectures import catalog
-from secateur.model.checkpoints import (
+from secateur.architectures import catalog
+from secateur.formats.checkpoints import (
     Checkpoint,
     open_old_checkpoint,
     open_safetensors,
     open_zip_checkpoint,
 )
+from secateur.formats.programs import read_program
+from secateur.formats.sniffing import Kind, sniff
+from secateur.formats.storage import METADATA_KEY, read_model
+from secateur.formats.weights import fill, listing
+from secateur.loading import cards
+from secateur.loading.heads import keep_classes
 from secateur.model.comparison import difference, outputs
-from secateur.model.heads import keep_classes
 from secateur.model.module import Model
-from secateur.model.programs import read_program
-from secateur.model.sniffing import Kind, sniff
-from secateur.model.storage import METADATA_KEY, read_model
-from secateur.model.tracing import evaluation_copy, trace
 from secateur.model.validation import check_activations, check_graph, check_values, malformed
-from secateur.model.weights import fill, listing
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
+from secateur.tracing.trace import evaluation_copy, trace
 
 
 def capture(module: nn.Module, example: Tensor, **options: Any) -> Model:

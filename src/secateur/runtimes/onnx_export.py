@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from secateur.model.cards import CARD_FILE
+from secateur.loading.cards import CARD_FILE
 from secateur.model.graph import INPUT, Graph, Stored, leaves, map_leaves
 from secateur.model.module import Model
-from secateur.model.translation import BATCH, OPSET, translate
+from secateur.runtimes.translation import BATCH, OPSET, translate
 
 
 class _Plain(nn.Module):

@@ -17,12 +17,12 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from secateur.model import operators
-from secateur.model.batches import free_batch
-from secateur.model.canonical import canonicalise
 from secateur.model.graph import INPUT, Device, Graph, Node, Role, Stored, Value, map_leaves
 from secateur.model.origin import Origin
 from secateur.model.validation import with_safe_scopes
 from secateur.spec.errors import InvalidModelError
+from secateur.tracing.canonical import canonicalise
+from secateur.tracing.free_batch import free_batch
 
 
 @dataclass(frozen=True)

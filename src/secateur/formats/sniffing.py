@@ -4,7 +4,7 @@ import re
 from enum import Enum, auto
 from pathlib import Path
 
-from secateur.model.archives import DAMAGED, open_archive
+from secateur.formats.archives import DAMAGED, open_archive
 from secateur.spec.errors import InvalidModelError
 
 _SAVE_WEIGHTS = "save the weights with torch.save(model.state_dict(), path)"

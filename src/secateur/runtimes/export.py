@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from secateur.model import runtimes
-from secateur.model.checkpoints import open_safetensors
+from secateur.formats.checkpoints import open_safetensors
+from secateur.formats.masked import INEXACT, original_layout, read_masked
+from secateur.formats.storage import METADATA_KEY, read_model, write_model
 from secateur.model.comparison import difference, outputs
-from secateur.model.masked import INEXACT, original_layout, read_masked
 from secateur.model.module import Model
-from secateur.model.storage import METADATA_KEY, read_model, write_model
+from secateur.runtimes import onnx_export as runtimes
 from secateur.spec.errors import ExportError, InvalidRequestError, SecateurError
 from secateur.spec.quantization import INT8_FILE
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from secateur.model.architectures.catalog import Architecture, Variant
-from secateur.model.archives import StoredTensor
-from secateur.model.checkpoints import Checkpoint
+from secateur.architectures.catalog import Architecture, Variant
+from secateur.formats.archives import StoredTensor
+from secateur.formats.checkpoints import Checkpoint
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_WEIGHT_SETS, check_limit
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidModelError

@@ -10,9 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from secateur.model.archives import StoredTensor
-from secateur.model.canonical import canonicalise
-from secateur.model.encoding import EncodedGraph, Strict, decode_graph, encode_graph
+from secateur.formats.archives import StoredTensor
+from secateur.formats.encoding import EncodedGraph, Strict, decode_graph, encode_graph
 from secateur.model.graph import Graph
 from secateur.model.limits import MAX_DIMENSIONS, MAX_TENSOR_BYTES, check_limit
 from secateur.model.module import Model
@@ -21,6 +20,7 @@ from secateur.model.validation import check_activations, check_graph, check_keys
 from secateur.spec.base import describe
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card
+from secateur.tracing.canonical import canonicalise
 
 METADATA_KEY = "secateur"
 VERSION = 1

@@ -10,16 +10,13 @@ from typing import Any
 from pydantic_core import from_json
 from torch import Tensor
 
-from secateur.model.archives import DAMAGED, Archive, StoredTensor, open_archive
-from secateur.model.batches import free_batch
-from secateur.model.canonical import canonicalise
-from secateur.model.cards import CARD_FILE, with_notes
+from secateur.formats.archives import DAMAGED, Archive, StoredTensor, open_archive
+from secateur.formats.serialised import DTYPES, read_nodes, read_output
+from secateur.loading.cards import CARD_FILE, with_notes
 from secateur.model.graph import INPUT, Graph, Node, Role, Stored, Value
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
 from secateur.model.module import Model
 from secateur.model.origin import Origin
-from secateur.model.recomposition import recompose
-from secateur.model.serialised import DTYPES, read_nodes, read_output
 from secateur.model.validation import (
     check_activations,
     check_graph,
@@ -29,6 +26,9 @@ from secateur.model.validation import (
 )
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card
+from secateur.tracing.canonical import canonicalise
+from secateur.tracing.free_batch import free_batch
+from secateur.tracing.recomposition import recompose
 
 SCHEMA = 8
 """The major version of torch's export schema that is understood."""

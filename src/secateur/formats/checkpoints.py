@@ -13,7 +13,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from secateur.model.archives import DAMAGED, Archive, StoredTensor, as_bytes, is_count, open_archive
+from secateur.formats.archives import (
+    DAMAGED,
+    Archive,
+    StoredTensor,
+    as_bytes,
+    is_count,
+    open_archive,
+)
+from secateur.formats.pickles import PERSISTENT, Instance, Name, read_pickle
 from secateur.model.limits import (
     MAX_DESCRIPTION_BYTES,
     MAX_DIMENSIONS,
@@ -23,7 +31,6 @@ from secateur.model.limits import (
     MAX_TENSORS,
     check_limit,
 )
-from secateur.model.pickles import PERSISTENT, Instance, Name, read_pickle
 from secateur.spec.errors import InvalidModelError
 
 Checkpoint = dict[str, dict[str, StoredTensor]]

@@ -1,0 +1,1 @@
+"""Reading and writing model files. Nothing in a file is imported or run as code."""

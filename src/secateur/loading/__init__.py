@@ -1,0 +1,1 @@
+"""The ways in for a model: a live module, a file or a name."""

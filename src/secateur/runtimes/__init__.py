@@ -1,0 +1,1 @@
+"""The runtimes that models are timed in, and the files that they load."""
