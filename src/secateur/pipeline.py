@@ -19,10 +19,10 @@ from secateur.data.feed import Feed
 from secateur.decompose.decomposer import decompose
 from secateur.model.module import Model
 from secateur.preflight import preflight
+from secateur.profiling.profiler import profile
 from secateur.progress import Relay
 from secateur.prune.inventory import analyze
 from secateur.prune.masks import mask
-from secateur.prune.profiles import profile
 from secateur.prune.projection import project
 from secateur.prune.steps import prune
 from secateur.quantize.int8 import as_delivered

@@ -1,11 +1,11 @@
 """What can be refused before any step has run."""
 
 from secateur.channels.columns import column_norms
+from secateur.channels.scope import analyse_scope
 from secateur.condense.step import check_condense
 from secateur.data.distortions import Distortion
 from secateur.model.module import Model
 from secateur.prune.projection import column_counts
-from secateur.prune.scope import analyse_scope
 from secateur.spec.compression import Compress
 from secateur.spec.condensation import Condense
 from secateur.spec.decomposition import Decompose

@@ -6,9 +6,11 @@ from torch import nn
 import secateur
 from secateur.channels.analysis import analyse
 from secateur.data.feed import Feed
-from secateur.prune import frontier, refine, regression
-from secateur.prune.curvature import Block
-from secateur.prune.surgeon import Surgeon
+from secateur.prune.importance.curvature import Block
+from secateur.prune.importance.obs import Surgeon
+from secateur.reconstruct import activation_cache as frontier
+from secateur.reconstruct import block_reconstruction as refine
+from secateur.reconstruct import regression
 from tests.prune.kit import Kit
 from tests.prune.pieces import compose
 

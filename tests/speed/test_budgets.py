@@ -7,10 +7,10 @@ from torch import nn
 import secateur
 from secateur.channels.analysis import analyse
 from secateur.channels.cutting import cut
-from secateur.cost.fitting import CostModel
-from secateur.prune.profiles import polynomial
-from secateur.prune.samples import leaving
-from secateur.prune.scope import Bounds
+from secateur.channels.scope import Bounds
+from secateur.profiling.fitting import CostModel
+from secateur.profiling.profiler import polynomial
+from secateur.profiling.samples import leaving
 from secateur.spec.errors import BudgetError, InvalidRequestError, NoiseError
 from tests.speed.rig import captured, run, trained, wide
 from tests.train.lab import colours

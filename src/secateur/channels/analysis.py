@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secateur.channels.labels import Axis, Labels
-from secateur.channels.readers import Reader
 from secateur.channels.rules import rule_for
 from secateur.channels.tracer import Axes, Rewrite, Tracer
+from secateur.channels.weighted_layers import Reader
 from secateur.model.module import Model
 
 Units = NDArray[np.bool_]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from secateur.channels.analysis import FIXED, Channels, Units, analyse
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model.execution import Frame
 from secateur.model.graph import Graph, Node, Stored, Value
 from secateur.model.module import Model

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from secateur.channels.labels import Axis, Labels
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model.graph import INPUT, Batch, Node, Stored, Value
 from secateur.model.module import Model
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from math import sqrt
 
 from secateur.compress.workshop import Draft, Entry, Workshop
-from secateur.cost.budgets import Search
 from secateur.cost.macs import count_macs, count_params
 from secateur.model.module import Model
+from secateur.profiling.budgets import Search
 from secateur.prune.measured import Cut, CutPlanner
 from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import Quantizer, sketch_int8

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from secateur.channels.analysis import analyse
-from secateur.channels.readers import Reader
-from secateur.cost.budgets import Gauge, Search, Shares
-from secateur.cost.fitting import CostModel, Floats
+from secateur.channels.weighted_layers import Reader
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.factoring import factorise
 from secateur.decompose.forms import Layer, substitute
@@ -18,9 +16,11 @@ from secateur.decompose.ranks import MACS, PARAMS, Allowance, Choice, Menu, save
 from secateur.decompose.whitening import Whitening, measure_whitening
 from secateur.model.graph import Stored
 from secateur.model.module import Model
-from secateur.prune.calibration import Calibration
-from secateur.prune.profiles import Profiler
-from secateur.prune.repair import repair
+from secateur.profiling.budgets import Gauge, Search, Shares
+from secateur.profiling.fitting import CostModel, Floats
+from secateur.profiling.profiler import Profiler
+from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.reconstruction import repair
 from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.patterns import select

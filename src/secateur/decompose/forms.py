@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.cost.work import Work
 from secateur.model.graph import Node, Role, Stored, Value
 from secateur.model.module import SHAPE_BATCH, Model

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from secateur.cost.fitting import CostModel, Floats
 from secateur.decompose.forms import Layer
+from secateur.profiling.fitting import CostModel, Floats
 
 Choice = NDArray[np.int64]
 """For each layer, the row of `Menu` that it takes."""

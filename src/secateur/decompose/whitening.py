@@ -16,9 +16,9 @@ from secateur.decompose.forms import Layer
 from secateur.model.execution import Frame
 from secateur.model.graph import Node
 from secateur.model.module import Model
-from secateur.prune.calibration import Calibration, probe, watch
-from secateur.prune.refit import intercept_of
-from secateur.prune.regression import sample_rows
+from secateur.reconstruct.calibration import Calibration, probe, watch
+from secateur.reconstruct.refit import intercept_of
+from secateur.reconstruct.regression import sample_rows
 
 _WIDEST = 4096  # of a longer axis only the variances are kept
 _ROWS = 2**15

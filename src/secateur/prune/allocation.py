@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from secateur.channels.analysis import Channels, Units
 from secateur.channels.costs import Cost, Counts
-from secateur.prune.scope import Bounds
+from secateur.channels.scope import Bounds
 
 Losses = NDArray[np.float64]
 

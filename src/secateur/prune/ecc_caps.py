@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from secateur.channels.analysis import Channels, Units
 from secateur.channels.columns import input_mask, input_norms, mixing_readers
+from secateur.channels.scope import Bounds
 from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.prune.allocation import Limit
-from secateur.prune.scope import Bounds
 from secateur.train.recipe import Hook
 
 Floats = NDArray[np.float64]

@@ -6,13 +6,13 @@ from functools import partial
 from secateur.channels.analysis import Channels, Units
 from secateur.channels.costs import Cost, Counts
 from secateur.channels.cutting import cut
-from secateur.cost.budgets import Gauge, Search, Shares
-from secateur.cost.fitting import CostModel
+from secateur.channels.scope import Bounds
 from secateur.model.module import Model
+from secateur.profiling.budgets import Gauge, Search, Shares
+from secateur.profiling.fitting import CostModel
+from secateur.profiling.profiler import polynomial
 from secateur.prune.allocation import Limit
-from secateur.prune.profiles import polynomial
 from secateur.prune.pruner import Pruner, budget_limits, remaining_units
-from secateur.prune.scope import Bounds
 from secateur.spec.pruning import Budget
 from secateur.spec.speed import Metric
 from secateur.train.context import Context

@@ -11,19 +11,19 @@ from secateur.channels.analysis import Channels, Units, analyse
 from secateur.channels.columns import unread
 from secateur.channels.costs import Counts, costs
 from secateur.channels.cutting import cut
+from secateur.channels.safety import find_faults
+from secateur.channels.scope import Bounds, analyse_scope
 from secateur.model.module import Model
+from secateur.profiling.profiler import Profiler
+from secateur.profiling.samples import leaving
 from secateur.prune.allocation import Allocation, Limit, Scorer
-from secateur.prune.calibration import Calibration
-from secateur.prune.curvature import measure_curvature
+from secateur.prune.importance.curvature import measure_curvature
+from secateur.prune.importance.magnitude import score_by_magnitude
+from secateur.prune.importance.obs import Surgeon
+from secateur.prune.importance.taylor import score_by_taylor
 from secateur.prune.inventory import group_reports, smallest_budget
-from secateur.prune.magnitude import score_by_magnitude
-from secateur.prune.profiles import Profiler
-from secateur.prune.repair import repair
-from secateur.prune.safety import find_faults
-from secateur.prune.samples import leaving
-from secateur.prune.scope import Bounds, analyse_scope
-from secateur.prune.surgeon import Surgeon
-from secateur.prune.taylor import score_by_taylor
+from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.reconstruction import repair
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Prune, PruneResult, Width
 from secateur.train.context import Context

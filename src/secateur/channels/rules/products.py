@@ -3,10 +3,10 @@
 import numpy as np
 
 from secateur.channels.labels import Axis
-from secateur.channels.readers import Reader
 from secateur.channels.rules.elementwise import family, opaque
 from secateur.channels.rules.spatial import positions
 from secateur.channels.tracer import Axes, Rule, Tracer
+from secateur.channels.weighted_layers import Reader
 from secateur.cost.macs import PRODUCTS, einsum_subscripts
 from secateur.model.graph import Node
 from secateur.model.layers import CONVOLUTIONS

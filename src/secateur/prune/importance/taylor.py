@@ -8,11 +8,11 @@ from torch import Tensor
 
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model.execution import Frame
 from secateur.model.graph import Node
 from secateur.prune.allocation import FixedScores, with_scarcity
-from secateur.prune.calibration import Calibration, Watcher, probe, watch
+from secateur.reconstruct.calibration import Calibration, Watcher, probe, watch
 
 
 def score_by_taylor(

@@ -20,12 +20,18 @@ from torch import Tensor
 
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model.execution import Frame
 from secateur.model.graph import Node
-from secateur.prune.calibration import Calibration, probe, watch
-from secateur.prune.refit import intercept_of
-from secateur.prune.regression import damped_factor, gram, input_ranges, sample_rows, wanted_rows
+from secateur.reconstruct.calibration import Calibration, probe, watch
+from secateur.reconstruct.refit import intercept_of
+from secateur.reconstruct.regression import (
+    damped_factor,
+    gram,
+    input_ranges,
+    sample_rows,
+    wanted_rows,
+)
 
 _SKETCH_ROWS = 1024
 _PATCH_FLOATS = 2**24

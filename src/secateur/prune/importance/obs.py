@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from secateur.channels.analysis import FIXED
-from secateur.prune.curvature import Block
+from secateur.prune.importance.curvature import Block
 
 
 class Surgeon:

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from secateur.channels.analysis import Channels, Units
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model.execution import Frame
 from secateur.model.graph import Graph, Value
 from secateur.model.module import Model
 from secateur.model.origin import narrow
-from secateur.prune.calibration import Calibration
-from secateur.prune.followers import (
+from secateur.reconstruct.activation_cache import frontiers
+from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.graph_patterns import (
     Branch,
     find_branches,
     following_norm,
@@ -27,8 +28,7 @@ from secateur.prune.followers import (
     norm_affine,
     shortcuts_first,
 )
-from secateur.prune.frontier import frontiers
-from secateur.prune.regression import regress, sample_rows, wanted_rows
+from secateur.reconstruct.regression import regress, sample_rows, wanted_rows
 
 
 def refit(

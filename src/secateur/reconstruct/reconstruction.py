@@ -2,10 +2,10 @@
 
 from secateur.channels.analysis import Channels, Units
 from secateur.model.module import Model
-from secateur.prune.calibration import Calibration
-from secateur.prune.rebase import rebase_norms
-from secateur.prune.refine import refine
-from secateur.prune.refit import refit
+from secateur.reconstruct.block_reconstruction import refine
+from secateur.reconstruct.bn_recalibration import rebase_norms
+from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.refit import refit
 from secateur.train.inference import Stage
 from secateur.train.memory import reusing_memory
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from secateur.model.execution import Frame
 from secateur.model.graph import INPUT, Graph, Node, leaves
 from secateur.model.module import Model
-from secateur.prune.calibration import Calibration, usual_images
+from secateur.reconstruct.calibration import Calibration, usual_images
 
 _RESIDENT_BYTES = 2**30
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from secateur.model.execution import Frame
 from secateur.model.graph import Node
 from secateur.model.module import Model
-from secateur.prune.calibration import Calibration, watch
+from secateur.reconstruct.calibration import Calibration, watch
 
 _TENSORS = ("weight", "bias", "running_mean", "running_var")
 

@@ -8,10 +8,10 @@ import torch
 
 from secateur.channels.analysis import Channels, Group, Units
 from secateur.channels.cutting import cut
+from secateur.channels.scope import Frozen
 from secateur.model.comparison import difference, outputs
-from secateur.prune.calibration import watch
-from secateur.prune.scope import Frozen
-from secateur.prune.taylor import gated_readers
+from secateur.prune.importance.taylor import gated_readers
+from secateur.reconstruct.calibration import watch
 
 _BATCH = 3  # not the batch size that the analysis saw
 

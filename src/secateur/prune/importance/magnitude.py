@@ -7,11 +7,11 @@ from secateur.channels.analysis import Channels
 from secateur.channels.columns import input_norms, weights_of
 from secateur.channels.costs import costs
 from secateur.channels.labels import Axis
-from secateur.channels.readers import Reader
+from secateur.channels.scope import Bounds
+from secateur.channels.weighted_layers import Reader
 from secateur.model.execution import Frame
 from secateur.prune.allocation import FixedScores, Losses, with_scarcity
-from secateur.prune.followers import following_norm, norm_affine
-from secateur.prune.scope import Bounds
+from secateur.reconstruct.graph_patterns import following_norm, norm_affine
 
 
 def score_by_magnitude(channels: Channels) -> FixedScores:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from secateur.channels.readers import Reader
+from secateur.channels.weighted_layers import Reader
 from secateur.model import operators
 from secateur.model.execution import Frame
 from secateur.model.graph import Graph, Node, Value

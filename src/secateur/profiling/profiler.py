@@ -15,13 +15,13 @@ from secateur.channels.analysis import Channels
 from secateur.channels.costs import Cost
 from secateur.channels.labels import Axis
 from secateur.cost.bench import ROUGH
-from secateur.cost.fitting import CostModel, Survey
 from secateur.cost.macs import count_macs, count_params
 from secateur.cost.work import Work, itemise
 from secateur.data.settings import read_settings
 from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
-from secateur.prune.samples import Sampler, parse_name, shape_key
+from secateur.profiling.fitting import CostModel, Survey
+from secateur.profiling.samples import Sampler, parse_name, shape_key
 from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.spec.base import Record
 from secateur.spec.errors import InvalidRequestError

@@ -20,8 +20,8 @@ from secateur.model import operators
 from secateur.model.graph import INPUT, Graph, Node, Value
 from secateur.model.module import Model
 from secateur.model.origin import Selection, narrow
-from secateur.prune.calibration import Calibration
-from secateur.prune.frontier import Frontier, frontiers
+from secateur.reconstruct.activation_cache import Frontier, frontiers
+from secateur.reconstruct.calibration import Calibration
 
 _LAYERS = 4  # in a stretch. Longer ones converge too slowly, and shorter ones see too little
 _BATCH = 16

@@ -9,10 +9,10 @@ import numpy as np
 from secateur.channels.analysis import Channels, Units, analyse
 from secateur.channels.costs import Counts
 from secateur.channels.cutting import cut
+from secateur.channels.safety import find_faults
+from secateur.channels.scope import Bounds, Frozen
 from secateur.formats.encoding import encode_graph
 from secateur.model.module import Model
-from secateur.prune.safety import find_faults
-from secateur.prune.scope import Bounds, Frozen
 from secateur.spec.errors import InvalidRequestError
 
 _WIDEST_PROBE = 64

@@ -1,0 +1,1 @@
+"""Cost models fitted to measurements, and meeting a measured budget with them."""

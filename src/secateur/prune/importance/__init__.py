@@ -1,0 +1,1 @@
+"""Criteria that say how much each channel matters."""
