@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 import secateur
+from secateur.context import Context
 from secateur.data.feed import Feed
-from secateur.train.context import Context
 
 SHARED = Path(os.environ.get("SECATEUR_TEST_DATA", "../shared"))
 IMAGENETTE = """n01440764 n02102040 n02979186 n03000684 n03028079 n03394916 n03417042 n03425413

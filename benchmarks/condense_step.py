@@ -20,9 +20,9 @@ from secateur.condense.gradients import GradientMatcher
 from secateur.condense.networks import fastest_mode, fresh
 from secateur.condense.originals import Originals
 from secateur.condense.plan import write_plan
+from secateur.memory import reusing_memory
 from secateur.spec.condensation import Condense
 from secateur.spec.events import Reporter
-from secateur.train.memory import reusing_memory
 
 CLASSES, SIZE = 10, (3, 32, 32)
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 from secateur import load_dataset, load_model
 from secateur.data.feed import Batch, Feed
-from secateur.train.memory import reusing_memory
+from secateur.memory import reusing_memory
 
 DATA = Path(os.environ.get("SECATEUR_TEST_DATA", Path(__file__).parents[2] / "shared"))
 BATCH = 128

@@ -10,15 +10,15 @@ import secateur
 from benchmarks.bench.peer import SETTINGS, Peer, Setting
 from benchmarks.cases import cifar10, cifar_resnet, context_for
 from benchmarks.latency import shares
+from secateur.context import Context
 from secateur.cost.macs import count_macs
+from secateur.evaluation.holdout import Holdout, merit
+from secateur.evaluation.inference import Stage
+from secateur.evaluation.measures import measure
 from secateur.prune.steps import prune
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Prune
 from secateur.spec.training import Distill, Train
-from secateur.train.context import Context
-from secateur.train.evaluation import measure
-from secateur.train.holdout import Holdout, merit
-from secateur.train.inference import Stage
 from secateur.train.steps import distill, train
 
 

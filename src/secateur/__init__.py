@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from secateur.library import run
     from secateur.loading.models import capture, load_model
     from secateur.model.module import Model
-    from secateur.result import Result
+    from secateur.pipeline.result import Result
 
 __all__ = [
     "Dataset",
@@ -32,7 +32,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Dataset": "secateur.data.dataset",
     "Model": "secateur.model.module",
-    "Result": "secateur.result",
+    "Result": "secateur.pipeline.result",
     "capture": "secateur.loading.models",
     "load_dataset": "secateur.data.loading",
     "load_model": "secateur.loading.models",

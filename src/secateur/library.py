@@ -9,7 +9,7 @@ from secateur.data.dataset import Dataset
 from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
-from secateur.result import Result
+from secateur.pipeline.result import Result
 from secateur.spec.base import StepSpec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Event

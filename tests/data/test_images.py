@@ -10,7 +10,7 @@ from torchvision import transforms
 
 from secateur.data.images import decode, probe
 from secateur.data.loading import load_dataset
-from secateur.data.settings import Settings
+from secateur.settings import Settings
 from secateur.spec.errors import InvalidDatasetError
 from tests.data.saving import as_bytes, encode, feed_of, flat, noise, whole, zipped
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import secateur
-from secateur.compress.judge import _paired_interval, set_aside
 from secateur.data.feed import Feed
+from secateur.evaluation.paired import _paired_interval, set_aside
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from tests.speed.rig import run, trained
 from tests.train.lab import colours, pictures, regions, segmenter

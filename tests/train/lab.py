@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from secateur.context import Context
 from secateur.data.feed import Feed
 from secateur.data.loading import load_dataset
 from secateur.loading.models import capture
 from secateur.spec.events import Reporter
 from secateur.spec.training import Distill, Train
-from secateur.train.context import Context
 from secateur.train.steps import fit
 
 CLASSES = 4

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from secateur.data.feed import IGNORE
 from secateur.data.loading import load_dataset
+from secateur.evaluation.measures import evaluate, measure
 from secateur.loading.models import capture
 from secateur.spec.evaluation import Evaluate
-from secateur.train.evaluation import evaluate, measure
-from secateur.train.scores import Tally
+from secateur.tasks.confusion import Tally
 from tests.train.lab import classifier, context_for, expert, regions, segmenter
 
 

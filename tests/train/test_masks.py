@@ -5,12 +5,12 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+from secateur.context import Context
+from secateur.evaluation.measures import weight_sparsity
 from secateur.loading.models import capture, load_model
 from secateur.prune.masks import mask
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.masking import Mask
-from secateur.train.context import Context
-from secateur.train.evaluation import weight_sparsity
 from tests.train.lab import Diary, Interrupted, classifier, context_for, expert, run, same_weights
 
 LAYERS = ["stem.0", "body.0", "head"]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Train
 from secateur.train.optimizer import rate_factor
-from secateur.train.recipe import Hook, write_recipe
+from secateur.train.plan import Hook, write_recipe
 from secateur.train.steps import fit
 from tests.train.lab import classifier, context_for, expert, regions, run, same_weights, segmenter
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch.nn import functional
 
-from secateur.preflight import preflight
+from secateur.evaluation.measures import evaluate
+from secateur.evaluation.teacher import Teacher, class_columns
+from secateur.pipeline.preflight import preflight
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.jobs import Job
 from secateur.spec.models import Card
-from secateur.train.evaluation import evaluate
-from secateur.train.teacher import Teacher, class_columns
 from tests.train.lab import (
     classifier,
     colours,

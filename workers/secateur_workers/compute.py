@@ -18,8 +18,8 @@ from secateur.data.saving import deliver_dataset, write_splits
 from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
-from secateur.report import exhibits
-from secateur.result import Result
+from secateur.pipeline.result import Result
+from secateur.report import previews as exhibits
 from secateur.runtimes.export import deliver
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult

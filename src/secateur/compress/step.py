@@ -2,12 +2,12 @@
 
 from copy import deepcopy
 
-from secateur.compress.fastest import Fastest
-from secateur.compress.truest import Truest
-from secateur.compress.workshop import Entry, OutOfTimeError, Workshop
+from secateur.compress.budget_search import Truest
+from secateur.compress.candidates import Entry, OutOfTimeError, Workshop
+from secateur.compress.max_drop_search import Fastest
+from secateur.context import Context
 from secateur.model.module import Model
 from secateur.spec.compression import Compress, CompressResult
-from secateur.train.context import Context
 
 
 def compress(model: Model, step: Compress, context: Context) -> tuple[Model, CompressResult]:

@@ -17,12 +17,12 @@ from secateur.condense.plan import Plan
 from secateur.condense.pools import options_of
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.samples import Samples
+from secateur.evaluation.measures import measure
 from secateur.spec.condensation import Evaluation, Spread, Trial
 from secateur.spec.distortions import Augment, DcAugmentation, DsaAugmentation
 from secateur.spec.errors import DivergedError
 from secateur.spec.events import Reporter
 from secateur.spec.training import Train
-from secateur.train.evaluation import measure
 
 _SHORT_IMAGES = 40_000  # that a network sees in the short protocol
 _SHORT_EPOCHS = 20, 200

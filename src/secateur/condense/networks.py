@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from secateur.architectures import catalog
 from secateur.condense.originals import Originals
+from secateur.context import Context
 from secateur.data.feed import Feed
 from secateur.data.frame import convert
 from secateur.data.samples import Samples
+from secateur.evaluation.inference import Stage, positions
 from secateur.loading.models import load_model
 from secateur.model.graph import main_output
 from secateur.model.module import Model
@@ -22,10 +24,8 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
 from secateur.spec.training import Train
-from secateur.train.context import Context
-from secateur.train.inference import Stage, positions
 from secateur.train.learner import Mode
-from secateur.train.recipe import Hook, write_recipe
+from secateur.train.plan import Hook, write_recipe
 from secateur.train.steps import fit
 from secateur.train.tuning import choose_mode
 

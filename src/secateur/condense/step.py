@@ -19,15 +19,15 @@ from secateur.condense.phases import Phases
 from secateur.condense.picks import central_rows, random_picks
 from secateur.condense.plan import Plan, write_plan
 from secateur.condense.synthesis import Matcher, synthesise
+from secateur.context import Context
 from secateur.data.dataset import Dataset
+from secateur.evaluation.chance import chance_score, is_untrained
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.events import Reporter
 from secateur.spec.jobs import Job
-from secateur.train.chance import chance_score, is_untrained
-from secateur.train.context import Context
-from secateur.train.memory import reusing_memory
 
 _CLUSTERED = 2048  # real images of a class that k-means looks at, if the tiles are not more
 _EXPERT_SPEED = 5  # of the narrow expert against the published ConvNet, for the progress

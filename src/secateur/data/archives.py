@@ -18,8 +18,8 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
-from secateur.data.settings import GIB, Settings
 from secateur.data.tree import Tree, check_file_count, clean_name, link_error
+from secateur.settings import GIB, Settings
 from secateur.spec.errors import InvalidDatasetError
 
 # Images hardly compress and arrays seldom pass 20 to 1. An archive that does far better is a bomb.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import httpx
 
-from secateur.data.settings import Settings
+from secateur.settings import Settings
 from secateur.spec.datasets import Source
 from secateur.spec.errors import InvalidDatasetError
 

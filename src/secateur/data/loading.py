@@ -13,11 +13,11 @@ from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.downloads import download
 from secateur.data.layouts import arrays, folders, masks, originals, table
 from secateur.data.samples import Samples
-from secateur.data.settings import Settings, read_settings
 from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tree import Folder, Tree, is_clutter
+from secateur.settings import Settings, read_settings
 from secateur.spec.datasets import DatasetOptions, Layout
 from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from secateur.data.settings import Settings
+from secateur.settings import Settings
 from secateur.spec.errors import InvalidDatasetError
 
 

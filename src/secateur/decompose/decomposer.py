@@ -9,11 +9,14 @@ import torch
 
 from secateur.channels.analysis import analyse
 from secateur.channels.weighted_layers import Reader
+from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.factoring import factorise
 from secateur.decompose.forms import Layer, substitute
 from secateur.decompose.ranks import MACS, PARAMS, Allowance, Choice, Menu, saves
 from secateur.decompose.whitening import Whitening, measure_whitening
+from secateur.evaluation.inference import Stage
+from secateur.memory import reusing_memory
 from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.profiling.budgets import Gauge, Search, Shares
@@ -26,9 +29,6 @@ from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.pruning import Budget
 from secateur.spec.speed import Comparison, Metric
-from secateur.train.context import Context
-from secateur.train.inference import Stage
-from secateur.train.memory import reusing_memory
 
 Ranks = Mapping[Layer, tuple[int, ...]]
 

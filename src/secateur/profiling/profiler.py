@@ -14,15 +14,16 @@ import numpy as np
 from secateur.channels.analysis import Channels
 from secateur.channels.costs import Cost
 from secateur.channels.labels import Axis
+from secateur.context import Context
 from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.cost.work import Work, itemise
-from secateur.data.settings import read_settings
 from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
 from secateur.profiling.fitting import CostModel, Survey
 from secateur.profiling.samples import Sampler, parse_name, shape_key
 from secateur.runtimes.targets import hardware_name, runtime_name
+from secateur.settings import read_settings
 from secateur.spec.base import Record
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.profiling import (
@@ -36,7 +37,6 @@ from secateur.spec.profiling import (
 )
 from secateur.spec.pruning import Align
 from secateur.spec.speed import Metric
-from secateur.train.context import Context
 
 Kept = TypeVar("Kept", bound=Record)
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from secateur.context import Context
 from secateur.model.module import Model
 from secateur.prune.ecc_caps import Caps
 from secateur.prune.measured import Cut, CutPlanner
 from secateur.prune.pruner import Pruner
 from secateur.spec.pruning import Prune, PruneResult
-from secateur.train.context import Context
 from secateur.train.parts import Part
 from secateur.train.steps import fit
 

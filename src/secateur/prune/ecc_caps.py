@@ -20,7 +20,7 @@ from secateur.channels.scope import Bounds
 from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.prune.allocation import Limit
-from secateur.train.recipe import Hook
+from secateur.train.plan import Hook
 
 Floats = NDArray[np.float64]
 

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from secateur.channels.columns import column_masks, column_norms
+from secateur.context import Context
 from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.masking import Mask, MaskedWeight, MaskResult
 from secateur.spec.patterns import select
-from secateur.train.context import Context
-from secateur.train.recipe import Hook
+from secateur.train.plan import Hook
 from secateur.train.steps import fit
 
 _INCREMENTS = 50

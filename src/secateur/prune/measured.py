@@ -7,6 +7,7 @@ from secateur.channels.analysis import Channels, Units
 from secateur.channels.costs import Cost, Counts
 from secateur.channels.cutting import cut
 from secateur.channels.scope import Bounds
+from secateur.context import Context
 from secateur.model.module import Model
 from secateur.profiling.budgets import Gauge, Search, Shares
 from secateur.profiling.fitting import CostModel
@@ -15,7 +16,6 @@ from secateur.prune.allocation import Limit
 from secateur.prune.pruner import Pruner, budget_limits, remaining_units
 from secateur.spec.pruning import Budget
 from secateur.spec.speed import Metric
-from secateur.train.context import Context
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import torch
 
 from secateur.channels.analysis import analyse
 from secateur.channels.columns import column_masks, column_norms, unread
+from secateur.context import Context
 from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.projection import Project, ProjectResult
-from secateur.train.context import Context
 
 
 @torch.no_grad()

@@ -13,6 +13,9 @@ from secateur.channels.costs import Counts, costs
 from secateur.channels.cutting import cut
 from secateur.channels.safety import find_faults
 from secateur.channels.scope import Bounds, analyse_scope
+from secateur.context import Context
+from secateur.evaluation.inference import Stage
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.profiling.profiler import Profiler
 from secateur.profiling.samples import leaving
@@ -26,9 +29,6 @@ from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.reconstruction import repair
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Prune, PruneResult, Width
-from secateur.train.context import Context
-from secateur.train.inference import Stage
-from secateur.train.memory import reusing_memory
 
 Limits = Callable[[Channels, Bounds], list[Limit] | None]
 """What must hold, for an analysis of the model. None asks for just the unread channels."""

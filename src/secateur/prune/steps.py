@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from secateur.context import Context
 from secateur.model.module import Model
 from secateur.prune.ecc import prune_by_ecc
 from secateur.prune.measured import CutPlanner
 from secateur.prune.pruner import Pruner, budget_limits
 from secateur.spec.pruning import Prune, PruneResult
-from secateur.train.context import Context
 
 
 def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:

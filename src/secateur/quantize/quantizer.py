@@ -6,14 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from secateur.context import Context
+from secateur.evaluation.inference import Stage, positions
 from secateur.model.module import Model
 from secateur.quantize.int8 import Running, with_int8
 from secateur.quantize.qdq import FloatGraph
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.quantization import Quantize, QuantizeResult
-from secateur.train.context import Context
-from secateur.train.inference import Stage, positions
 
 _TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**23
 _BATCHES = 8  # of the trial images; the first one alone ranks the layers

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.cost.macs import count_macs
 from secateur.data.feed import Split
 from secateur.model.execution import Frame
 from secateur.model.graph import Node, leaves, main_output
 from secateur.model.module import SHAPE_BATCH, Model
-from secateur.train.context import Context
 
 TEMPERATURE = 4.0
 """A model is sure of its training images. Softened, more than a few of them give a gradient."""

@@ -1,13 +1,13 @@
 """Making a model that has lost channels or ranks behave as the dense one does."""
 
 from secateur.channels.analysis import Channels, Units
+from secateur.evaluation.inference import Stage
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.reconstruct.block_reconstruction import refine
 from secateur.reconstruct.bn_recalibration import rebase_norms
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.refit import refit
-from secateur.train.inference import Stage
-from secateur.train.memory import reusing_memory
 
 
 def repair(

@@ -1,1 +1,1 @@
-"""The one training loop, its losses and schedules, and evaluation."""
+"""The training loop, its loss and its schedules."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from secateur.data.feed import Split
+from secateur.evaluation.inference import Predictor, positions
 from secateur.model.graph import INPUT, Value, main_output
 from secateur.model.module import Model
-from secateur.train.inference import Predictor, positions
 
 _IMAGES, _PIXELS = 128, 2**20  # the most that the two models are compared on
 _MOST_ERROR = 0.7  # of the teacher's variance. Unrelated features miss by about all of it

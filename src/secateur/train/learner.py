@@ -13,16 +13,16 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from secateur.data.feed import Batch
+from secateur.evaluation.teacher import HintingTeacher, Teacher
+from secateur.memory import is_out_of_memory
 from secateur.model.graph import main_output
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Layout, Precision
 from secateur.train.hints import Hint, expose
 from secateur.train.losses import JointLoss, Lesson
-from secateur.train.memory import is_out_of_memory
 from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
-from secateur.train.recipe import Recipe
-from secateur.train.teacher import HintingTeacher, Teacher
+from secateur.train.plan import Recipe
 
 _SHUFFLE, _DROPOUT, _MIXUP = range(3)  # independent streams of the job's seed
 

@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.data.feed import Batch
+from secateur.evaluation.holdout import Holdout, merit
+from secateur.evaluation.inference import Predictor, Stage
 from secateur.model.module import Model
 from secateur.spec.errors import DivergedError
 from secateur.spec.training import Review
-from secateur.train.context import Context
-from secateur.train.holdout import Holdout, merit
-from secateur.train.inference import Predictor, Stage
 from secateur.train.learner import Learner, Mode
-from secateur.train.recipe import Recipe
+from secateur.train.plan import Recipe
 from secateur.train.replicas import replicas
 from secateur.train.series import Series
 from secateur.train.tuning import choose_mode

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from secateur.data.feed import IGNORE
-from secateur.train.inference import resized
+from secateur.evaluation.inference import resized
 
 
 @dataclass(frozen=True)

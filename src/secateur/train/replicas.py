@@ -22,11 +22,11 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import distributed
 
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.train.learner import Learner, Mode
-from secateur.train.memory import reusing_memory
-from secateur.train.recipe import Recipe
+from secateur.train.plan import Recipe
 
 _READY = b"\0"
 _PATIENCE = timedelta(hours=1)  # the others wait while rank 0 scores the holdout

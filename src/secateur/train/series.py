@@ -6,7 +6,7 @@ from typing import Any
 
 from secateur.spec.events import Reporter
 from secateur.spec.training import Review
-from secateur.train.recipe import Recipe
+from secateur.train.plan import Recipe
 
 _POINTS, _LONGEST_GAP = 200, 50
 

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
+from secateur.context import Context
+from secateur.evaluation.chance import chance_score, is_untrained
+from secateur.evaluation.holdout import Holdout, merit
+from secateur.evaluation.inference import Stage
+from secateur.evaluation.measures import checksum
+from secateur.evaluation.teacher import class_columns
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.spec.errors import MismatchError
 from secateur.spec.training import Distill, Review, Train, TrainResult
-from secateur.train.chance import chance_score, is_untrained
-from secateur.train.context import Context
-from secateur.train.evaluation import checksum
-from secateur.train.holdout import Holdout, merit
-from secateur.train.inference import Stage
 from secateur.train.loop import Loop
-from secateur.train.memory import reusing_memory
-from secateur.train.recipe import Hook, Recipe, write_recipe
-from secateur.train.teacher import class_columns
+from secateur.train.plan import Hook, Recipe, write_recipe
 
 _SATURATED = 0.97  # a holdout score that suggests images which the model was trained on
 

@@ -16,12 +16,12 @@ from tempfile import NamedTemporaryFile
 import torch
 
 from secateur.data.feed import Batch
-from secateur.data.settings import read_settings
+from secateur.evaluation.inference import Stage, positions
 from secateur.model.module import Model
+from secateur.settings import read_settings
 from secateur.spec.training import Layout, Precision
-from secateur.train.inference import Stage, positions
 from secateur.train.learner import Learner, Mode
-from secateur.train.recipe import Recipe
+from secateur.train.plan import Recipe
 
 _FORMAT = 2
 _LEAST_ITERATIONS = 32  # a shorter run would be over before the timing had paid for itself

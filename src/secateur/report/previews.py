@@ -7,14 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.cost.macs import node_macs
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Batch, Split
 from secateur.data.frame import Frame, as_float, convert
+from secateur.data.pictures import color, overlay, picture
+from secateur.evaluation.inference import Predictor, Stage, resized
+from secateur.evaluation.measures import Marks, mark
 from secateur.model.graph import Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
-from secateur.report.pictures import color, overlay, picture
 from secateur.spec.exhibits import (
     ChangedAnswer,
     ClassChange,
@@ -25,9 +28,6 @@ from secateur.spec.exhibits import (
     Swatch,
 )
 from secateur.spec.models import Card
-from secateur.train.context import Context
-from secateur.train.evaluation import Marks, mark
-from secateur.train.inference import Predictor, Stage, resized
 
 _CLASSES, _CHANGES, _OVERLAYS = 12, 16, 3
 _STRIPS, _STRIP_LENGTH = 20, 10

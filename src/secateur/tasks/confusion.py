@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from secateur.data.feed import IGNORE
+from secateur.evaluation.inference import resized
 from secateur.spec.evaluation import ClassScore
-from secateur.train.inference import resized
 
 Counts = NDArray[np.int64]
 

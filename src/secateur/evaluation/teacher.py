@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from secateur.data.feed import convert
+from secateur.evaluation.inference import Predictor
 from secateur.model.module import Model
 from secateur.spec.classes import find_classes
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
 from secateur.train.hints import expose
-from secateur.train.inference import Predictor
 
 
 class Teacher:

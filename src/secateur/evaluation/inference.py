@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from secateur.data.feed import Batch, Split
+from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
-from secateur.train.memory import is_out_of_memory
 
 
 def positions(card: Card) -> int:

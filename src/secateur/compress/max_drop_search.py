@@ -6,7 +6,7 @@ goes to distilling, which lets the pruning go further.
 
 from math import sqrt
 
-from secateur.compress.workshop import Draft, Entry, Workshop
+from secateur.compress.candidates import Draft, Entry, Workshop
 from secateur.prune.measured import CutPlanner
 from secateur.quantize.quantizer import Quantizer
 from secateur.spec.pruning import Budget

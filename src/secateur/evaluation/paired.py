@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.data.feed import IGNORE, Feed, Split
 from secateur.data.splits import hold_out
+from secateur.evaluation.inference import Predictor, Stage, resized
 from secateur.model.module import Model
 from secateur.quantize.int8 import as_delivered
 from secateur.spec.errors import InvalidRequestError
-from secateur.train.context import Context
-from secateur.train.inference import Predictor, Stage, resized
 
 _RESAMPLES = 1000
 

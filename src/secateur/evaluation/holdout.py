@@ -2,14 +2,14 @@
 
 import torch
 
+from secateur.context import Context
 from secateur.data.feed import IGNORE
+from secateur.evaluation.inference import Predictor, Stage, positions, resized
+from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
 from secateur.spec.training import Criterion, Review
-from secateur.train.context import Context
-from secateur.train.inference import Predictor, Stage, positions, resized
+from secateur.tasks.confusion import Tally
 from secateur.train.losses import divergence
-from secateur.train.scores import Tally
-from secateur.train.teacher import Teacher
 
 _MOST_IMAGES, _LEAST_IMAGES, _MOST_PIXELS = 1024, 128, 2**24
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from secateur.compress.judge import Judge
+from secateur.context import Context
 from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.decomposer import decompose
+from secateur.evaluation.paired import Judge
 from secateur.model.module import Model
 from secateur.prune.pruner import Pruner
 from secateur.quantize.quantizer import Quantizer
@@ -19,7 +20,6 @@ from secateur.spec.errors import BudgetError, DivergedError, InvalidRequestError
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Budget, Prune
 from secateur.spec.training import Distill
-from secateur.train.context import Context
 from secateur.train.parts import Part
 from secateur.train.steps import distill
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.data.feed import Split
+from secateur.evaluation.inference import positions
 from secateur.model.module import Model
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
 from secateur.spec.training import Distill, Train, Training
-from secateur.train.context import Context
 from secateur.train.hints import Hint, find_hint
-from secateur.train.inference import positions
 from secateur.train.losses import JointLoss
 
 

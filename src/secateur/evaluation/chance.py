@@ -2,11 +2,11 @@
 
 import math
 
+from secateur.context import Context
+from secateur.evaluation.inference import Stage, positions
+from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
-from secateur.train.context import Context
-from secateur.train.inference import Stage, positions
-from secateur.train.scores import Tally
-from secateur.train.teacher import Teacher
+from secateur.tasks.confusion import Tally
 
 _FEWEST_IMAGES = 16
 _MOST_IMAGES, _MOST_PIXELS = 512, 2**23

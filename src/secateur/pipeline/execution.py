@@ -9,28 +9,31 @@ from typing import Any
 
 import torch
 
-from secateur.compress.judge import set_aside
 from secateur.compress.step import compress
 from secateur.condense.originals import condensed
 from secateur.condense.step import condense, headline, stand_in
+from secateur.context import Context
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
 from secateur.decompose.decomposer import decompose
+from secateur.evaluation.measures import evaluate, measure
+from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
-from secateur.preflight import preflight
+from secateur.pipeline.preflight import preflight
+from secateur.pipeline.progress import Relay
+from secateur.pipeline.result import Result
+from secateur.pipeline.resume import State
+from secateur.pipeline.timing import measure_speed, with_speed
 from secateur.profiling.profiler import profile
-from secateur.progress import Relay
 from secateur.prune.inventory import analyze
 from secateur.prune.masks import mask
 from secateur.prune.projection import project
 from secateur.prune.steps import prune
 from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import quantize
-from secateur.report import exhibits
+from secateur.report import previews as exhibits
 from secateur.report.page import Report
-from secateur.result import Result
-from secateur.resume import State
 from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
 from secateur.spec.condensation import Condense, CondenseResult
@@ -39,9 +42,6 @@ from secateur.spec.evaluation import EvaluateResult, Measures
 from secateur.spec.events import Event
 from secateur.spec.exhibits import Exhibits
 from secateur.spec.jobs import Job, Outcome, StepResult
-from secateur.timing import measure_speed, with_speed
-from secateur.train.context import Context
-from secateur.train.evaluation import evaluate, measure
 from secateur.train.steps import distill, train
 
 STEPS: dict[str, Callable[[Model, Any, Context], tuple[Model, Any]]] = {

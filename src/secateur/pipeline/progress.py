@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from secateur.resume import State
+from secateur.pipeline.resume import State
 from secateur.spec.events import (
     Checkpoint,
     Event,

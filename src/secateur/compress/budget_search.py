@@ -7,8 +7,10 @@ little. Candidates are ranked by how far their outputs are from its own, on augm
 from collections.abc import Callable
 from math import sqrt
 
-from secateur.compress.workshop import Draft, Entry, Workshop
+from secateur.compress.candidates import Draft, Entry, Workshop
 from secateur.cost.macs import count_macs, count_params
+from secateur.evaluation.holdout import Holdout, merit
+from secateur.evaluation.inference import Stage
 from secateur.model.module import Model
 from secateur.profiling.budgets import Search
 from secateur.prune.measured import Cut, CutPlanner
@@ -16,8 +18,6 @@ from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import Quantizer, sketch_int8
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Budget
-from secateur.train.holdout import Holdout, merit
-from secateur.train.inference import Stage
 
 _UNTRAINED_TIME = 0.5
 

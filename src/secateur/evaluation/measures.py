@@ -9,16 +9,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.feed import Split
+from secateur.evaluation.inference import Predictor, Stage
+from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
-from secateur.train.context import Context
-from secateur.train.inference import Predictor, Stage
-from secateur.train.memory import reusing_memory
-from secateur.train.scores import Tally
+from secateur.tasks.confusion import Tally
 
 _MOST_ANSWERS = 2**24
 _MOST_IDLE_CLASSES = 256

@@ -3,7 +3,10 @@
 from secateur.channels.columns import column_norms
 from secateur.channels.scope import analyse_scope
 from secateur.condense.step import check_condense
+from secateur.context import Context
 from secateur.data.distortions import Distortion
+from secateur.evaluation.chance import chance_score
+from secateur.evaluation.teacher import class_columns
 from secateur.model.module import Model
 from secateur.prune.projection import column_counts
 from secateur.spec.compression import Compress
@@ -18,12 +21,9 @@ from secateur.spec.projection import Project
 from secateur.spec.pruning import Prune, Scope
 from secateur.spec.quantization import Quantize
 from secateur.spec.training import Distill, Train, Training
-from secateur.train.chance import chance_score
-from secateur.train.context import Context
 from secateur.train.optimizer import frozen_layers, layer_rates
-from secateur.train.recipe import given_class_weights
+from secateur.train.plan import given_class_weights
 from secateur.train.replicas import check_devices
-from secateur.train.teacher import class_columns
 
 
 def preflight(job: Job, context: Context) -> None:

@@ -1,12 +1,12 @@
 """A job's result against its input, measured on the job's target."""
 
+from secateur.context import Context
 from secateur.cost.settings import read_settings
 from secateur.model.module import Model
 from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.speed import Speed
-from secateur.train.context import Context
 
 
 def measure_speed(job: Job, model: Model, context: Context) -> Speed | None:

@@ -1,0 +1,1 @@
+"""All that depends on what a model's outputs mean."""
