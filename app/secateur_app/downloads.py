@@ -7,8 +7,8 @@ from urllib.parse import quote
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
+from secateur.store.blob_gc import Blob
 from secateur.store.blobs import Blobs
-from secateur.store.litter import Blob
 from secateur_app.problems import RefusedError
 
 MEDIA_TYPE = "application/octet-stream"

@@ -7,7 +7,7 @@ from PIL import Image
 
 import secateur
 from secateur.condense import expert
-from secateur.condense.evaluation import Jury
+from secateur.condense.evaluation import CondensedEvaluator
 from secateur.condense.pools import members
 from secateur.pipeline import execute
 from secateur.spec.condensation import Evaluation
@@ -189,7 +189,7 @@ def test_it_resumes_from_any_phase_to_the_same_result(options, tmp_path):
 
 def test_the_published_protocol():
     plan, originals, _ = prepared(method="dc")
-    jury = Jury(Evaluation(protocol="published"), plan, originals, 0)
+    jury = CondensedEvaluator(Evaluation(protocol="published"), plan, originals, 0)
     train = jury.training("convnet", 500)
     assert (train.optimizer, train.lr, train.momentum, train.weight_decay) == (
         "sgd",

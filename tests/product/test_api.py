@@ -12,7 +12,7 @@ import pytest
 from secateur.client import Client, FailedError
 from secateur.spec.events import Point
 from secateur.spec.service import DatasetUpload, ModelUpload
-from secateur.store import exhibits, journal
+from secateur.store import journal, previews
 from secateur_app import examples
 from tests.product.kit import NAME, PRUNE, ROOT, shortened
 from tests.service.deployment import Deployment
@@ -123,7 +123,7 @@ def test_another_project_sees_none_of_it(tmp_path):
         with Client(deployment.start_api("--no-worker").url, ours) as client:
             job = client.submit([{"type": "analyze"}], model=client.add_model(**NET)).id
         with deployment.database.write() as db:
-            exhibits.add(db, job, {"format": 1})
+            previews.add(db, job, {"format": 1})
 
         def get(path, key):
             headers = {"Authorization": f"Bearer {key}"} if key else {}

@@ -98,7 +98,7 @@ def test_the_code_on_the_page_gives_the_reported_scores(cut, project, monkeypatc
         hits[image.parent.name] += capsys.readouterr().out == f"{image.parent.name}\n"
     assert "model.int8.onnx" in snippets[0]
     assert sum(hits.values()) / 60 == pytest.approx(result.after.top1)
-    classes = result._report.exhibits.classes
+    classes = result._report.previews.classes
     assert {row.name: round(15 * row.after) for row in classes} == hits
     assert [row.after - row.before for row in classes] == sorted(
         r.after - r.before for r in classes
@@ -109,7 +109,7 @@ def test_the_code_on_the_page_gives_the_reported_scores(cut, project, monkeypatc
 
 def test_a_changed_answer_shows_its_own_image(cut, project):
     result, _, _ = cut
-    source, changes = secateur.load_model(project / "net.pt2"), result._report.exhibits.changes
+    source, changes = secateur.load_model(project / "net.pt2"), result._report.previews.changes
     assert len(changes) == min(16, round(60 * (1 - result.after.agreement))) > 0
     for change in changes:
         pixels = decode(change.picture)
@@ -128,9 +128,9 @@ def test_a_segmenter_gets_overlays(tmp_path):
     assert page.sections == ["training", "classes", "masks", "files", "steps"]
     assert page.texts["figcaption"] == ["Image", "Label", "Before", "After"] * 3
     assert "mIoU" in page.texts["h1"][0]
-    scene = result._report.exhibits.overlays[0]
+    scene = result._report.previews.overlays[0]
     plain, tinted = (decode(picture).astype(float) for picture in (scene.picture, scene.label))
-    for swatch, where in zip(result._report.exhibits.legend, (False, True), strict=True):
+    for swatch, where in zip(result._report.previews.legend, (False, True), strict=True):
         tint = (tinted - 0.4 * plain)[(plain[..., 0] >= 128) == where] / 0.6
         assert np.abs(tint - list(bytes.fromhex(swatch.color[1:]))).max() < 3
 

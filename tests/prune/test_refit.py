@@ -6,11 +6,9 @@ from torch import nn
 import secateur
 from secateur.channels.analysis import analyse
 from secateur.data.feed import Feed
-from secateur.prune.importance.curvature import Block
-from secateur.prune.importance.obs import Surgeon
-from secateur.reconstruct import activation_cache as frontier
-from secateur.reconstruct import block_reconstruction as refine
-from secateur.reconstruct import regression
+from secateur.prune.importance.curvature import Curvature
+from secateur.prune.importance.obs import ObsImportance
+from secateur.reconstruct import activation_cache, block_reconstruction, regression
 from tests.prune.kit import Kit
 from tests.prune.pieces import compose
 
@@ -78,7 +76,7 @@ def test_the_surgeons_losses_are_those_of_solving_least_squares_again():
             (left @ torch.linalg.lstsq(left, x @ weights).solution - x @ weights).square().sum()
         )
 
-    surgeon = Surgeon([Block(units, (x.T @ x).inverse(), weights)], 5)
+    surgeon = ObsImportance([Curvature(units, (x.T @ x).inverse(), weights)], 5)
     assert surgeon.losses[1:] == pytest.approx([residual(unit) for unit in (1, 2, 3, 4)])
     surgeon.remove(np.array([2]))
     assert surgeon.losses[4] == pytest.approx(residual(2, 4) - residual(2))
@@ -142,14 +140,14 @@ def test_passes_find_a_feature_that_no_single_channel_carries(data):
 
 def test_passes_that_do_harm_are_taken_back(data, monkeypatch):
     model = lively(["residual"])
-    monkeypatch.setattr(refine, "_RATE", 100)
+    monkeypatch.setattr(block_reconstruction, "_RATE", 100)
     pruned, refitted = (prune(model, data, 0.6, passes=passes) for passes in (2, 0))
     torch.testing.assert_close(pruned.state_dict(), refitted.state_dict(), atol=0, rtol=0)
 
 
 def test_stretches_end_between_residual_blocks_and_around_the_head():
     model = secateur.load_model(architecture="cifar_resnet20")
-    ends = [model.graph.by_name[name] for name in refine.stretch_ends(analyse(model))]
+    ends = [model.graph.by_name[name] for name in block_reconstruction.block_ends(analyse(model))]
     assert [(node.scope, node.kind) for node in ends] == [
         *((f"layer{block}", "relu") for block in ("1.1", "2.0", "2.2", "3.1")),
         ("", "flatten"),
@@ -161,7 +159,7 @@ def test_stretches_end_between_residual_blocks_and_around_the_head():
 def test_spilling_to_disk_changes_nothing(names, data, monkeypatch):
     model = lively(names)
     resident = prune(model, data, 0.6).state_dict()
-    monkeypatch.setattr(frontier, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(activation_cache, "_RESIDENT_BYTES", 0)
     torch.testing.assert_close(prune(model, data, 0.6).state_dict(), resident, atol=0, rtol=0)
 
 

@@ -9,7 +9,7 @@ from alembic.migration import MigrationContext
 
 from secateur.spec.events import Point
 from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
-from secateur.store import assets, fleet, jobs, journal, leases, litter, tables
+from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, tables
 from secateur.store.backends import Store
 from secateur.store.errors import InUseError, NotFoundError, SettingsError, StoreError
 from secateur.store.leases import FencedError
@@ -212,11 +212,11 @@ def test_auto_goes_to_a_gpu_while_a_worker_has_one(store):
 def test_only_blobs_that_nothing_kept_are_collected(store):
     kept, abandoned = put(store), put(store)
     with store.write() as db:
-        litter.keep(db, [kept])
+        blob_gc.keep(db, [kept])
     assert is_stored(store, abandoned)  # it may yet be kept
     with store.write() as db:
-        db.execute(tables.litter.update().values(due=0))
+        db.execute(tables.blob_gc.update().values(due=0))
     with pytest.raises(StoreError), store.write() as db:
-        litter.keep(db, [abandoned])
+        blob_gc.keep(db, [abandoned])
     store.give_up([kept])
     assert (is_stored(store, kept), is_stored(store, abandoned)) == (True, False)

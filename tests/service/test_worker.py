@@ -17,11 +17,11 @@ from secateur.store.settings import Settings
 from secateur_app.uploads import sweep_spool
 from secateur_workers import guard
 from secateur_workers.disk import Cache, workspace
-from secateur_workers.floor import Floor
 from secateur_workers.hardware import visible
 from secateur_workers.messages import Order, SnapshotSaved
 from secateur_workers.process import JobProcess
 from secateur_workers.relay import Interrupted, Relay
+from secateur_workers.timing_lock import TimingLock
 from tests.service.faults import gone
 from tests.service.servers import until
 
@@ -68,7 +68,7 @@ def test_helpers_do_not_outlive_their_job(start):
 
 
 def test_whoever_times_a_model_runs_alone(start):
-    floor, (first, ones), (second, twos), (late, threes) = Floor(), start(), start(), start()
+    lock, (first, ones), (second, twos), (late, threes) = TimingLock(), start(), start(), start()
 
     def only_running(family):
         until(
@@ -78,17 +78,17 @@ def test_whoever_times_a_model_runs_alone(start):
             )
         )
 
-    with floor.shared_by(second), ExitStack() as later:
-        with floor.shared_by(first):
-            floor.take(first)
-            later.enter_context(floor.shared_by(late))
-            waiting = threading.Thread(target=floor.take, args=[second])
+    with lock.shared_by(second), ExitStack() as later:
+        with lock.shared_by(first):
+            lock.acquire(first)
+            later.enter_context(lock.shared_by(late))
+            waiting = threading.Thread(target=lock.acquire, args=[second])
             waiting.start()
             only_running(ones)
             assert waiting.is_alive()
-        waiting.join()  # the first has left without giving the floor back, as a killed job does
+        waiting.join()  # the first has left without releasing the lock, as a killed job does
         only_running(ones + twos)
-        floor.give_back(second)
+        lock.release(second)
         only_running(ones + twos + threes)
 
 

@@ -13,7 +13,7 @@ from secateur.data.loading import load_dataset
 from secateur.evaluation.measures import evaluate, measure
 from secateur.loading.models import capture
 from secateur.spec.evaluation import Evaluate
-from secateur.tasks.confusion import Tally
+from secateur.tasks.confusion import ConfusionMatrix
 from tests.train.lab import classifier, context_for, expert, regions, segmenter
 
 
@@ -94,7 +94,7 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
 
 
 def test_iou_is_taken_over_the_whole_split_and_not_averaged_over_batches():
-    tally = Tally()
+    tally = ConfusionMatrix()
     for predicted, labels in [([0, 0, 0, 1], [0, 0, 1, 1]), ([0, 1, 1, 1], [1, IGNORE, IGNORE, 1])]:
         logits = functional.one_hot(torch.tensor([[predicted]]), 3).movedim(-1, 1).float()
         tally.add(logits, torch.tensor([[labels]]))

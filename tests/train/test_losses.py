@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 from torch.nn import functional
 
 from secateur.data.feed import IGNORE
-from secateur.train.losses import JointLoss, Lesson
+from secateur.train.losses import JointLoss, MixedBatch
 
 random = torch.Generator().manual_seed(0)
 LOGITS, TAUGHT = torch.randn(2, 7, 5, generator=random) * 3
@@ -17,8 +17,8 @@ WEIGHTS = torch.tensor([0.5, 2.0, 1.0, 3.0, 0.1])
 
 
 def value(loss, logits, labels, taught=None, mix=1.0):
-    lesson = Lesson.of(torch.zeros(len(logits), 1), labels, mix)
-    return loss.combine(loss.sums(logits, taught, lesson) / loss.totals(lesson).clamp(1e-9)).item()
+    mixed = MixedBatch.of(torch.zeros(len(logits), 1), labels, mix)
+    return loss.combine(loss.sums(logits, taught, mixed) / loss.totals(mixed).clamp(1e-9)).item()
 
 
 def test_the_joint_loss_worked_by_hand():
@@ -50,8 +50,8 @@ def test_the_teacher_terms_need_no_labels(labels):
 
 
 def test_mixup_blends_images_and_cross_entropies_by_the_same_share():
-    lesson = Lesson.of(torch.tensor([[0.0], [10.0]]), torch.tensor([0, 1]), mix=0.7)
-    assert lesson.images.flatten().tolist() == pytest.approx([3, 7])
+    mixed = MixedBatch.of(torch.tensor([[0.0], [10.0]]), torch.tensor([0, 1]), mix=0.7)
+    assert mixed.images.flatten().tolist() == pytest.approx([3, 7])
     logits = torch.tensor([[0.8, 0.2], [0.4, 0.6]]).log()
     own, other = -math.log(0.8 * 0.6) / 2, -math.log(0.2 * 0.4) / 2
     loss = value(JointLoss(), logits, torch.tensor([0, 1]), mix=0.7)
@@ -77,6 +77,6 @@ def test_a_batch_of_ignored_pixels_has_a_loss_of_zero():
 @pytest.mark.parametrize("count", [2, 3, 7, 20])
 def test_uneven_parts_add_up_to_the_whole_batch(count):
     loss = JointLoss(class_weights=WEIGHTS)
-    lesson = Lesson.of(LOGITS, LABELS, mix=0.3)
-    parts = sum(loss.sums(part.images, None, part) for part in lesson.parts(count))
-    assert np.allclose(parts, loss.sums(lesson.images, None, lesson))
+    mixed = MixedBatch.of(LOGITS, LABELS, mix=0.3)
+    parts = sum(loss.sums(part.images, None, part) for part in mixed.parts(count))
+    assert np.allclose(parts, loss.sums(mixed.images, None, mixed))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Train
 from secateur.train.optimizer import rate_factor
-from secateur.train.plan import Hook, write_recipe
+from secateur.train.plan import Hook, plan_training
 from secateur.train.steps import fit
 from tests.train.lab import classifier, context_for, expert, regions, run, same_weights, segmenter
 
@@ -128,7 +128,7 @@ def test_class_weights_by_name_and_by_frequency():
 
     def weights(**options):
         unset = {"teacher": None, "teacher_weight": 0, "hook": Hook(), "damage": None}
-        return write_recipe(model, Train(**options), context, **unset).loss.class_weights
+        return plan_training(model, Train(**options), context, **unset).loss.class_weights
 
     _, masks = next(context.feed.train.batches(100))
     shares = [(masks == label).sum() / (masks >= 0).sum() for label in range(4)]

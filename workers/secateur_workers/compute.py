@@ -19,7 +19,7 @@ from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.pipeline.result import Result
-from secateur.report import previews as exhibits
+from secateur.report import previews
 from secateur.runtimes.export import deliver
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
@@ -30,6 +30,7 @@ from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
 from secateur_workers.messages import (
     Check,
     Died,
+    Ending,
     Failed,
     Order,
     Product,
@@ -37,7 +38,6 @@ from secateur_workers.messages import (
     Source,
     Stopped,
     Succeeded,
-    Verdict,
 )
 from secateur_workers.relay import Interrupted, Relay
 
@@ -47,25 +47,25 @@ def main(order: Order, pipe: Connection) -> None:
     if order.threads:
         torch.set_num_threads(order.threads)
     relay = Relay(order, pipe, _keep, _deliver)
-    verdict: Verdict
+    ending: Ending
     try:
         if isinstance(order.work, Check):
-            verdict = _check(order.work, order.folder)
+            ending = _check(order.work, order.folder)
         else:
             signal.signal(signal.SIGTERM, relay.stop)
             # Loader processes are forked from this one, and are stopped by that same signal.
             os.register_at_fork(
                 after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
             )
-            verdict = _run(order.work, order.folder, relay)
+            ending = _run(order.work, order.folder, relay)
     except Interrupted:
-        verdict = Stopped()
+        ending = Stopped()
     except SecateurError as error:
-        verdict = Failed(Failure(code=error.code, detail=str(error)))
+        ending = Failed(Failure(code=error.code, detail=str(error)))
     except Exception as error:
         traceback.print_exc()
-        verdict = _explain(error)
-    relay.send(verdict)
+        ending = _explain(error)
+    relay.send(ending)
 
 
 def _check(check: Check, folder: Path) -> Succeeded:
@@ -73,10 +73,10 @@ def _check(check: Check, folder: Path) -> Succeeded:
         model = _model(check.source)
         if model.card.weights == "captured":  # and now uploaded, so held to scoring above chance
             model.card = model.card.model_copy(update={"weights": "given"})
-        return Succeeded(_keep(model, folder / "checked"), {}, _plain(exhibits.of_model(model)))
+        return Succeeded(_keep(model, folder / "checked"), {}, _plain(previews.of_model(model)))
     dataset = load_dataset(check.source.path, **check.source.options)
     product = Product({"summary": _plain(dataset.summary)})
-    return Succeeded(product, {}, _plain(exhibits.of_dataset(dataset)))
+    return Succeeded(product, {}, _plain(previews.of_dataset(dataset)))
 
 
 def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
@@ -90,7 +90,7 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
         on_event=relay,
         resume=run.resume,
     )
-    outcome, shown = _plain(result.outcome), _plain(result._report.exhibits)
+    outcome, shown = _plain(result.outcome), _plain(result._report.previews)
     dataset = _condensed(result, folder / "condensed")
     if result.model is None or not job.changes_model:
         return Succeeded(None, outcome, shown, dataset)

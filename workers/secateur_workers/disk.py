@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from secateur.store.blob_gc import Blob
 from secateur.store.blobs import Blobs, storage_errors
 from secateur.store.errors import UnavailableError
-from secateur.store.litter import Blob
 
 
 @contextmanager

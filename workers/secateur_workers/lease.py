@@ -11,9 +11,9 @@ from sqlalchemy import Connection, Row
 
 from secateur.store import leases
 from secateur.store.backends import Store
+from secateur.store.blob_gc import Blob
 from secateur.store.errors import NotFoundError, UnavailableError
 from secateur.store.leases import FencedError
-from secateur.store.litter import Blob
 from secateur_workers.process import JobProcess
 
 T = TypeVar("T")

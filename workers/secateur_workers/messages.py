@@ -78,7 +78,7 @@ class Succeeded:
     product: Product | None
     """None where a job leaves its model as it was."""
     outcome: dict[str, Any] = field(default_factory=dict)
-    exhibits: dict[str, Any] = field(default_factory=dict)
+    previews: dict[str, Any] = field(default_factory=dict)
     dataset: Product | None = None
     """What a `condense` step made."""
 
@@ -104,5 +104,5 @@ class Died:
     """Whether its guard killed it because the lease was not renewed."""
 
 
-Verdict = Succeeded | Failed | Stopped | Died
-Message = Log | Progress | Point | Timing | SnapshotSaved | CheckpointSaved | Verdict
+Ending = Succeeded | Failed | Stopped | Died
+Message = Log | Progress | Point | Timing | SnapshotSaved | CheckpointSaved | Ending

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, Row
 
 from secateur.spec.events import Log, Point, Progress
 from secateur.spec.service import Failure, Lineage
-from secateur.store import assets, exhibits, jobs, journal, leases
-from secateur.store.litter import Blob
+from secateur.store import assets, jobs, journal, leases, previews
+from secateur.store.blob_gc import Blob
 from secateur.store.logs import printable
 from secateur.store.tables import new_id
 from secateur_workers.lease import Lease
@@ -85,7 +85,7 @@ class Recorder:
         def accept_upload(db: Connection, job: Row[Any]) -> None:
             assert product is not None
             jobs.end(db, job, "succeeded", "Ready")
-            exhibits.add(db, job.id, done.exhibits)
+            previews.add(db, job.id, done.previews)
             assets.update(db, job.id, files or None, status="ready", details=product.details)
 
         def finish_job(db: Connection, job: Row[Any]) -> None:
@@ -99,7 +99,7 @@ class Recorder:
             result = {**done.outcome, "model": model, "dataset": dataset}
             progress = vars(Progress(None, "done", 1.0, 0.0))
             jobs.end(db, job, "succeeded", "Succeeded", result=result, progress=progress)
-            exhibits.add(db, job.id, done.exhibits)
+            previews.add(db, job.id, done.previews)
 
         self._write(accept_upload if self._job.kind == "check" else finish_job)
 

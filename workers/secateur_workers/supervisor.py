@@ -22,22 +22,22 @@ from secateur.store.errors import NotFoundError, StoreError, UnavailableError
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.disk import Cache
-from secateur_workers.floor import Floor
 from secateur_workers.guard import OUTPUT
 from secateur_workers.inputs import Inputs
 from secateur_workers.lease import Drain, Lease
 from secateur_workers.messages import (
     CheckpointSaved,
     Died,
+    Ending,
     Failed,
     Order,
     SnapshotSaved,
     Stopped,
     Succeeded,
-    Verdict,
 )
 from secateur_workers.process import JobProcess, Launcher
 from secateur_workers.recorder import Recorder
+from secateur_workers.timing_lock import TimingLock
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Site:
     workspace: Path
     cache: Cache
     launcher: Launcher
-    floor: Floor
+    timing_lock: TimingLock
     drain: Drain
 
 
@@ -97,7 +97,7 @@ class Supervisor:
         except (OSError, EOFError) as error:
             self._conclude(Died(f"its process could not be started ({error!r})"))
 
-    def _compute(self) -> Verdict:
+    def _compute(self) -> Ending:
         site, lease = self._site, self._lease
         self._folder.mkdir()
         inputs = lease.persist(lambda: Inputs(site.store, self._job))
@@ -116,10 +116,10 @@ class Supervisor:
             snapshot_seconds=self._settings.snapshot_seconds,
         )
         lease.process = JobProcess(site.launcher, order, self._settings.lease_seconds)
-        with closing(lease.process) as process, site.floor.shared_by(process):
+        with closing(lease.process) as process, site.timing_lock.shared_by(process):
             return self._follow(process)
 
-    def _follow(self, process: JobProcess) -> Verdict:
+    def _follow(self, process: JobProcess) -> Ending:
         heard = inspected = time.monotonic()
         while True:
             message = process.receive(timeout=0.5)
@@ -140,17 +140,17 @@ class Supervisor:
                 heard = now
             if now > inspected + 1:
                 inspected = now
-                if verdict := self._inspect(process, silence=now - heard):
-                    return verdict
+                if ending := self._inspect(process, silence=now - heard):
+                    return ending
 
     def _time(self, process: JobProcess, active: bool) -> None:
         if not active:
-            self._site.floor.give_back(process)
+            self._site.timing_lock.release(process)
         elif self._job.request["target"]["device"] == "cpu":  # a GPU is never shared anyway
-            self._site.floor.take(process)
+            self._site.timing_lock.acquire(process)
         process.answer()
 
-    def _inspect(self, process: JobProcess, silence: float) -> Verdict | None:
+    def _inspect(self, process: JobProcess, silence: float) -> Ending | None:
         """Hold the job to its limits, and to a shutdown."""
         settings, drain = self._settings, self._site.drain
         if drain.overdue:
@@ -174,10 +174,10 @@ class Supervisor:
             return Died(f"it made no progress for {settings.stall_seconds:g} seconds")
         return None
 
-    def _conclude(self, verdict: Verdict) -> None:
-        match verdict:
+    def _conclude(self, ending: Ending) -> None:
+        match ending:
             case Succeeded():
-                self._recorder.succeed(verdict)
+                self._recorder.succeed(ending)
                 log.info("%s: succeeded", self._job.id)
             case Failed(failure):
                 self._recorder.fail(failure)

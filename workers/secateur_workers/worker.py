@@ -19,12 +19,12 @@ from secateur.store.jobs import QUEUES
 from secateur.store.periodic import every
 from secateur.store.tables import new_id
 from secateur_workers.disk import Cache, workspace
-from secateur_workers.floor import Floor
 from secateur_workers.hardware import survey
 from secateur_workers.lease import Drain
 from secateur_workers.process import launcher
 from secateur_workers.slots import Slots
 from secateur_workers.supervisor import Site, Supervisor
+from secateur_workers.timing_lock import TimingLock
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def main(store: Store, *, attached: bool = False) -> int:
             workspace=folder,
             cache=Cache(store.blobs, settings.home / "inputs", settings.input_cache_size),
             launcher=launcher(has_gpus=bool(hardware.gpus)),
-            floor=Floor(),
+            timing_lock=TimingLock(),
             drain=Drain(settings.drain_seconds),
         )
         worker = Worker(worker_id, site)

@@ -13,10 +13,10 @@ from sqlalchemy import Connection, Row
 from secateur.report.page import Report, policy, render
 from secateur.report.verdict import Verdict
 from secateur.spec.events import Point
-from secateur.spec.exhibits import Exhibits
 from secateur.spec.jobs import Outcome
+from secateur.spec.previews import Previews
 from secateur.spec.service import JobRequest
-from secateur.store import assets, exhibits, jobs, journal
+from secateur.store import assets, jobs, journal, previews
 from secateur.store.backends import Store
 from secateur.store.database import moment
 from secateur.store.errors import NotFoundError
@@ -40,13 +40,13 @@ def get_report(caller: Caller, id: str) -> Response:
     """One self-contained HTML file. For a job with no result, it says what became of it."""
     with caller.store.read() as db:
         job = jobs.get(db, caller.project, id)
-        shown = exhibits.get(db, caller.project, id)
+        shown = previews.get(db, caller.project, id)
         inputs, outputs = _cited(db, job, job.request), _cited(db, job, job.result or {})
     made = [row for row in outputs if row.lineage and row.lineage["job"] == job.id]
     report = Report(
         job=JobRequest.parse(job.request),
         outcome=Outcome.model_validate(job.result) if job.result else _fate(job),
-        exhibits=Exhibits.model_validate(shown),
+        previews=Previews.model_validate(shown),
         points=_points(caller.store, job.id),
         files={name: blob["size"] for row in made for name, blob in row.files.items()},
         date=moment(job.finished_at or job.created_at),

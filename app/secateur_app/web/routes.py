@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse
 from secateur.report import scripts
 from secateur.report.verdict import judge
 from secateur.spec.service import JobRequest, JobResult
-from secateur.store import exhibits, jobs
+from secateur.store import jobs, previews
 from secateur.store.errors import NotFoundError
 from secateur_app.access import Caller, look_up, project_of
 from secateur_app.bodies import reply
@@ -81,7 +81,7 @@ async def page_access(request: Request) -> Response:
 def page_exhibits(caller: Caller, id: str) -> Response:
     """Of an upload or a job."""
     with caller.store.read() as db:
-        return reply(exhibits.get(db, caller.project, id))
+        return reply(previews.get(db, caller.project, id))
 
 
 @router.get("/ui/verdicts/{id}")

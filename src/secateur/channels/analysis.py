@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from secateur.channels.labels import Axis, Labels
 from secateur.channels.rules import rule_for
 from secateur.channels.tracer import Axes, Rewrite, Tracer
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model.module import Model
 
 Units = NDArray[np.bool_]
@@ -40,7 +40,7 @@ class Channels:
     groups: Sequence[Group]
     exact: Units
     """The units that matter only through the weights that read them, and in no statistic."""
-    readers: Sequence[Reader]
+    readers: Sequence[WeightedLayer]
     stored: Mapping[str, Axes]
     values: Mapping[str, Axes | list[Axes]]
     axes: Sequence[Axis]

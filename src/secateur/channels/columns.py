@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from secateur.channels.analysis import FIXED, Channels, Units, analyse
-from secateur.channels.weighted_layers import Reader
-from secateur.model.execution import Frame
+from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Node, Stored, Value
 from secateur.model.module import Model
 
@@ -22,10 +22,10 @@ from secateur.model.module import Model
 class Columns:
     """The columns of one layer."""
 
-    parts: list[tuple[Reader, Tensor]]
+    parts: list[tuple[WeightedLayer, Tensor]]
     """The layer, and any depthwise one before it, each with the column of each of its inputs."""
 
-    def norms(self, weights: Frame) -> Tensor:
+    def norms(self, weights: Interpreter) -> Tensor:
         """The squared L2 norm of each column."""
         norms = torch.zeros(int(self.parts[0][1].max()) + 1, dtype=torch.float64)
         for reader, column in self.parts:
@@ -33,18 +33,18 @@ class Columns:
         return norms
 
 
-def weights_of(model: Model) -> Frame:
+def weights_of(model: Model) -> Interpreter:
     """The values that do not depend on the input, such as standardised weights."""
     graph, tensors = model.graph, model.tensors()
     device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
-    frame = Frame({}, tensors.__getitem__, 1, device)
+    env = Interpreter({}, tensors.__getitem__, 1, device)
     for node in graph.nodes:
         if node.name not in graph.activations:
-            frame.values[node.name] = frame.call(node)
-    return frame
+            env.values[node.name] = env.call(node)
+    return env
 
 
-def input_norms(reader: Reader, weight: Tensor) -> Tensor:
+def input_norms(reader: WeightedLayer, weight: Tensor) -> Tensor:
     """For each input, the squared norm of the weights that read it.
 
     In double precision, where the square of a tiny weight is not taken for zero.
@@ -62,7 +62,7 @@ def unread(channels: Channels) -> Units:
     return read == 0
 
 
-def mixing_readers(channels: Channels) -> list[Reader]:
+def mixing_readers(channels: Channels) -> list[WeightedLayer]:
     """The readers, other than depthwise ones, that read something which can be cut."""
     return [r for r in channels.readers if not r.depthwise and channels.unit[r.inputs].any()]
 
@@ -107,13 +107,13 @@ def column_masks(model: Model, keep: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return masks
 
 
-def input_mask(reader: Reader, weight: Tensor, keep: Tensor) -> Tensor:
+def input_mask(reader: WeightedLayer, weight: Tensor, keep: Tensor) -> Tensor:
     """A mask in the weight's shape, from a flag for each input."""
     spread = keep.view(reader.groups, 1, 1, -1).expand(reader.matrix(weight).shape)
     return reader.unmatrix(spread, weight.shape).contiguous()
 
 
-def _trail(channels: Channels, reader: Reader) -> list[Node]:
+def _trail(channels: Channels, reader: WeightedLayer) -> list[Node]:
     """The nodes before a reader, nearest first, back to another reader or a join."""
     graph, nodes = channels.model.graph, channels.model.graph.by_name
     trail: list[Node] = []
@@ -126,7 +126,7 @@ def _trail(channels: Channels, reader: Reader) -> list[Node]:
     return trail
 
 
-def _blocks(channels: Channels, reader: Reader, trail: list[Node]) -> Tensor:
+def _blocks(channels: Channels, reader: WeightedLayer, trail: list[Node]) -> Tensor:
     """The column of each input: its own, or that of the channel that a flatten spread over it."""
     width = len(reader.inputs)
     shapes = channels.model.shapes
@@ -151,7 +151,9 @@ def _channel_axis(trail: list[Node], rank: int) -> int:
     return axis or 1
 
 
-def _is_separable(graph: Graph, before: Reader, reader: Reader, trail: list[Node]) -> bool:
+def _is_separable(
+    graph: Graph, before: WeightedLayer, reader: WeightedLayer, trail: list[Node]
+) -> bool:
     return (
         before.depthwise
         and reader.groups == 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from secateur.channels.labels import Axis, Labels
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model.graph import INPUT, Batch, Node, Stored, Value
 from secateur.model.module import Model
 
@@ -25,7 +25,7 @@ class Tracer:
         self.stored: dict[str, Axes] = {
             name: self.fresh(tensor.shape) for name, tensor in model.tensors().items()
         }
-        self.readers: list[Reader] = []
+        self.readers: list[WeightedLayer] = []
         self.rewrites: dict[str, Rewrite] = {}
         """For each node that has sizes written into it, how to write them after a cut."""
         self.work: dict[str, Sequence[Axis]] = {}

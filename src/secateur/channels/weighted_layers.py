@@ -19,7 +19,7 @@ Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Reader:
+class WeightedLayer:
     """One call of a layer whose weights read channels and write others."""
 
     node: Node
@@ -67,7 +67,7 @@ class Reader:
     def channel_axis(self) -> int:
         return 1 if self.convolves else -1
 
-    def narrowed(self, graph: Graph, stays: NDArray[np.bool_]) -> "Reader":
+    def narrowed(self, graph: Graph, stays: NDArray[np.bool_]) -> "WeightedLayer":
         """The same call in a cut graph, given a flag for each label."""
         inputs, *result = (axis[stays[axis]] for axis in (self.inputs, *self.result))
         node = graph.by_name[self.node.name]

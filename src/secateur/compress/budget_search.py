@@ -7,7 +7,7 @@ little. Candidates are ranked by how far their outputs are from its own, on augm
 from collections.abc import Callable
 from math import sqrt
 
-from secateur.compress.candidates import Draft, Entry, Workshop
+from secateur.compress.candidates import CandidateBuilder, Draft, Entry
 from secateur.cost.macs import count_macs, count_params
 from secateur.evaluation.holdout import Holdout, merit
 from secateur.evaluation.inference import Stage
@@ -38,28 +38,28 @@ class Int8Planner(CutPlanner):
         return Quantizer(super().build(plan), self._context).convert()
 
 
-class Truest:
-    def __init__(self, shop: Workshop, budget: Budget) -> None:
-        self._shop, self._budget = shop, budget
-        self._holdout = Holdout(shop.context, guide=shop.dense, augment=True)
+class BudgetSearch:
+    def __init__(self, builder: CandidateBuilder, budget: Budget) -> None:
+        self._builder, self._budget = builder, budget
+        self._holdout = Holdout(builder.context, guide=builder.dense, augment=True)
         self._ranked: list[tuple[float, Entry]] = []
         self._refusals: list[BudgetError] = []
-        self._planner = CutPlanner(shop.pruner, budget, shop.context)
+        self._planner = CutPlanner(builder.pruner, budget, builder.context)
         self._gauge = self._planner.gauge()
-        self._gauge.reporter = shop.reporter  # what it has to say holds for the result too
+        self._gauge.reporter = builder.reporter  # what it has to say holds for the result too
 
     @property
     def best(self) -> Entry:
         return max(self._ranked, key=lambda pair: pair[0])[1]
 
     def search(self) -> None:
-        shop, budget = self._shop, self._budget
-        shop.enter(Draft(shop.dense))
+        builder, budget = self._builder, self._budget
+        builder.enter(Draft(builder.dense))
         routes: list[Callable[[], Draft | None]] = []
-        routes += [self._prune_and_quantize] * (shop.may_quantize and bool(budget.metrics))
-        routes += [self._prune, *[self._prune_and_decompose] * shop.step.decompose]
+        routes += [self._prune_and_quantize] * (builder.may_quantize and bool(budget.metrics))
+        routes += [self._prune, *[self._prune_and_decompose] * builder.step.decompose]
         for route in routes:
-            if self._ranked and shop.allowance.spent > _UNTRAINED_TIME:
+            if self._ranked and builder.deadline.spent > _UNTRAINED_TIME:
                 break
             try:
                 self._consider(route())
@@ -70,8 +70,8 @@ class Truest:
         self._distill(self.best)
 
     def _prune_and_quantize(self) -> Draft:
-        shop = self._shop
-        cut, model, _ = Int8Planner(shop.pruner, self._budget, shop.context).search().run()
+        builder = self._builder
+        cut, model, _ = Int8Planner(builder.pruner, self._budget, builder.context).search().run()
         return Draft(model, ("prune",) * bool(cut.removed.any()) + ("quantize",))
 
     def _prune(self) -> Draft:
@@ -83,11 +83,11 @@ class Truest:
 
     def _prune_and_decompose(self) -> Draft | None:
         """Each method goes half of the way, where it does the least harm."""
-        shop, dense = self._shop, self._shop.dense
+        builder, dense = self._builder, self._builder.dense
         limits = {r.metric: min(1.0, self._gauge.ceiling(r)) for r in self._gauge.read(dense)}
         shares = self._budget.counted | {str(metric): share for metric, share in limits.items()}
         halfway = Budget.parse({unit: sqrt(share) for unit, share in shares.items()})
-        planner = CutPlanner(shop.pruner, halfway, shop.context)
+        planner = CutPlanner(builder.pruner, halfway, builder.context)
         try:
             plan = planner.plan({metric: sqrt(share) for metric, share in limits.items()})
             draft = Draft(planner.build(plan), ("prune",) * bool(plan.removed.any()))
@@ -97,25 +97,25 @@ class Truest:
         for unit, count in (("macs", count_macs), ("params", count_params)):
             left[unit] = max(1, count(draft.model)) / max(1, count(dense))
         rest = {unit: min(1.0, share / left[unit]) for unit, share in shares.items()}
-        return shop.decomposed(draft, Budget.parse(rest))
+        return builder.decomposed(draft, Budget.parse(rest))
 
     def _distill(self, entry: Entry) -> None:
         recipe = entry.candidate.recipe
         floats = tuple(step for step in recipe if step != "quantize")
-        if floats and (draft := self._shop.distilled(Draft(entry.model, floats), 0.8)):
+        if floats and (draft := self._builder.distilled(Draft(entry.model, floats), 0.8)):
             draft.model.int8 = None
-            self._consider(draft if floats == recipe else self._shop.quantized(draft))
+            self._consider(draft if floats == recipe else self._builder.quantized(draft))
 
     def _consider(self, draft: Draft | None) -> None:
         if draft is None:
             return
-        shop = self._shop
-        entry = shop.enter(draft)
+        builder = self._builder
+        entry = builder.enter(draft)
         review = self._holdout.review(
-            as_delivered(draft.model), 0, Stage(shop.allowance, "judging")
+            as_delivered(draft.model), 0, Stage(builder.deadline, "judging")
         )
         if self._gauge.holds(readings := self._gauge.read(draft.model)):
             self._ranked.append((merit(review) if review else 0.0, entry))
-            shop.allowance.binding = True
+            builder.deadline.binding = True
         else:
             self._refusals.append(self._gauge.refuse(readings))

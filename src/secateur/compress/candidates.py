@@ -10,7 +10,7 @@ from secateur.context import Context
 from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.decomposer import decompose
-from secateur.evaluation.paired import Judge
+from secateur.evaluation.paired import PairedEvaluator
 from secateur.model.module import Model
 from secateur.prune.pruner import Pruner
 from secateur.quantize.quantizer import Quantizer
@@ -46,7 +46,7 @@ class Entry:
     candidate: Candidate
 
 
-class Allowance(Part):
+class Deadline(Part):
     """What the inner steps report to. It keeps the clock, and keeps their series to itself."""
 
     def __init__(self, whole: Reporter, seconds: float) -> None:
@@ -77,17 +77,17 @@ class Allowance(Part):
         return None
 
 
-class Workshop:
+class CandidateBuilder:
     def __init__(self, model: Model, step: Compress, context: Context) -> None:
         self.dense, self.step, self.reporter = model, step, context.reporter
-        self.allowance = Allowance(context.reporter, 60 * step.minutes)
-        self.context = replace(context, reporter=self.allowance, teachers={"input": model})
+        self.deadline = Deadline(context.reporter, 60 * step.minutes)
+        self.context = replace(context, reporter=self.deadline, teachers={"input": model})
         self.entries: list[Entry] = []
         # With a budget, these scores steer nothing: they are there for the user to read.
         split = context.unseen if step.budget is None else None
         split = split or context.data.report.subset(_REPORT_IMAGES, context.seed)
         start = time.monotonic()
-        self.judge = Judge(model, split, step.confidence or 0.95, self.context)
+        self.evaluator = PairedEvaluator(model, split, step.confidence or 0.95, self.context)
         self._seconds_per_image = (time.monotonic() - start) / len(split)
         self._dense_ms = context.bench.compare(model, model, "latency", ROUGH).before
 
@@ -107,7 +107,7 @@ class Workshop:
 
     def enter(self, draft: Draft) -> Entry:
         """Score and time a candidate."""
-        model, verdict, ratio = draft.model, self.judge.verdict(draft.model), 1.0
+        model, verdict, ratio = draft.model, self.evaluator.verdict(draft.model), 1.0
         if model is not self.dense:
             ratio = self.context.bench.compare(self.dense, model, "latency").ratio
         candidate = Candidate(
@@ -143,7 +143,7 @@ class Workshop:
 
     def distilled(self, draft: Draft, share: float) -> Draft | None:
         """For about this share of the time that is left. None where that is too short to help."""
-        seconds = share * (1 - self.allowance.spent) * self.allowance.seconds
+        seconds = share * (1 - self.deadline.spent) * self.deadline.seconds
         # One pass of the teacher, and of the student a slower pass forward and two backward.
         passes = 1 + 5 * count_macs(draft.model) / max(1, count_macs(self.dense))
         epochs = seconds / (passes * self._seconds_per_image * len(self.context.data.train))

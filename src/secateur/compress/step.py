@@ -2,17 +2,17 @@
 
 from copy import deepcopy
 
-from secateur.compress.budget_search import Truest
-from secateur.compress.candidates import Entry, OutOfTimeError, Workshop
-from secateur.compress.max_drop_search import Fastest
+from secateur.compress.budget_search import BudgetSearch
+from secateur.compress.candidates import CandidateBuilder, Entry, OutOfTimeError
+from secateur.compress.max_drop_search import MaxDropSearch
 from secateur.context import Context
 from secateur.model.module import Model
 from secateur.spec.compression import Compress, CompressResult
 
 
 def compress(model: Model, step: Compress, context: Context) -> tuple[Model, CompressResult]:
-    shop, reporter = Workshop(deepcopy(model), step, context), context.reporter
-    search = Fastest(shop) if step.budget is None else Truest(shop, step.budget)
+    builder, reporter = CandidateBuilder(deepcopy(model), step, context), context.reporter
+    search = MaxDropSearch(builder) if step.budget is None else BudgetSearch(builder, step.budget)
     try:
         search.search()
     except OutOfTimeError:
@@ -21,20 +21,20 @@ def compress(model: Model, step: Compress, context: Context) -> tuple[Model, Com
         )
     chosen = search.best
     if step.max_drop is not None:
-        _warn_of_doubt(shop, chosen, step.max_drop)
-    frontier = [e for e in shop.entries if e is chosen or not _is_beaten(e, shop.entries)]
+        _warn_of_doubt(builder, chosen, step.max_drop)
+    frontier = [e for e in builder.entries if e is chosen or not _is_beaten(e, builder.entries)]
     frontier.sort(key=lambda entry: entry.candidate.speedup)
     for index, entry in enumerate(frontier):
         if entry.candidate.recipe:
             entry.model.card = entry.model.card.model_copy(update={"weights": "derived"})
         reporter.offer(index, entry.model)
     return chosen.model, CompressResult(
-        split=shop.judge.split.name,
-        images=len(shop.judge.split),
-        confidence=shop.judge.confidence,
+        split=builder.evaluator.split.name,
+        images=len(builder.evaluator.split),
+        confidence=builder.evaluator.confidence,
         chosen=chosen.candidate,
         frontier=tuple(entry.candidate for entry in frontier),
-        tried=tuple(entry.candidate for entry in shop.entries),
+        tried=tuple(entry.candidate for entry in builder.entries),
     )
 
 
@@ -44,23 +44,23 @@ def _is_beaten(entry: Entry, entries: list[Entry]) -> bool:
     return any(other.speedup > ours.speedup and other.score >= ours.score for other in others)
 
 
-def _warn_of_doubt(shop: Workshop, chosen: Entry, max_drop: float) -> None:
-    images, (low, high) = len(shop.judge.split), chosen.candidate.interval
+def _warn_of_doubt(builder: CandidateBuilder, chosen: Entry, max_drop: float) -> None:
+    images, (low, high) = len(builder.evaluator.split), chosen.candidate.interval
     if not chosen.candidate.recipe:
-        shop.reporter.warn(
+        builder.reporter.warn(
             f"no faster model was found within a drop of {max_drop:g}, so the model is unchanged; "
             "see the frontier for what a larger drop would give"
         )
     narrowest = min(
-        (e.candidate.interval[1] - e.candidate.interval[0] for e in shop.entries[1:]), default=0
+        (e.candidate.interval[1] - e.candidate.interval[0] for e in builder.entries[1:]), default=0
     )
     if max(high - low, narrowest) / 2 > max_drop:
-        shop.reporter.warn(
+        builder.reporter.warn(
             f"{images} images are too few to judge a drop of {max_drop:g}, which they measure to "
             f"±{max(high - low, narrowest) / 2:.4f}; give a larger validation split"
         )
     elif high > max_drop:
-        shop.reporter.warn(
+        builder.reporter.warn(
             f"the drop is {chosen.candidate.drop:.4f} on {images} images, but may be as much as "
             f"{high:.4f}; set `confidence` to hold that bound to max_drop"
         )

@@ -29,7 +29,7 @@ _SHORT_EPOCHS = 20, 200
 
 
 @dataclass(frozen=True)
-class Jury:
+class CondensedEvaluator:
     """The evaluation of one condensed set. Every network that it trains is a phase of the step."""
 
     options: Evaluation

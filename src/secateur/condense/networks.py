@@ -25,7 +25,7 @@ from secateur.spec.events import Reporter
 from secateur.spec.models import Card
 from secateur.spec.training import Train
 from secateur.train.learner import Mode
-from secateur.train.plan import Hook, write_recipe
+from secateur.train.plan import Hook, plan_training
 from secateur.train.steps import fit
 from secateur.train.tuning import choose_mode
 
@@ -92,11 +92,11 @@ def fastest_mode(model: Model, originals: Originals, steps: int, reporter: Repor
     size = max(2, chunk_size(originals.card, originals.device))
     context = Context(source=model, feed=originals.feed, device=originals.device)
     options = Train(batch_size=size)
-    recipe = write_recipe(
+    plan = plan_training(
         model, options, context, teacher=None, teacher_weight=0, hook=Hook(), damage=None
     )
-    recipe = replace(recipe, iterations=steps)
-    mode = choose_mode(model, recipe, originals.device, Stage(reporter, "timing"))
+    plan = replace(plan, iterations=steps)
+    mode = choose_mode(model, plan, originals.device, Stage(reporter, "timing"))
     return replace(mode, precision="float32") if mode.precision == "float16" else mode
 
 

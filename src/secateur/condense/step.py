@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secateur.condense import expert as experts
 from secateur.condense.embeddings import EmbeddingMatcher
-from secateur.condense.evaluation import Jury
+from secateur.condense.evaluation import CondensedEvaluator
 from secateur.condense.expert import Expert, ExpertMatcher
 from secateur.condense.gradients import GradientMatcher
 from secateur.condense.networks import check_architecture, fastest_mode, fresh, learn
@@ -45,14 +45,16 @@ def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, Co
         )
     given = plan.needs_expert and _is_expert(model, context)
     maker = _Maker(plan, originals, context.seed)
-    jury = step.evaluation and Jury(step.evaluation, plan, originals, context.seed)
+    evaluator = step.evaluation and CondensedEvaluator(
+        step.evaluation, plan, originals, context.seed
+    )
     efforts = maker.efforts(training=plan.needs_expert and not given)
-    phases = Phases(context.reporter, efforts | (jury.efforts() if jury else {}))
+    phases = Phases(context.reporter, efforts | (evaluator.efforts() if evaluator else {}))
     with torch.enable_grad(), reusing_memory():
         expert = maker.adopt(model, context) if given else maker.train_expert(phases)
         start = phases.run("picking", partial(maker.start, expert))
         tiles = phases.run("condensing", partial(maker.synthesise, start, expert), series=True)
-        trials = tuple(jury.trials(tiles, phases)) if jury else ()
+        trials = tuple(evaluator.trials(tiles, phases)) if evaluator else ()
     return tiles, CondenseResult(
         method=plan.method,
         images_per_class=plan.images_per_class,

@@ -21,7 +21,7 @@ Meter = Callable[[], float]
 
 
 @dataclass(frozen=True)
-class Care:
+class TimingPolicy:
     """When a comparison may stop."""
 
     rounds: dict[Metric, int]
@@ -31,10 +31,10 @@ class Care:
     """The most time that it may take to get there, as a multiple of `timing_seconds`."""
 
 
-ROUGH = Care({"latency": 7, "energy": 1}, 0.015, 0.25)
+ROUGH = TimingPolicy({"latency": 7, "energy": 1}, 0.015, 0.25)
 """For one of many samples, whose errors average out."""
-FINE = Care({"latency": 15, "energy": 5}, 0.007, 1)
-DOGGED = Care({"latency": 45, "energy": 15}, 0.007, 4)
+FINE = TimingPolicy({"latency": 15, "energy": 5}, 0.007, 1)
+THOROUGH = TimingPolicy({"latency": 45, "energy": 15}, 0.007, 4)
 """For when `FINE` was too noisy."""
 
 
@@ -54,14 +54,16 @@ class Bench:
             with open_counter(self.target):
                 pass
 
-    def compare(self, before: Model, after: Model, metric: Metric, care: Care = FINE) -> Comparison:
+    def compare(
+        self, before: Model, after: Model, metric: Metric, policy: TimingPolicy = FINE
+    ) -> Comparison:
         self._reporter.progress("measuring", 0)
-        rough = care is ROUGH
+        rough = policy is ROUGH
         if self._reference is None or self._reference[:2] != (before, rough):
             self._reference = before, rough, prepare(before, self.target, rough=rough)
         calls = self._reference[2], prepare(after, self.target, rough=rough)
         with self._reporter.timing(), _meters(calls, metric, self.target) as meters:
-            comparison = take_turns(meters, metric, care)
+            comparison = take_turns(meters, metric, policy)
         if not rough:
             self._latest[metric] = before, after, comparison
         return comparison
@@ -74,15 +76,15 @@ class Bench:
         return self.compare(before, after, metric)
 
 
-def take_turns(meters: Sequence[Meter], metric: Metric, care: Care) -> Comparison:
+def take_turns(meters: Sequence[Meter], metric: Metric, policy: TimingPolicy) -> Comparison:
     """Read both meters in rounds, until their ratio is sure or the time is up."""
-    seconds, start = care.patience * read_settings().timing_seconds, time.perf_counter()
+    seconds, start = policy.patience * read_settings().timing_seconds, time.perf_counter()
     rounds: list[list[float]] = []
     while True:
-        rounds += [[meter() for meter in meters] for _ in range(care.rounds[metric])]
+        rounds += [[meter() for meter in meters] for _ in range(policy.rounds[metric])]
         comparison, spent = summarise(rounds, metric), time.perf_counter() - start
         # A few milliseconds may all fall within one burst of someone else's work.
-        if spent >= seconds or (comparison.error <= care.error and spent >= seconds / 20):
+        if spent >= seconds or (comparison.error <= policy.error and spent >= seconds / 20):
             return comparison
 
 

@@ -6,7 +6,7 @@ Element-wise work is not.
 
 from math import prod
 
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node, Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import SHAPE_BATCH, Model
@@ -39,7 +39,7 @@ def node_macs(model: Model) -> dict[str, int]:
     return {name: macs // SHAPE_BATCH for name, macs in counts.items() if macs}
 
 
-def einsum_subscripts(node: Node, shapes: Frame) -> tuple[list[list[str]], list[str]]:
+def einsum_subscripts(node: Node, shapes: Interpreter) -> tuple[list[list[str]], list[str]]:
     """A letter for each axis of each operand and of the result. An ellipsis becomes digits."""
     inputs, arrow, output = node["equation"].replace(" ", "").partition("->")
     if not arrow:
@@ -55,7 +55,7 @@ def einsum_subscripts(node: Node, shapes: Frame) -> tuple[list[list[str]], list[
     return operands, spell(output, shapes[Value(node.name)].ndim)
 
 
-def _macs(node: Node, shapes: Frame) -> int:
+def _macs(node: Node, shapes: Interpreter) -> int:
     result = shapes[Value(node.name)]
     if node.kind in CONVOLUTIONS:
         anchors = shapes[node.operand] if "transpose" in node.kind else result

@@ -26,7 +26,7 @@ _MAX_ASPECT = 4 / 3
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AugmentationPolicy:
     """An `Augmentation` with nothing left unset.
 
     Every image has a row of `DRAWS` uniform numbers that decides its changes, so the result does

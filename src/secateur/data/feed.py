@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateur.data.augment import Recipe
+from secateur.data.augment import AugmentationPolicy
 from secateur.data.classes import match
 from secateur.data.dataset import IGNORE, Dataset, Legend
 from secateur.data.distortions import Distortion, Draw
@@ -98,7 +98,7 @@ class Split:
         `shard=(rank, world)` the ranks' slices, some perhaps empty, join to make that same batch.
         """
         rank, world = shard
-        recipe = self._recipe(augment)
+        policy = self._policy(augment)
         order = self.indices
         if seed is not None:
             order = np.random.default_rng(seed).permutation(order)
@@ -106,14 +106,14 @@ class Split:
         def load(number: int) -> Loaded:
             indices = order[number * batch_size : (number + 1) * batch_size]
             draws = np.random.default_rng([seed or 0, number, 1]).random(
-                (len(indices), Recipe.DRAWS)
+                (len(indices), AugmentationPolicy.DRAWS)
             )
-            return self._load(indices[rank::world], draws[rank::world], recipe)
+            return self._load(indices[rank::world], draws[rank::world], policy)
 
         numbers = range(start, -(-len(order) // batch_size))
         loads = read_ahead(load, numbers, self.samples.loader_workers(self.frame))
         for number, loaded in enumerate(loads, start):
-            images, labels = self._finish(loaded, recipe, device)
+            images, labels = self._finish(loaded, policy, device)
             if isinstance(augment, Distortion):
                 random = np.random.default_rng([seed or 0, number, 2])
                 draw = Draw.new(augment, random, batch_size, mirror=self.mirrorable)
@@ -123,7 +123,7 @@ class Split:
     @cached_property
     def mirrorable(self) -> bool:
         """Whether an image keeps its class in a mirror."""
-        return Recipe.choose(Augmentation(), self.samples, self.card).flip
+        return AugmentationPolicy.choose(Augmentation(), self.samples, self.card).flip
 
     @cached_property
     def _lookup(self) -> Tensor:
@@ -134,35 +134,37 @@ class Split:
         labels = torch.from_numpy(self.legend.labels)
         return torch.where(labels == IGNORE, IGNORE, self.outputs[labels.clamp(min=0)])
 
-    def _recipe(self, augment: Augment) -> Recipe | None:
+    def _policy(self, augment: Augment) -> AugmentationPolicy | None:
         if isinstance(augment, Distortion):
             return None
         if augment is False or self.frame is None or len(self.card.input_size) != 3:
             return None
         wanted = Augmentation() if augment is True else augment
-        return Recipe.choose(wanted, self.samples, self.card)
+        return AugmentationPolicy.choose(wanted, self.samples, self.card)
 
-    def _load(self, indices: Ints, draws: Floats, recipe: Recipe | None) -> Loaded:
+    def _load(self, indices: Ints, draws: Floats, policy: AugmentationPolicy | None) -> Loaded:
         """The part that waits for files and decoders, and so may run in a thread."""
         if len(indices) == 0:
             images, labels, _ = self._load(self.indices[:1], draws, None)
             return images[:0], None if labels is None else labels[:0], draws
-        crops = recipe.crops(draws) if recipe else None
+        crops = policy.crops(draws) if policy else None
         images, labels = self.samples.read(indices, self.frame, crops)
         if self.samples.labels is not None:
             labels = torch.from_numpy(self.samples.labels[indices])
         return images, labels, draws
 
-    def _finish(self, loaded: Loaded, recipe: Recipe | None, device: torch.device | str) -> Batch:
+    def _finish(
+        self, loaded: Loaded, policy: AugmentationPolicy | None, device: torch.device | str
+    ) -> Batch:
         images, values, draws = loaded
         images = as_float(images.to(device))
         labels = None
         if self.outputs is not None and values is not None:
             labels = self._lookup.to(device)[values.to(device)]
-        if recipe and self.samples.masks is None:
-            images, _ = recipe.apply(images, None, draws)
-        elif recipe:
-            images, labels = recipe.apply(images, labels, draws)
+        if policy and self.samples.masks is None:
+            images, _ = policy.apply(images, None, draws)
+        elif policy:
+            images, labels = policy.apply(images, labels, draws)
         images = images.reshape(len(images), *self.card.input_size)
         if not self.samples.normalized:
             images = normalize(images, self.card)

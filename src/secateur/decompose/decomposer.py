@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from secateur.channels.analysis import analyse
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.factoring import factorise
-from secateur.decompose.forms import Layer, substitute
-from secateur.decompose.ranks import MACS, PARAMS, Allowance, Choice, Menu, saves
+from secateur.decompose.forms import FactorableLayer, substitute
+from secateur.decompose.ranks import MACS, PARAMS, Choice, CostLimit, Menu, saves
 from secateur.decompose.whitening import Whitening, measure_whitening
 from secateur.evaluation.inference import Stage
 from secateur.memory import reusing_memory
@@ -30,7 +30,7 @@ from secateur.spec.patterns import select
 from secateur.spec.pruning import Budget
 from secateur.spec.speed import Comparison, Metric
 
-Ranks = Mapping[Layer, tuple[int, ...]]
+Ranks = Mapping[FactorableLayer, tuple[int, ...]]
 
 _COUNTED = {"macs": (MACS, count_macs), "params": (PARAMS, count_params)}
 
@@ -70,14 +70,14 @@ class Decomposer:
         chosen = set(names if step.include is None else select(names, step.include, "include"))
         chosen -= set(select(names, step.exclude, "exclude"))
         chosen &= set(select(names, step.ranks, "ranks") if step.ranks else names)
-        self.layers: list[Layer] = []
+        self.layers: list[FactorableLayer] = []
         self.whole: dict[str, str] = {}
         self.done: list[Factored] = []
         for reader in (r for r in self._channels.readers if r.layer in chosen):
             if reason := _obstacle(model, reader):
                 self.whole[reader.layer] = reason
             else:
-                self.layers.append(Layer.of(model, reader, step.method))
+                self.layers.append(FactorableLayer.of(model, reader, step.method))
 
     def named_ranks(self) -> Ranks:
         """Of two patterns, the later one counts."""
@@ -101,14 +101,14 @@ class Decomposer:
         return ranks
 
     @cached_property
-    def whitening(self) -> dict[Layer, Whitening]:
+    def whitening(self) -> dict[FactorableLayer, Whitening]:
         if self._calibration is None:
             return {layer: Whitening.plain(self.weight(layer)) for layer in self.layers}
         progress = Stage(self._context.reporter, "calibrating", 0, 0.3).report
         with reusing_memory():
             return measure_whitening(self.model, self.layers, self._calibration, progress)
 
-    def weight(self, layer: Layer) -> torch.Tensor:
+    def weight(self, layer: FactorableLayer) -> torch.Tensor:
         return self.model.tensor(layer.reader.weight.name).detach()
 
     def apply(self, ranks: Ranks) -> Model:
@@ -149,7 +149,7 @@ class RankPlanner:
         # A profile knows nothing of factors. The usual prices do, since the loop corrects them.
         prices = {m: profiler.supplied.get(m) or CostModel() for m in step.budget.metrics}
         self._changes = {m: self._menu.changes(p) / (p(model) or 1) for m, p in prices.items()}
-        self._counted = [self._allowance(unit, step.budget) for unit in step.budget.counted]
+        self._counted = [self._limit(unit, step.budget) for unit in step.budget.counted]
 
     def run(self) -> tuple[Model, list[Comparison]]:
         if not self._budget.metrics:
@@ -158,10 +158,10 @@ class RankPlanner:
         return model, costs
 
     def plan(self, aims: Shares) -> Choice:
-        return self._menu.choose(self._allowances(aims), self._losses)
+        return self._menu.choose(self._limits(aims), self._losses)
 
     def cheapest(self) -> Choice:
-        return self._menu.choose(self._allowances(dict.fromkeys(self._changes, 0.0)), None)
+        return self._menu.choose(self._limits(dict.fromkeys(self._changes, 0.0)), None)
 
     def estimate(self, plan: Choice, metric: Metric) -> float:
         return 1 + self._changes[metric][plan].sum()
@@ -186,22 +186,22 @@ class RankPlanner:
         made = self._decomposer
         return self._menu.losses(made.whitening[k].apply(made.weight(k)) for k in made.layers)
 
-    def _allowances(self, aims: Shares) -> list[Allowance]:
-        return [*self._counted, *(Allowance(self._changes[m], aim) for m, aim in aims.items())]
+    def _limits(self, aims: Shares) -> list[CostLimit]:
+        return [*self._counted, *(CostLimit(self._changes[m], aim) for m, aim in aims.items())]
 
-    def _allowance(self, unit: str, budget: Budget) -> Allowance:
+    def _limit(self, unit: str, budget: Budget) -> CostLimit:
         (prices, count), most = _COUNTED[unit], budget.counted[unit]
         changes = self._menu.changes(prices) / max(1, count(self._decomposer.model))
-        least = 1 + changes[self._menu.choose([Allowance(changes, 0)], None)].sum()
+        least = 1 + changes[self._menu.choose([CostLimit(changes, 0)], None)].sum()
         if least > most:
             raise BudgetError(
                 f"budget.{unit}: {most:g} is out of reach; the smallest reachable is "
                 f"{ceil(least * 1e4) / 1e4:g}. Ask for at least that, or prune as well"
             )
-        return Allowance(changes, most, priority=1e3)  # a count is exact, where an aim may give
+        return CostLimit(changes, most, priority=1e3)  # a count is exact, where an aim may give
 
 
-def _obstacle(model: Model, reader: Reader) -> str | None:
+def _obstacle(model: Model, reader: WeightedLayer) -> str | None:
     graph, weight = model.graph, reader.weight
     if reader.groups > 1:
         return "it is a grouped convolution"
@@ -214,7 +214,9 @@ def _obstacle(model: Model, reader: Reader) -> str | None:
     return None
 
 
-def _describe(model: Model, layer: Layer, ranks: tuple[int, ...], error: float) -> Factored:
+def _describe(
+    model: Model, layer: FactorableLayer, ranks: tuple[int, ...], error: float
+) -> Factored:
     end = model.graph.nodes.index(model.graph.by_name[layer.reader.node.name]) + 1
     calls = model.graph.nodes[end - len(layer.factors(ranks)) : end]
     names = tuple(map(model.layer_of, calls))

@@ -12,7 +12,7 @@ from tensorly import tenalg
 from tensorly.decomposition import parafac, partial_tucker
 from torch import Tensor
 
-from secateur.decompose.forms import Layer
+from secateur.decompose.forms import FactorableLayer
 from secateur.decompose.whitening import Whitening
 
 _EXACT_SIDE = 1024  # a larger matrix takes a randomised SVD
@@ -20,7 +20,7 @@ _TUCKER_ROUNDS, _CP_ROUNDS = 5, 100
 
 
 def factorise(
-    layer: Layer, weight: Tensor, whitening: Whitening, ranks: Sequence[int], seed: int
+    layer: FactorableLayer, weight: Tensor, whitening: Whitening, ranks: Sequence[int], seed: int
 ) -> tuple[list[Tensor], float]:
     """The weight of each of `layer.factors(ranks)`, and their relative error when whitened."""
     white = whitening.apply(weight)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.cost.work import Work
 from secateur.model.graph import Node, Role, Stored, Value
 from secateur.model.module import SHAPE_BATCH, Model
@@ -26,10 +26,10 @@ class Factor(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class FactorableLayer:
     """A convolution or a linear, and the method that suits it."""
 
-    reader: Reader
+    reader: WeightedLayer
     method: Method
     shape: tuple[int, ...]
     """Of its weight: (outputs, inputs, *kernel)."""
@@ -39,7 +39,7 @@ class Layer:
     """How often one input passes through it, apart from spatial axes: a linear's tokens."""
 
     @classmethod
-    def of(cls, model: Model, reader: Reader, method: Method) -> "Layer":
+    def of(cls, model: Model, reader: WeightedLayer, method: Method) -> "FactorableLayer":
         shape = tuple(model.shapes[reader.weight].shape)
         before, after = (model.shapes[v].shape for v in (reader.source, Value(reader.node.name)))
         sizes = tuple(zip(before[2:], after[2:], strict=True)) if reader.convolves else ()
@@ -96,7 +96,7 @@ class Layer:
 
 
 def substitute(
-    model: Model, factored: Mapping[Layer, tuple[Sequence[int], Sequence[Tensor]]]
+    model: Model, factored: Mapping[FactorableLayer, tuple[Sequence[int], Sequence[Tensor]]]
 ) -> Model:
     """A new model with each layer's factors in its place, given their ranks and their weights.
 
@@ -119,7 +119,7 @@ def substitute(
     return Model(graph, tensors, model.card, masks, None if factored else model.origin)
 
 
-def _calls(layer: Layer, factors: Sequence[Factor], taken: set[str]) -> list[Node]:
+def _calls(layer: FactorableLayer, factors: Sequence[Factor], taken: set[str]) -> list[Node]:
     node, source, calls = layer.reader.node, layer.reader.source, []
     home = layer.reader.weight.name.removesuffix(".weight")
     for factor in factors:
@@ -134,7 +134,7 @@ def _calls(layer: Layer, factors: Sequence[Factor], taken: set[str]) -> list[Nod
     return calls
 
 
-def _geometry(layer: Layer, factor: Factor) -> dict[str, Any]:
+def _geometry(layer: FactorableLayer, factor: Factor) -> dict[str, Any]:
     if not layer.reader.convolves:
         return {}
     arguments: dict[str, Any] = {"groups": factor.outputs if factor.depthwise else 1}

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from secateur.decompose.forms import Layer
+from secateur.decompose.forms import FactorableLayer
 from secateur.profiling.fitting import CostModel, Floats
 
 Choice = NDArray[np.int64]
@@ -27,7 +27,7 @@ PARAMS = CostModel(rates=dict.fromkeys(MACS.rates, 0.0) | {"weights": 1.0})
 
 
 @dataclass(frozen=True)
-class Allowance:
+class CostLimit:
     changes: Floats
     """For each row of the menu, what it adds to the cost, as a share of the model's."""
     most: float
@@ -38,14 +38,14 @@ class Allowance:
 class Menu:
     """Every form that each layer may take, as the rows of one table. A layer's first is itself."""
 
-    def __init__(self, layers: Sequence[Layer], align: int) -> None:
+    def __init__(self, layers: Sequence[FactorableLayer], align: int) -> None:
         self.layers = layers
         self._ranks = [_worthwhile(layer, align) for layer in layers]  # each (forms, axes)
         sizes = np.array([1 + len(ranks) for ranks in self._ranks], np.int64)
         self.whole: Choice = np.cumsum(sizes) - sizes
         self._layer = np.repeat(np.arange(len(layers)), sizes)
 
-    def ranks(self, choice: Choice) -> dict[Layer, tuple[int, ...]]:
+    def ranks(self, choice: Choice) -> dict[FactorableLayer, tuple[int, ...]]:
         forms = zip(self.layers, self._ranks, choice - self.whole, strict=True)
         return {layer: tuple(ranks[form - 1].tolist()) for layer, ranks, form in forms if form}
 
@@ -58,12 +58,12 @@ class Menu:
     def losses(self, whitened: Iterable[Tensor]) -> Floats:
         return self._column(map(_losses, self.layers, self._ranks, whitened))
 
-    def choose(self, allowances: Sequence[Allowance], losses: Floats | None) -> Choice:
-        """Within the allowances, or as near as can be. With no losses, by the largest savings."""
+    def choose(self, limits: Sequence[CostLimit], losses: Floats | None) -> Choice:
+        """Within the limits, or as near as can be. With no losses, by the largest savings."""
         choice = self.whole.copy()
         while True:
             now, saved = choice[self._layer], np.zeros(len(self._layer))
-            for each in allowances:
+            for each in limits:
                 excess = 1 + each.changes[choice].sum() - each.most
                 after = excess + each.changes - each.changes[now]
                 saved += each.priority * (max(excess, 0) - after.clip(min=0))
@@ -77,17 +77,17 @@ class Menu:
         return np.concatenate([np.zeros(0), *(np.append(0.0, values) for values in by_layer)])
 
 
-def saves(layer: Layer, ranks: Any) -> Any:
+def saves(layer: FactorableLayer, ranks: Any) -> Any:
     """Whether the factors have fewer weights than the layer, and fewer MACs."""
     cheaper = [_price(layer, ranks, unit) < _price(layer, None, unit) for unit in (MACS, PARAMS)]
     return cheaper[0] & cheaper[1]
 
 
-def _price(layer: Layer, ranks: Any, costs: CostModel) -> Any:
+def _price(layer: FactorableLayer, ranks: Any, costs: CostModel) -> Any:
     return sum(map(costs.price, layer.work(ranks)))
 
 
-def _worthwhile(layer: Layer, align: int) -> NDArray[np.int64]:
+def _worthwhile(layer: FactorableLayer, align: int) -> NDArray[np.int64]:
     def grid(most: int) -> list[int]:
         step = align * ceil(most / align / _GRID)
         return sorted({min(align, most), *range(step, most, step), most})
@@ -98,7 +98,7 @@ def _worthwhile(layer: Layer, align: int) -> NDArray[np.int64]:
     return ranks[saves(layer, ranks.T)]
 
 
-def _losses(layer: Layer, ranks: NDArray[np.int64], white: Tensor) -> Floats:
+def _losses(layer: FactorableLayer, ranks: NDArray[np.int64], white: Tensor) -> Floats:
     """The squared error that each form leaves."""
     if layer.method == "svd":
         matrix = white.flatten(1)

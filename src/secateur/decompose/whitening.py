@@ -12,8 +12,8 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from secateur.decompose.forms import Layer
-from secateur.model.execution import Frame
+from secateur.decompose.forms import FactorableLayer
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node
 from secateur.model.module import Model
 from secateur.reconstruct.calibration import Calibration, probe, watch
@@ -56,24 +56,24 @@ class Whitening:
 class _Collector:
     """Watches one layer, forward and backward."""
 
-    def __init__(self, layer: Layer, centred: bool, images: int, random: torch.Generator) -> None:
+    def __init__(
+        self, layer: FactorableLayer, centred: bool, images: int, random: torch.Generator
+    ) -> None:
         self._layer, self._centred, self._images, self._random = layer, centred, images, random
         self._moments: dict[int, Tensor] = {}  # sums of products, by the weight's axis
         self._values = 0
 
-    def __call__(self, frame: Frame, node: Node) -> Tensor:
-        output, reader = frame.call(node), self._layer.reader
+    def __call__(self, env: Interpreter, node: Node) -> Tensor:
+        output, reader = env.call(node), self._layer.reader
         if not output.requires_grad:
             output = output.requires_grad_().clone()
         available = output.numel() // len(reader.outputs)
-        at = sample_rows(available, ceil(_ROWS * frame.batch / self._images), self._random)
+        at = sample_rows(available, ceil(_ROWS * env.batch / self._images), self._random)
         weight = (available / len(at) / self._images) ** 0.5
         output.register_hook(lambda gradient: self._add(0, reader.rows(gradient)[at] * weight))
         with torch.no_grad():
             at_few = at[:: max(1, len(self._layer.sizes) * 2)]  # a patch holds many taps
-            patches = reader.patches(
-                frame[reader.source], frame[reader.weight], output.shape, at_few
-            )
+            patches = reader.patches(env[reader.source], env[reader.weight], output.shape, at_few)
             patches = patches[0].mT.reshape(-1, *self._layer.shape[1:])  # (rows, inputs, *kernel)
             if self._centred and len(patches) > 8:
                 patches = patches - patches.mean(0)
@@ -101,10 +101,10 @@ class _Collector:
 
 def measure_whitening(
     model: Model,
-    layers: Sequence[Layer],
+    layers: Sequence[FactorableLayer],
     calibration: Calibration,
     progress: Callable[[float], None],
-) -> dict[Layer, Whitening]:
+) -> dict[FactorableLayer, Whitening]:
     random, tensors = calibration.generator(), calibration.tensors(model)
     collectors = {
         # Where the refit has an intercept to set, the inputs' mean costs nothing.

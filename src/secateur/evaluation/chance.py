@@ -6,7 +6,7 @@ from secateur.context import Context
 from secateur.evaluation.inference import Stage, positions
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
-from secateur.tasks.confusion import Tally
+from secateur.tasks.confusion import ConfusionMatrix
 
 _FEWEST_IMAGES = 16
 _MOST_IMAGES, _MOST_PIXELS = 512, 2**23
@@ -26,7 +26,7 @@ def chance_score(model: Model, context: Context) -> float | None:
         return None
     most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
     answer = Teacher(model, feed.card, context.device)
-    stage, tally, seen = Stage(context.reporter, "checking"), Tally(), 0
+    stage, tally, seen = Stage(context.reporter, "checking"), ConfusionMatrix(), 0
     for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
         assert batch.labels is not None
         stage.report(0)

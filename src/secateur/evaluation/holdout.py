@@ -8,7 +8,7 @@ from secateur.evaluation.inference import Predictor, Stage, positions, resized
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
 from secateur.spec.training import Criterion, Review
-from secateur.tasks.confusion import Tally
+from secateur.tasks.confusion import ConfusionMatrix
 from secateur.train.losses import divergence
 
 _MOST_IMAGES, _LEAST_IMAGES, _MOST_PIXELS = 1024, 128, 2**24
@@ -34,7 +34,7 @@ class Holdout:
 
     def review(self, model: Model, iteration: int, stage: Stage) -> Review | None:
         """How the model does; None where there is nothing to judge it on."""
-        tally, gaps, agreed, counted = Tally(), 0.0, 0, 0
+        tally, gaps, agreed, counted = ConfusionMatrix(), 0.0, 0, 0
         for batch, logits in Predictor(model, self._device).sweep(self._split, stage, self._seed):
             if batch.labels is not None:
                 logits = resized(logits, batch.labels.shape[1:])

@@ -18,7 +18,7 @@ from secateur.model.module import Model
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
-from secateur.tasks.confusion import Tally
+from secateur.tasks.confusion import ConfusionMatrix
 
 _MOST_ANSWERS = 2**24
 _MOST_IDLE_CLASSES = 256
@@ -26,17 +26,17 @@ _MOST_CONFUSED_CLASSES = 1024
 
 
 @dataclass(frozen=True)
-class Marks:
+class Evaluation:
     """What one pass of a model over a split leaves."""
 
-    tally: Tally
+    tally: ConfusionMatrix
     answers: Tensor
     """The predicted classes in order; of a large segmentation split, every k-th pixel's."""
     checksum: int
 
 
 # A job asks for its input model's marks several times: before, in `evaluate`, and for agreement.
-_marks: WeakKeyDictionary[Split, WeakKeyDictionary[Model, Marks]] = WeakKeyDictionary()
+_marks: WeakKeyDictionary[Split, WeakKeyDictionary[Model, Evaluation]] = WeakKeyDictionary()
 
 
 def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, EvaluateResult]:
@@ -72,13 +72,13 @@ def measure(
     return _measure(model, split, reference, device, Stage(reporter, "scoring", end=1))
 
 
-def mark(model: Model, split: Split, device: torch.device, stage: Stage) -> Marks:
+def mark(model: Model, split: Split, device: torch.device, stage: Stage) -> Evaluation:
     """Run a model over a split, unless it has been run there with these very weights."""
     known = _marks.setdefault(split, WeakKeyDictionary())
     weights = checksum(model)
     if model in known and known[model].checksum == weights:
         return known[model]
-    tally, answers = Tally(), []
+    tally, answers = ConfusionMatrix(), []
     with reusing_memory():
         for batch, logits in Predictor(model, device).sweep(split, stage):
             if batch.labels is not None:
@@ -86,7 +86,7 @@ def mark(model: Model, split: Split, device: torch.device, stage: Stage) -> Mark
             classes = logits.argmax(1).reshape(len(logits), -1)
             stride = math.ceil(len(split) * classes.shape[1] / _MOST_ANSWERS)
             answers.append(classes[:, ::stride].flatten().int().cpu())
-    known[model] = Marks(tally, torch.cat(answers), weights)
+    known[model] = Evaluation(tally, torch.cat(answers), weights)
     return known[model]
 
 
@@ -124,7 +124,7 @@ def _measure(
     )
 
 
-def _scores(tally: Tally) -> dict[str, Any]:
+def _scores(tally: ConfusionMatrix) -> dict[str, Any]:
     if not tally.counted:
         return {}
     shared = {
@@ -136,7 +136,7 @@ def _scores(tally: Tally) -> dict[str, Any]:
     return {"top1": tally.accuracy, "top5": tally.top5, **shared}
 
 
-def _class_names(card: Card, tally: Tally) -> dict[int, str]:
+def _class_names(card: Card, tally: ConfusionMatrix) -> dict[int, str]:
     listed = range(tally.classes) if tally.classes <= _MOST_IDLE_CLASSES else tally.occurring()
     names = dict(enumerate(("background",) * card.class_offset + (card.classes or ())))
     return {index: names.get(index, str(index)) for index in listed}

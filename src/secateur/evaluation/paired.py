@@ -20,7 +20,7 @@ from secateur.spec.errors import InvalidRequestError
 _RESAMPLES = 1000
 
 
-class Verdict(NamedTuple):
+class PairedScore(NamedTuple):
     score: float
     drop: float
     interval: tuple[float, float]
@@ -43,7 +43,7 @@ def set_aside(feed: Feed) -> Split:
     return replace(whole, name=f"{whole.name} (search half)", indices=held)
 
 
-class Judge:
+class PairedEvaluator:
     """Compares models with `reference`. Where there are no labels, its answers stand for them."""
 
     def __init__(self, reference: Model, split: Split, confidence: float, context: Context) -> None:
@@ -52,15 +52,15 @@ class Judge:
         self._answers: list[Tensor] = []
         self._before = self._marks(reference)
 
-    def verdict(self, model: Model) -> Verdict:
+    def verdict(self, model: Model) -> PairedScore:
         before, score = self._before, _score(self._before.sum(0))
         if model is self._reference:
-            return Verdict(score, 0.0, (0.0, 0.0))
+            return PairedScore(score, 0.0, (0.0, 0.0))
         after = self._marks(as_delivered(model))
         interval = _paired_interval if model.card.task == "classification" else _paired_bootstrap
         # Rounded, or a drop of exactly 5 images in 500 could exceed 0.01.
         drop = round(score - _score(after.sum(0)), 12)
-        return Verdict(_score(after.sum(0)), drop, interval(before, after, self.confidence))
+        return PairedScore(_score(after.sum(0)), drop, interval(before, after, self.confidence))
 
     def _marks(self, model: Model) -> NDArray[np.int64]:
         """(images, 3, classes): hits, labels and predictions. A classifier's have one class."""

@@ -15,7 +15,7 @@ from secateur.spec.errors import InvalidModelError
 
 
 @dataclass
-class Frame:
+class Interpreter:
     """The state of one batch on its way through a graph."""
 
     values: dict[str, Any]
@@ -24,7 +24,7 @@ class Frame:
     device: torch.device
 
     @classmethod
-    def start(cls, inputs: Tensor, stored: Callable[[str], Tensor]) -> "Frame":
+    def start(cls, inputs: Tensor, stored: Callable[[str], Tensor]) -> "Interpreter":
         return cls({INPUT: inputs}, stored, inputs.shape[0], inputs.device)
 
     def __getitem__(self, argument: Any) -> Any:
@@ -75,15 +75,15 @@ def infer_shapes(
     tensors: Mapping[str, Tensor],
     input_size: Sequence[int],
     batch: int,
-    call: Callable[[Frame, Node], Any] = Frame.call,
-) -> Frame:
+    call: Callable[[Interpreter, Node], Any] = Interpreter.call,
+) -> Interpreter:
     """Every value of the graph as a meta tensor, which has a shape and costs no memory."""
     meta = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
-    frame = Frame.start(torch.empty(batch, *input_size, device="meta"), meta.__getitem__)
+    env = Interpreter.start(torch.empty(batch, *input_size, device="meta"), meta.__getitem__)
     for node in graph.nodes:
         try:
-            _check_cheap(frame, node)
-            frame.values[node.name] = call(frame, node)
+            _check_cheap(env, node)
+            env.values[node.name] = call(env, node)
         except InvalidModelError:
             raise
         except Exception as error:  # kernels raise every kind of error
@@ -92,17 +92,17 @@ def infer_shapes(
                 f"aten.{node.op} in {node.scope or 'its forward'} says "
                 f"{str(error).partition(chr(10))[0]!r:.300}"
             ) from error
-    return frame
+    return env
 
 
-def _check_cheap(frame: Frame, node: Node) -> None:
+def _check_cheap(env: Interpreter, node: Node) -> None:
     """Refuse the two kinds of call that spend real memory even on meta tensors."""
     if node.kind == "size":
         return
     if not node.operands and node.args.get("device") is not Device.INPUT:
         raise InvalidModelError(f"node {node.name!r} has neither a tensor nor a device to work on")
-    pieces = frame[node.args.get("chunks") or node.args.get("sections") or 1]
+    pieces = env[node.args.get("chunks") or node.args.get("sections") or 1]
     if node.kind.removesuffix("_copy") in ("unbind", "split"):
-        operand, dim, step = frame[[node.operand, node["dim"], node.args.get("split_size", 1)]]
+        operand, dim, step = env[[node.operand, node["dim"], node.args.get("split_size", 1)]]
         pieces = operand.size(dim) // max(step, 1) if isinstance(step, int) else 1
     check_limit(f"pieces from one aten.{node.op}", pieces, MAX_PIECES)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Node, Stored
 
 CONVOLUTIONS = tuple(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3))
@@ -20,16 +20,16 @@ _TENSOR_ARGUMENTS = ("weight", "bias", "running_mean", "running_var")
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSpec:
     """How to construct a layer. Sizes come from the tensors, so a cut never has to edit them."""
 
     kind: type[nn.Module]
     options: dict[str, Any]
 
 
-def lift(graph: Graph, shapes: Frame) -> tuple[dict[str, Layer], dict[str, str]]:
+def lift(graph: Graph, shapes: Interpreter) -> tuple[dict[str, LayerSpec], dict[str, str]]:
     """The layers by their paths, and for each lifted node the path of the layer that it calls."""
-    layers: dict[str, Layer] = {}
+    layers: dict[str, LayerSpec] = {}
     paths: dict[str, str] = {}
     taken = _busy_paths(graph)
     for node in graph.nodes:
@@ -74,7 +74,7 @@ def _owner(node: Node, graph: Graph) -> str | None:
     return None
 
 
-def _convolution(node: Node, shapes: Frame) -> Layer:
+def _convolution(node: Node, shapes: Interpreter) -> LayerSpec:
     rows, columns, *kernel = shapes[node["weight"]].shape
     sides = (rows, columns * node["groups"])
     transposed = "transpose" in node.kind
@@ -90,19 +90,19 @@ def _convolution(node: Node, shapes: Frame) -> Layer:
             options[name] = tuple(value * len(kernel) if len(value) == 1 else value)
         elif value is not None:
             options[name] = value
-    return Layer(getattr(nn, f"Conv{'Transpose' * transposed}{len(kernel)}d"), options)
+    return LayerSpec(getattr(nn, f"Conv{'Transpose' * transposed}{len(kernel)}d"), options)
 
 
-def _linear(node: Node, shapes: Frame) -> Layer | None:
+def _linear(node: Node, shapes: Interpreter) -> LayerSpec | None:
     weight = shapes[node["weight"]]
     if weight.ndim != 2:
         return None
     rows, columns = weight.shape
     bias = node["bias"] is not None
-    return Layer(nn.Linear, {"in_features": columns, "out_features": rows, "bias": bias})
+    return LayerSpec(nn.Linear, {"in_features": columns, "out_features": rows, "bias": bias})
 
 
-def _running_norm(node: Node, shapes: Frame) -> Layer | None:
+def _running_norm(node: Node, shapes: Interpreter) -> LayerSpec | None:
     """Batch norm and instance norm."""
     inputs = shapes[node.operand]
     tracked = node["running_mean"] is not None
@@ -121,31 +121,31 @@ def _running_norm(node: Node, shapes: Frame) -> Layer | None:
         "affine": node["weight"] is not None,
         "track_running_stats": tracked,
     }
-    return Layer(getattr(nn, f"{family}{max(inputs.ndim - 2, 1)}d"), options)
+    return LayerSpec(getattr(nn, f"{family}{max(inputs.ndim - 2, 1)}d"), options)
 
 
-def _layer_norm(node: Node, shapes: Frame) -> Layer | None:
+def _layer_norm(node: Node, shapes: Interpreter) -> LayerSpec | None:
     options = {"normalized_shape": tuple(node["normalized_shape"]), "eps": node["eps"]}
     if node.kind == "rms_norm":
-        return Layer(nn.RMSNorm, options)
+        return LayerSpec(nn.RMSNorm, options)
     if node["weight"] is None:
         return None
-    return Layer(nn.LayerNorm, options | {"bias": node["bias"] is not None})
+    return LayerSpec(nn.LayerNorm, options | {"bias": node["bias"] is not None})
 
 
-def _group_norm(node: Node, shapes: Frame) -> Layer | None:
+def _group_norm(node: Node, shapes: Interpreter) -> LayerSpec | None:
     if node["weight"] is None or node["bias"] is None:
         return None
     channels = shapes[node.operand].shape[1]
     options = {"num_groups": node["num_groups"], "num_channels": channels, "eps": node["eps"]}
-    return Layer(nn.GroupNorm, options)
+    return LayerSpec(nn.GroupNorm, options)
 
 
-def _prelu(node: Node, shapes: Frame) -> Layer:
-    return Layer(nn.PReLU, {"num_parameters": shapes[node["weight"]].numel()})
+def _prelu(node: Node, shapes: Interpreter) -> LayerSpec:
+    return LayerSpec(nn.PReLU, {"num_parameters": shapes[node["weight"]].numel()})
 
 
-def _dropout(node: Node, shapes: Frame) -> Layer | None:
+def _dropout(node: Node, shapes: Interpreter) -> LayerSpec | None:
     kinds: dict[str, type[nn.Module] | None] = {
         "dropout": nn.Dropout,
         "alpha_dropout": nn.AlphaDropout,
@@ -153,10 +153,10 @@ def _dropout(node: Node, shapes: Frame) -> Layer | None:
         "feature_dropout": getattr(nn, f"Dropout{shapes[node.operand].ndim - 2}d", None),
     }
     kind = kinds.get(node.kind)
-    return Layer(kind, {"p": node["p"]}) if kind and not node["train"] else None
+    return LayerSpec(kind, {"p": node["p"]}) if kind and not node["train"] else None
 
 
-_BUILDERS: dict[str, Callable[[Node, Frame], Layer | None]] = {
+_BUILDERS: dict[str, Callable[[Node, Interpreter], LayerSpec | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "linear": _linear,
     "batch_norm": _running_norm,

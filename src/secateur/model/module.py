@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from secateur.model import operators
-from secateur.model.execution import Frame, infer_shapes
+from secateur.model.execution import Interpreter, infer_shapes
 from secateur.model.graph import Graph, Node, Stored, main_output
 from secateur.model.layers import lift
 from secateur.model.origin import Origin
@@ -62,12 +62,12 @@ class Model(nn.Module):
         self.eval()
 
     def forward(self, inputs: Tensor) -> Any:
-        frame = Frame.start(inputs, self.tensor)
+        env = Interpreter.start(inputs, self.tensor)
         for node in self.graph.nodes:
-            frame.values[node.name] = self._call(node, frame)
+            env.values[node.name] = self._call(node, env)
             for name in self.graph.expiring[node.name]:
-                del frame.values[name]
-        output = frame[self.graph.output]
+                del env.values[name]
+        output = env[self.graph.output]
         # An exported file must load without this module's classes.
         if isinstance(output, dict) and not torch.compiler.is_exporting():
             return Outputs(output)
@@ -119,10 +119,10 @@ class Model(nn.Module):
             return weight.name.removesuffix(".weight")
         return node.scope or node.name
 
-    def _call(self, node: Node, frame: Frame) -> Any:
+    def _call(self, node: Node, env: Interpreter) -> Any:
         if path := self._lifted.get(node.name):
-            return self._find(path.split("."))(frame[node.operand])
-        return frame.call(node)
+            return self._find(path.split("."))(env[node.operand])
+        return env.call(node)
 
     def _find(self, path: list[str]) -> nn.Module:
         # Through `_modules`, since a user's child may be called `card`, `layers` or `save`.

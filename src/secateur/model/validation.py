@@ -9,7 +9,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import INPUT, Graph, Stored, Value, leaves
 from secateur.model.limits import (
     MAX_ACTIVATION_BYTES,
@@ -90,7 +90,7 @@ def check_values(tensors: Mapping[str, Tensor], graph: Graph) -> None:
             )
 
 
-def check_activations(graph: Graph, shapes: Frame) -> None:
+def check_activations(graph: Graph, shapes: Interpreter) -> None:
     """Refuse a graph that would exhaust memory, going by its shapes alone."""
 
     def size(name: str) -> int:

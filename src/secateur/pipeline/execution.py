@@ -21,7 +21,7 @@ from secateur.evaluation.measures import evaluate, measure
 from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
 from secateur.pipeline.preflight import preflight
-from secateur.pipeline.progress import Relay
+from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
 from secateur.pipeline.resume import State
 from secateur.pipeline.timing import measure_speed, with_speed
@@ -32,7 +32,7 @@ from secateur.prune.projection import project
 from secateur.prune.steps import prune
 from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import quantize
-from secateur.report import previews as exhibits
+from secateur.report import previews
 from secateur.report.page import Report
 from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
@@ -40,8 +40,8 @@ from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import EvaluateResult, Measures
 from secateur.spec.events import Event
-from secateur.spec.exhibits import Exhibits
 from secateur.spec.jobs import Job, Outcome, StepResult
+from secateur.spec.previews import Previews
 from secateur.train.steps import distill, train
 
 STEPS: dict[str, Callable[[Model, Any, Context], tuple[Model, Any]]] = {
@@ -81,21 +81,21 @@ def execute(
     feed = None if dataset is None else Feed(dataset, source.card, job.seed)
     source.card = feed.card if feed else source.card
     state = State.load(resume) if resume else State(source, ancestor)
-    relay = Relay(job, state, on_event or (lambda _: None))
+    reporter = JobReporter(job, state, on_event or (lambda _: None))
     context = Context(
         source=source,
         feed=feed,
         seed=job.seed,
         device=_choose_device(job.device),
         devices=job.devices,
-        reporter=relay,
+        reporter=reporter,
         teachers=teachers or {},
         ancestor=ancestor,
-        bench=Bench(job.target, relay),
+        bench=Bench(job.target, reporter),
         unseen=set_aside(feed) if feed and any(map(_judges_a_drop, job.steps)) else None,
     )
     context.bench.check(job.meters)
-    execution = _Execution(job, state, context, relay)
+    execution = _Execution(job, state, context, reporter)
     if not resume:
         execution.begin()
     for index in range(len(state.results), len(job.steps)):
@@ -108,19 +108,19 @@ class _Execution:
     job: Job
     state: State
     context: Context
-    relay: Relay
+    reporter: JobReporter
 
     def begin(self) -> None:
         feed = self.context.feed
         for note in feed.notes if feed else ():
-            self.relay.warn(note)
+            self.reporter.warn(note)
         preflight(self.job, self.context)
         if self.job.changes_model:
             self.state.before = self._measure(self.context.source)
 
     def run_step(self, index: int) -> None:
         step, state, start = self.job.steps[index], self.state, time.perf_counter()
-        self.relay.start_step(index)
+        self.reporter.start_step(index)
         context = replace(
             self.context, ancestor=state.ancestor, readings=self.job.readings_before(index)
         )
@@ -135,23 +135,25 @@ class _Execution:
             if step.changes_model:
                 self._adopt(model, step.type)
         state.results.append(result.model_copy(update={"seconds": time.perf_counter() - start}))
-        self.relay.finish_step()
+        self.reporter.finish_step()
 
     def finish(self, *, has_model: bool) -> Result:
         job, state, context = self.job, self.state, self.context
         delivered, dataset = as_delivered(state.model), self._condensed()
         before, after = self._final_measures(delivered, has_model)
-        shown = exhibits.of_change(delivered, context) if job.changes_model else Exhibits()
+        shown = previews.of_change(delivered, context) if job.changes_model else Previews()
         speed = measure_speed(job, state.model, context) if state.compressed else None
-        self.relay.progress("done", 1)
+        self.reporter.progress("done", 1)
         outcome = Outcome(before=before, after=after, steps=state.results, notes=state.notes)
         outcome = with_speed(outcome, speed)
         return Result(
             model=state.model if has_model else None,
             outcome=outcome,
-            models=tuple(self.relay.offered),
+            models=tuple(self.reporter.offered),
             dataset=dataset,
-            _report=Report(job, outcome, exhibits.with_samples(shown, dataset), self.relay.points),
+            _report=Report(
+                job, outcome, previews.with_samples(shown, dataset), self.reporter.points
+            ),
             _ancestor=(state.ancestor or context.source) if state.compressed else None,
         )
 
@@ -185,7 +187,7 @@ class _Execution:
         context = self.context
         split = context.feed.report if context.feed else None
         return measure(
-            model, split, device=context.device, reporter=self.relay, reference=context.source
+            model, split, device=context.device, reporter=self.reporter, reference=context.source
         )
 
 

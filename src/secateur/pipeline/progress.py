@@ -25,7 +25,7 @@ _SCORING = 0.15
 _PACE_SECONDS = 30  # the ETA follows the pace of about this long
 
 
-class Relay(Reporter):
+class JobReporter(Reporter):
     """The job is a row of spans: scoring the input, each step, and scoring the result."""
 
     def __init__(self, job: Job, state: State, send: Callable[[Event], None]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from secateur.cost.bench import DOGGED, Bench
+from secateur.cost.bench import THOROUGH, Bench
 from secateur.cost.macs import count_params
 from secateur.model.module import Model
 from secateur.spec.errors import BudgetError, NoiseError
@@ -94,7 +94,7 @@ class Gauge:
         if after.int8 is None and count_params(after) == count_params(self.before):
             return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
         if reading.error > _NOISY and self._in_doubt(reading):
-            reading = self._bench.compare(self.before, after, metric, DOGGED)
+            reading = self._bench.compare(self.before, after, metric, THOROUGH)
         if reading.error > _HOPELESS and self._in_doubt(reading):
             raise NoiseError(
                 f"this machine is too noisy to decide the budget: {reading.rounds} rounds gave "

@@ -40,7 +40,7 @@ class CostModel(Record):
         return sum(map(self.price, itemise(model)))
 
 
-class Survey:
+class CostSamples:
     """Samples of one graph at several widths, and what each cost."""
 
     def __init__(self, samples: Sequence[Iterable[Work]], costs: Sequence[float]) -> None:

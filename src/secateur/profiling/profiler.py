@@ -20,7 +20,7 @@ from secateur.cost.macs import count_macs, count_params
 from secateur.cost.work import Work, itemise
 from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
-from secateur.profiling.fitting import CostModel, Survey
+from secateur.profiling.fitting import CostModel, CostSamples
 from secateur.profiling.samples import Sampler, parse_name, shape_key
 from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.settings import read_settings
@@ -164,16 +164,19 @@ class Profiler:
         # The samples' weights, which may be large, are let go one by one.
         read = [(_describe(name, model), [*itemise(model)], cost) for name, model, cost in rows]
         samples, work, costs = zip(*read, strict=True)
-        survey = Survey(work, costs)
-        model, fit = survey.fit(), None
-        if survey.varied:
-            ours, theirs = survey.predict_unseen(), survey.predict_from([s.macs for s in samples])
+        measured = CostSamples(work, costs)
+        model, fit = measured.fit(), None
+        if measured.varied:
+            ours, theirs = (
+                measured.predict_unseen(),
+                measured.predict_from([s.macs for s in samples]),
+            )
             fit = Fit(
                 metric=metric,
                 source=source,
                 dense=model(self._model),
-                error=np.abs(ours / survey.costs - 1).mean(),
-                macs_error=np.abs(theirs / survey.costs - 1).mean(),
+                error=np.abs(ours / measured.costs - 1).mean(),
+                macs_error=np.abs(theirs / measured.costs - 1).mean(),
                 predictions=tuple(
                     Prediction(sample=s.name, cost=cost, predicted=a, predicted_from_macs=b)
                     for s, cost, a, b in zip(samples, costs, ours, theirs, strict=True)

@@ -22,7 +22,7 @@ from secateur.profiling.samples import leaving
 from secateur.prune.allocation import Allocation, Limit, Scorer
 from secateur.prune.importance.curvature import measure_curvature
 from secateur.prune.importance.magnitude import score_by_magnitude
-from secateur.prune.importance.obs import Surgeon
+from secateur.prune.importance.obs import ObsImportance
 from secateur.prune.importance.taylor import score_by_taylor
 from secateur.prune.inventory import group_reports, smallest_budget
 from secateur.reconstruct.calibration import Calibration
@@ -152,7 +152,7 @@ class Pruner:
         if self.method == "taylor":
             return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
         blocks = measure_curvature(channels, self._calibration.fewer(0.5), progress)
-        return partial(Surgeon, blocks, channels.count)
+        return partial(ObsImportance, blocks, channels.count)
 
     def _stage(self, phase: str, start: float, end: float) -> Callable[[float], None]:
         return Stage(self._context.reporter, phase, start, end).report

@@ -19,10 +19,10 @@ def with_int8(model: Model, file: bytes) -> Model:
 
 def as_delivered(model: Model) -> Model:
     """What is to be scored: the int8 file, where there is one."""
-    return model if model.int8 is None else Running(model, model.int8)
+    return model if model.int8 is None else OnnxModel(model, model.int8)
 
 
-class Running(Model):
+class OnnxModel(Model):
     """Has the model's sizes, and answers with an ONNX file's outputs."""
 
     def __init__(self, model: Model, file: bytes) -> None:
@@ -36,5 +36,5 @@ class Running(Model):
             self.graph.output,
         )
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Running":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OnnxModel":
         return self  # a session cannot be copied, and nothing can change it

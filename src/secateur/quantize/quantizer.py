@@ -9,7 +9,7 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.evaluation.inference import Stage, positions
 from secateur.model.module import Model
-from secateur.quantize.int8 import Running, with_int8
+from secateur.quantize.int8 import OnnxModel, with_int8
 from secateur.quantize.qdq import FloatGraph
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
@@ -69,7 +69,7 @@ class Quantizer:
         than class scores are judged by their relative squared error.
         """
         assert quantized.int8
-        running, drops = Running(self._model, quantized.int8), []
+        running, drops = OnnxModel(self._model, quantized.int8), []
         for images, wanted in self._trial:
             got = running.logits(images)
             if self._model.card.task is None or wanted.shape[1] == 1:
@@ -97,7 +97,7 @@ class Quantizer:
         (images, wanted), errors = self._trial[0], {}
         stage = Stage(self._context.reporter, "ranking layers", 0.4, 0.9)
         for layer in layers:
-            running = Running(self._model, self.graph.quantize([layer], self._ranges))
+            running = OnnxModel(self._model, self.graph.quantize([layer], self._ranges))
             errors[layer] = _relative_error(running.logits(images), wanted)
             stage.report(len(errors) / len(layers))
         return sorted(layers, key=errors.__getitem__, reverse=True)
@@ -116,7 +116,7 @@ class Quantizer:
         count = max(least, min(most, _TRIAL_PIXELS // positions(self._model.card)))
         seed = self._context.seed + 1
         split = self._context.data.train.subset(count, seed)
-        running = Running(self._model, self.graph.quantize([], {}))
+        running = OnnxModel(self._model, self.graph.quantize([], {}))
         batches = split.batches(-(-len(split) // _BATCHES), seed=seed, augment=True)
         return [(images, running.logits(images)) for images, _ in batches]
 

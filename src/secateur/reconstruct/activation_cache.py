@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import INPUT, Graph, Node, leaves
 from secateur.model.module import Model
 from secateur.reconstruct.calibration import Calibration, usual_images
@@ -17,7 +17,7 @@ from secateur.reconstruct.calibration import Calibration, usual_images
 _RESIDENT_BYTES = 2**30
 
 
-class Frontier:
+class ActivationCache:
     """Moves one layer at a time, so that refitting a whole model costs one pass.
 
     The batches beyond the first `resident` images, or beyond a gibibyte, wait in `folder`.
@@ -45,25 +45,25 @@ class Frontier:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def __getitem__(self, index: int) -> Frame:
-        """One batch, where it stands. Running the frame further leaves the frontier as it is."""
+    def __getitem__(self, index: int) -> Interpreter:
+        """One batch, where it stands. Running the env further leaves the cache as it is."""
         values = self._held.get(index) or torch.load(self._folder / str(index), weights_only=True)
-        return Frame(dict(values), self.tensors.__getitem__, self._sizes[index], self._device)
+        return Interpreter(dict(values), self.tensors.__getitem__, self._sizes[index], self._device)
 
     def ahead(self, name: str) -> Sequence[Node]:
         """The nodes from here through the named one."""
         return self._graph.nodes[self._done : self._place[name] + 1]
 
-    def advance(self, name: str, *, inclusive: bool) -> Iterator[Frame]:
+    def advance(self, name: str, *, inclusive: bool) -> Iterator[Interpreter]:
         """Run each batch up to the named node, or through it, and show it."""
         stop = self._place[name] + inclusive
         nodes, self._done, self._held_bytes = self._graph.nodes[self._done : stop], stop, 0
         for index in range(len(self)):
-            frame = self[index]
+            env = self[index]
             self._held.pop(index, None)
-            frame.run(self._graph, nodes)
-            self._put(index, frame.values)
-            yield frame
+            env.run(self._graph, nodes)
+            self._put(index, env.values)
+            yield env
 
     def _put(self, index: int, values: dict[str, Any]) -> None:
         self._held_bytes += sum(tensor.nbytes for tensor in leaves(values))
@@ -74,17 +74,17 @@ class Frontier:
 
 
 @contextmanager
-def frontiers(
+def activation_caches(
     pruned: Model,
     dense: Model,
     calibration: Calibration,
     reorder: Callable[[Graph], Graph] = lambda graph: graph,
-) -> Iterator[tuple[Frontier, Frontier]]:
+) -> Iterator[tuple[ActivationCache, ActivationCache]]:
     """One for each model. What is done to the first one's `tensors` ends up in `pruned`."""
     resident = usual_images(dense)
     with TemporaryDirectory(prefix="secateur-refit-") as folder:
         student, teacher = (
-            Frontier(
+            ActivationCache(
                 reorder(m.graph), calibration.tensors(m), calibration, resident, Path(folder, n)
             )
             for n, m in (("pruned", pruned), ("dense", dense))

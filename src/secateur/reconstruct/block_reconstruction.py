@@ -20,7 +20,7 @@ from secateur.model import operators
 from secateur.model.graph import INPUT, Graph, Node, Value
 from secateur.model.module import Model
 from secateur.model.origin import Selection, narrow
-from secateur.reconstruct.activation_cache import Frontier, frontiers
+from secateur.reconstruct.activation_cache import ActivationCache, activation_caches
 from secateur.reconstruct.calibration import Calibration
 
 _LAYERS = 4  # in a stretch. Longer ones converge too slowly, and shorter ones see too little
@@ -44,19 +44,19 @@ def refine(
     if not passes or len(calibration) <= _BATCH or any(map(operators.mutates, dense.graph.nodes)):
         return
     calibration = replace(calibration, batch_size=min(calibration.batch_size, _BATCH))
-    graph, ends, generator = pruned.graph, list(stretch_ends(channels)), calibration.generator()
-    with frontiers(pruned, dense, calibration) as (student, teacher):
+    graph, ends, generator = pruned.graph, list(block_ends(channels)), calibration.generator()
+    with activation_caches(pruned, dense, calibration) as (student, teacher):
         for done, end in enumerate(ends):
             deque(teacher.advance(end, inclusive=True), 0)
             flags = [stays[axis] for axis in cast(Axes, channels.values[end])]
             kept = {dim: torch.from_numpy(flag) for dim, flag in enumerate(flags) if not flag.all()}
-            stretch = _Stretch(graph, student.ahead(end), student, teacher, kept)
+            stretch = BlockReconstruction(graph, student.ahead(end), student, teacher, kept)
             for share in stretch.fit(pruned.masks, passes, generator):
                 progress((done + share) / len(ends))
             deque(student.advance(end, inclusive=True), 0)
 
 
-def stretch_ends(channels: Channels) -> Iterator[str]:
+def block_ends(channels: Channels) -> Iterator[str]:
     """Nodes whose result is all that the rest of the model reads, some layers apart."""
     graph, shapes = channels.model.graph, channels.model.shapes
     readers = {reader.node.name for reader in channels.readers}
@@ -78,13 +78,13 @@ def stretch_ends(channels: Channels) -> Iterator[str]:
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class BlockReconstruction:
     """`student` stands before its nodes, and `teacher` behind them."""
 
     graph: Graph
     nodes: Sequence[Node]
-    student: Frontier
-    teacher: Frontier
+    student: ActivationCache
+    teacher: ActivationCache
     kept: Selection
     """Of the dense model's value at the end."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node
 from secateur.model.module import Model
 from secateur.reconstruct.calibration import Calibration, watch
@@ -21,18 +21,20 @@ class _Moments:
         self.count = 0
         self.sums = torch.zeros(2, 1, dtype=torch.float64)  # of values and of squares, by channel
 
-    def __call__(self, frame: Frame, node: Node) -> Tensor:
-        inputs = frame[node.operand]
+    def __call__(self, env: Interpreter, node: Node) -> Tensor:
+        inputs = env[node.operand]
         mean, variance = (
             s.double().cpu() for s in torch.batch_norm_update_stats(inputs, None, None, 0)
         )
         count = inputs.numel() // inputs.shape[1]
         self.sums = self.sums + count * torch.stack([mean, variance + mean**2])
         self.count += count
-        return frame.call(node)
+        return env.call(node)
 
 
-def rebase_norms(model: Model, calibration: Calibration, progress: Callable[[float], None]) -> None:
+def recalibrate_batch_norms(
+    model: Model, calibration: Calibration, progress: Callable[[float], None]
+) -> None:
     graph, tensors = model.graph, calibration.tensors(model)
     seen = {
         node.name: _Moments()

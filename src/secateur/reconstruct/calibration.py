@@ -10,7 +10,7 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.cost.macs import count_macs
 from secateur.data.feed import Split
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node, leaves, main_output
 from secateur.model.module import SHAPE_BATCH, Model
 
@@ -20,8 +20,8 @@ TEMPERATURE = 4.0
 _FEW_IMAGES = 256
 _BATCH_FLOATS = 2**25  # the activations of one batch, which a backward pass keeps
 
-Watcher = Callable[[Frame, Node], Any]
-"""Runs one node in place of `Frame.call`."""
+Watcher = Callable[[Interpreter, Node], Any]
+"""Runs one node in place of `Interpreter.call`."""
 
 
 def usual_images(model: Model) -> int:
@@ -75,12 +75,12 @@ def watch(
     model: Model, tensors: Mapping[str, Tensor], inputs: Tensor, watchers: Mapping[str, Watcher]
 ) -> Any:
     """The model's output in eval mode, with some nodes run by their watchers."""
-    frame = Frame.start(inputs.clone(), tensors.__getitem__)
+    env = Interpreter.start(inputs.clone(), tensors.__getitem__)
     for node in model.graph.nodes:
-        frame.values[node.name] = watchers.get(node.name, Frame.call)(frame, node)
+        env.values[node.name] = watchers.get(node.name, Interpreter.call)(env, node)
         for name in model.graph.expiring[node.name]:
-            del frame.values[name]
-    return frame[model.graph.output]
+            del env.values[name]
+    return env[model.graph.output]
 
 
 def probe(model: Model, output: Any, generator: torch.Generator) -> Tensor:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model import operators
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Node, Value
 
 
@@ -19,7 +19,7 @@ class Branch:
     shortcut: Value
 
 
-def following_norm(graph: Graph, reader: Reader) -> Node | None:
+def following_norm(graph: Graph, reader: WeightedLayer) -> Node | None:
     """The batch norm, with running statistics, that alone reads the layer's output channels."""
     node = _only_user(graph, reader.node)
     if node is None or node.kind != "batch_norm" or node["training"]:
@@ -28,12 +28,12 @@ def following_norm(graph: Graph, reader: Reader) -> Node | None:
     return node if fixed and (reader.convolves or reader.rank == 2) else None
 
 
-def norm_affine(norm: Node, frame: Frame) -> tuple[Tensor, Tensor]:
+def norm_affine(norm: Node, env: Interpreter) -> tuple[Tensor, Tensor]:
     """What a batch norm multiplies each channel by, and what it then adds."""
-    scale = (frame[norm["running_var"]] + norm["eps"]).rsqrt()
-    scale = scale if norm["weight"] is None else scale * frame[norm["weight"]]
-    shift = -scale * frame[norm["running_mean"]]
-    return scale, shift if norm["bias"] is None else shift + frame[norm["bias"]]
+    scale = (env[norm["running_var"]] + norm["eps"]).rsqrt()
+    scale = scale if norm["weight"] is None else scale * env[norm["weight"]]
+    shift = -scale * env[norm["running_mean"]]
+    return scale, shift if norm["bias"] is None else shift + env[norm["bias"]]
 
 
 def is_rectified(graph: Graph, node: Node) -> bool:
@@ -42,7 +42,9 @@ def is_rectified(graph: Graph, node: Node) -> bool:
     return user is not None and (user.kind in ("relu", "relu6") or user.args.get("min_val") == 0)
 
 
-def find_branches(graph: Graph, shapes: Frame, readers: list[Reader]) -> dict[str, Branch]:
+def find_branches(
+    graph: Graph, shapes: Interpreter, readers: list[WeightedLayer]
+) -> dict[str, Branch]:
     """By the name of the layer's node. Where two branches meet in a sum, the later one counts."""
     if any(map(operators.mutates, graph.nodes)):
         return {}  # `shortcuts_first` could change what such a graph computes

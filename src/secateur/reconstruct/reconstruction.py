@@ -5,7 +5,7 @@ from secateur.evaluation.inference import Stage
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.reconstruct.block_reconstruction import refine
-from secateur.reconstruct.bn_recalibration import rebase_norms
+from secateur.reconstruct.bn_recalibration import recalibrate_batch_norms
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.refit import refit
 
@@ -23,4 +23,6 @@ def repair(
         refit(model, channels, removed, calibration, stage.part("refitting", 0, 0.4).report)
         progress = stage.part("refining", 0.4, 0.96).report
         refine(model, channels, removed, calibration, passes, progress)
-        rebase_norms(model, calibration.fewer(0.25), stage.part("rebasing norms", 0.96, 1).report)
+        recalibrate_batch_norms(
+            model, calibration.fewer(0.25), stage.part("rebasing norms", 0.96, 1).report
+        )

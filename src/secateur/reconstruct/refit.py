@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from secateur.channels.analysis import Channels, Units
-from secateur.channels.weighted_layers import Reader
-from secateur.model.execution import Frame
+from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Value
 from secateur.model.module import Model
 from secateur.model.origin import narrow
-from secateur.reconstruct.activation_cache import frontiers
+from secateur.reconstruct.activation_cache import activation_caches
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.graph_patterns import (
     Branch,
@@ -45,19 +45,19 @@ def refit(
     branches = find_branches(dense.graph, dense.shapes, list(readers.values()))
     reorder = partial(shortcuts_first, branches=branches)
     order = [node.name for node in reorder(dense.graph).nodes if node.name in readers]
-    with frontiers(pruned, dense, calibration, reorder) as (student, teacher):
+    with activation_caches(pruned, dense, calibration, reorder) as (student, teacher):
         for done, name in enumerate(order):
             layer = _Layer(pruned, student.tensors, readers[name], stays, branches.get(name))
-            frames = zip(
+            envs = zip(
                 student.advance(name, inclusive=False),
                 teacher.advance(name, inclusive=True),
                 strict=True,
             )
-            layer.solve(layer.sample(frames, len(calibration), generator))
+            layer.solve(layer.sample(envs, len(calibration), generator))
             progress((done + 1) / len(order))
 
 
-def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
+def intercept_of(graph: Graph, reader: WeightedLayer) -> tuple[str, float] | None:
     """The tensor that can shift the layer's output, and the sign with which it does."""
     bias = reader.node.args.get("bias")
     if graph.is_private(bias):
@@ -68,7 +68,7 @@ def intercept_of(graph: Graph, reader: Reader) -> tuple[str, float] | None:
     return None
 
 
-def _can_refit(graph: Graph, reader: Reader, stays: Units) -> bool:
+def _can_refit(graph: Graph, reader: WeightedLayer, stays: Units) -> bool:
     """A shared or computed weight cannot be solved for; the layers after it make up for it."""
     plain = reader.node.kind != "addmm" and graph.is_activation(reader.source)
     # Where heads are folded into the batch, the rows of the two models cannot be paired.
@@ -86,7 +86,7 @@ class _Sample:
     """(rows, outputs), of the dense model."""
     shortcut: Tensor | float
     dense_shortcut: Tensor | float
-    frame: Frame
+    env: Interpreter
     """Of the pruned model, for its tensors."""
 
 
@@ -97,7 +97,7 @@ class _Layer:
         self,
         pruned: Model,
         tensors: dict[str, Tensor],
-        dense: Reader,
+        dense: WeightedLayer,
         stays: Units,
         branch: Branch | None,
     ) -> None:
@@ -115,11 +115,14 @@ class _Layer:
         }
 
     def sample(
-        self, frames: Iterable[tuple[Frame, Frame]], images: int, generator: torch.Generator
+        self,
+        envs: Iterable[tuple[Interpreter, Interpreter]],
+        images: int,
+        generator: torch.Generator,
     ) -> _Sample:
         reader, rows = self._reader, wanted_rows(self._reader.matrix(self._weight))
         patches, outputs, ours_added, dense_added = [], [], [], []
-        for ours, dense in frames:
+        for ours, dense in envs:
             output = narrow(dense[Value(reader.node.name)], self._kept_rows)
             positions = output.numel() // output.shape[reader.channel_axis]
             at = sample_rows(positions, ceil(rows * ours.batch / images), generator)
@@ -134,15 +137,15 @@ class _Layer:
             outputs=torch.cat(outputs),
             shortcut=torch.cat(ours_added) if self._branch else 0.0,
             dense_shortcut=torch.cat(dense_added) if self._branch else 0.0,
-            frame=ours,
+            env=ours,
         )
 
     def solve(self, sample: _Sample) -> None:
-        reader, frame = self._reader, sample.frame
-        scale, shift, inverse = self._affine(frame)
+        reader, env = self._reader, sample.env
+        scale, shift, inverse = self._affine(env)
         # The layer also makes up for its shortcut's error, so that their sum comes out right.
         targets = sample.outputs + (sample.dense_shortcut - sample.shortcut) * inverse
-        bias = frame[reader.node.args.get("bias")]
+        bias = env[reader.node.args.get("bias")]
         matrix = reader.matrix(self._weight)
         errors = self._by_group(targets if bias is None else targets - bias)
         errors = errors - sample.patches.flatten(2) @ matrix.flatten(2).mT
@@ -163,11 +166,11 @@ class _Layer:
             name, sign = intercept
             self._tensors[name] += sign * offset
 
-    def _affine(self, frame: Frame) -> tuple[Tensor, Tensor, Tensor]:
+    def _affine(self, env: Interpreter) -> tuple[Tensor, Tensor, Tensor]:
         """The scale and shift that follow the layer, and a safe inverse of the scale."""
         if self._norm is None:
             return torch.ones(()), torch.zeros(()), torch.ones(())
-        scale, shift = norm_affine(self._norm, frame)
+        scale, shift = norm_affine(self._norm, env)
         # A channel that the norm all but switches off would need huge weights to help.
         return scale, shift, scale / (scale.square() + 0.01 * scale.square().mean() + 1e-12)
 

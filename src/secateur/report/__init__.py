@@ -1,1 +1,1 @@
-"""A job's report. `exhibits` and `pictures` need torch; the page is rendered without it."""
+"""A job's report. `previews` needs torch; the page is rendered without it."""

@@ -17,8 +17,8 @@ from secateur.report.usage import usages
 from secateur.report.verdict import Verdict, judge
 from secateur.spec.compression import CompressResult
 from secateur.spec.events import Point
-from secateur.spec.exhibits import Exhibits
 from secateur.spec.jobs import Job, Outcome
+from secateur.spec.previews import Previews
 
 _CURVE_POINTS = 600
 
@@ -28,7 +28,7 @@ class Report:
     job: Job
     outcome: Outcome | Verdict
     """Or, for a job that has none, what became of it."""
-    exhibits: Exhibits = field(default_factory=Exhibits)
+    previews: Previews = field(default_factory=Previews)
     points: Iterable[Point] = ()
     files: dict[str, int] = field(default_factory=dict)
     """The size of each file that the job delivered."""
@@ -45,7 +45,7 @@ def policy() -> str:
 
 
 def render(report: Report) -> str:
-    job, exhibits = report.job, report.exhibits
+    job, previews = report.job, report.previews
     if isinstance(report.outcome, Verdict):
         outcome, verdict = None, report.outcome
     else:
@@ -53,7 +53,7 @@ def render(report: Report) -> str:
     results = outcome.steps if outcome else ()
     search = next((r for r in reversed(results) if isinstance(r, CompressResult)), None)
     charts = {
-        "widths": _widths(exhibits),
+        "widths": _widths(previews),
         "search": search and search.model_dump(include={"chosen", "frontier", "tried"}),
         "points": _thinned(report.points),
         "steps": [step.type for step in job.steps],
@@ -65,14 +65,14 @@ def render(report: Report) -> str:
             report=report,
             outcome=outcome,
             verdict=verdict,
-            exhibits=exhibits,
+            previews=previews,
             results=results,
             search=search,
             charts=charts,
             requests=[
                 _options(step.model_dump(mode="json", exclude_unset=True)) for step in job.steps
             ],
-            usages=usages(report.files, exhibits.card),
+            usages=usages(report.files, previews.card),
         )
     )
     # A name taken from a file system need not be valid Unicode.
@@ -84,12 +84,12 @@ def _options(step: dict[str, Any]) -> str:
     return json.dumps(given, ensure_ascii=False)[1:-1]
 
 
-def _widths(exhibits: Exhibits) -> list[dict[str, Any]]:
+def _widths(previews: Previews) -> list[dict[str, Any]]:
     """The input's layers, if any of them has changed."""
-    after = {layer.name: layer for layer in exhibits.layers}
+    after = {layer.name: layer for layer in previews.layers}
     rows = [
         {"before": layer.model_dump(), "after": after[layer.name].model_dump()}
-        for layer in exhibits.layers_before
+        for layer in previews.layers_before
         if layer.name in after
     ]
     return rows if any(row["before"]["width"] != row["after"]["width"] for row in rows) else []

@@ -14,35 +14,35 @@ from secateur.data.feed import Batch, Split
 from secateur.data.frame import Frame, as_float, convert
 from secateur.data.pictures import color, overlay, picture
 from secateur.evaluation.inference import Predictor, Stage, resized
-from secateur.evaluation.measures import Marks, mark
+from secateur.evaluation.measures import Evaluation, mark
 from secateur.model.graph import Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
-from secateur.spec.exhibits import (
+from secateur.spec.models import Card
+from secateur.spec.previews import (
     ChangedAnswer,
     ClassChange,
-    Exhibits,
     Layer,
     Overlay,
+    Previews,
     Strip,
     Swatch,
 )
-from secateur.spec.models import Card
 
 _CLASSES, _CHANGES, _OVERLAYS = 12, 16, 3
 _STRIPS, _STRIP_LENGTH = 20, 10
 _THUMBNAIL, _SCENE = 128, 320  # pixels across
 
 
-def of_model(model: Model) -> Exhibits:
-    return Exhibits(card=model.card, layers=_layers(model))
+def of_model(model: Model) -> Previews:
+    return Previews(card=model.card, layers=_layers(model))
 
 
-def of_dataset(dataset: Dataset) -> Exhibits:
+def of_dataset(dataset: Dataset) -> Previews:
     """A few images of each of the first classes, or of a segmenter's scenes under their masks."""
     samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
     if not samples.are_images:
-        return Exhibits()
+        return Previews()
     frame, names = _frame(samples.shape), dataset.summary.classes
     groups: dict[str | None, np.ndarray] = {None: np.arange(len(samples))}
     if samples.labels is not None:
@@ -61,20 +61,20 @@ def of_dataset(dataset: Dataset) -> Exhibits:
                 ]
             strips.append(Strip(name=name, pictures=tuple(shown)))
     legend = [Swatch(name=name, color=color(i)) for i, name in enumerate(names[:256])]
-    return Exhibits(strips=tuple(strips), legend=tuple(legend) if dataset.legend else ())
+    return Previews(strips=tuple(strips), legend=tuple(legend) if dataset.legend else ())
 
 
-def with_samples(exhibits: Exhibits, made: Dataset | None) -> Exhibits:
+def with_samples(previews: Previews, made: Dataset | None) -> Previews:
     """Also some images of the dataset that a job made, if it made one."""
-    return exhibits.model_copy(update={"strips": of_dataset(made).strips if made else ()})
+    return previews.model_copy(update={"strips": of_dataset(made).strips if made else ()})
 
 
-def of_change(model: Model, context: Context) -> Exhibits:
+def of_change(model: Model, context: Context) -> Previews:
     """`model` against the job's input. Both have been scored, so no pass is made again."""
     source = context.source
-    exhibits = of_model(model).model_copy(update={"layers_before": _layers(source)})
+    previews = of_model(model).model_copy(update={"layers_before": _layers(source)})
     if context.feed is None or source.card.task is None:
-        return exhibits
+        return previews
     split, stage = context.feed.report, Stage(context.reporter, "scoring", 1, 1)
     before, after = (mark(each, split, context.device, stage) for each in (source, model))
     found: dict[str, object] = {"classes": _class_changes(before, after, split.card)}
@@ -85,7 +85,7 @@ def of_change(model: Model, context: Context) -> Exhibits:
             unlike = (before.answers != after.answers).view(len(split), -1).sum(1)
             scenes = _batch(split, unlike.argsort(descending=True, stable=True)[:_OVERLAYS])
             found |= _overlays(scenes, source, model, context.device)
-    return exhibits.model_copy(update=found)
+    return previews.model_copy(update=found)
 
 
 def _layers(model: Model) -> tuple[Layer, ...]:
@@ -117,7 +117,7 @@ def _name(card: Card, output: int) -> str:
     return card.classes[output - card.class_offset] if card.classes else str(output)
 
 
-def _class_changes(before: Marks, after: Marks, card: Card) -> tuple[ClassChange, ...]:
+def _class_changes(before: Evaluation, after: Evaluation, card: Card) -> tuple[ClassChange, ...]:
     names = {index: _name(card, index) for index in before.tally.occurring()}
     score = "iou" if card.task == "segmentation" else "recall"
     changes = [

@@ -13,7 +13,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-from secateur.model.execution import Frame, infer_shapes
+from secateur.model.execution import Interpreter, infer_shapes
 from secateur.model.graph import INPUT, Batch, Node, Stored, Value, leaves
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import SHAPE_BATCH, Model
@@ -45,7 +45,7 @@ class _Writer:
         tensors = model.tensors()
         self.model = model
         self.larger = infer_shapes(model.graph, tensors, model.card.input_size, SHAPE_BATCH + 1)
-        self.fixed = Frame({}, tensors.__getitem__, 0, torch.device("cpu"))
+        self.fixed = Interpreter({}, tensors.__getitem__, 0, torch.device("cpu"))
         """The values that depend on no input, such as a standardised weight. They are stored."""
         self.names: dict[Value | Stored, str] = {Value(INPUT): INPUT}
         self.proto = helper.make_model_gen_version(

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, select
 
 from secateur.spec.errors import InvalidRequestError
-from secateur.store import litter
+from secateur.store import blob_gc
+from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, NotFoundError
-from secateur.store.litter import Blob
 from secateur.store.paging import Rows, Window
 from secateur.store.settings import Settings
 from secateur.store.tables import assets, is_id, jobs, needs
@@ -21,7 +21,7 @@ Kind = Literal["model", "dataset"]
 def add(
     db: Connection, project: str, kind: Kind, asset_id: str, files: Mapping[str, Blob], **more: Any
 ) -> None:
-    litter.keep(db, files.values())
+    blob_gc.keep(db, files.values())
     values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
     db.execute(
         assets.insert().values(id=asset_id, project=project, kind=kind, files=files, **values)
@@ -66,8 +66,8 @@ def update(
     """Change a record. `files`, where given, take the place of those it had."""
     if files is not None:
         old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
-        litter.discard(db, old.values())
-        litter.keep(db, files.values())
+        blob_gc.discard(db, old.values())
+        blob_gc.keep(db, files.values())
         values["files"] = files
     db.execute(assets.update().filter_by(id=asset_id).values(values))
 
@@ -80,7 +80,7 @@ def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
     if user := db.scalar(select(needs.c.job_id).filter_by(asset_id=asset_id).limit(1)):
         raise InUseError(f"{user} still needs this {kind}; wait for that job, or cancel it")
     db.execute(assets.delete().filter_by(id=asset_id))
-    litter.discard(db, row.files.values())
+    blob_gc.discard(db, row.files.values())
 
 
 def permitted_path(path: str, settings: Settings) -> Path:

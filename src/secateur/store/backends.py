@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from secateur.store import litter
+from secateur.store import blob_gc
+from secateur.store.blob_gc import Blob
 from secateur.store.blobs import open_blobs, storage_errors
 from secateur.store.broker import Broker
 from secateur.store.database import Database
 from secateur.store.errors import SettingsError, StoreError, UnavailableError
-from secateur.store.litter import Blob
 from secateur.store.migrations import upgrade
 from secateur.store.settings import Settings
 
@@ -50,13 +50,13 @@ class Store:
                 time.sleep(1)
 
     def put(self, prefix: str, source: Path, sha256: str | None = None) -> Blob:
-        """Store a file. It is litter until a transaction keeps it."""
+        """Store a file. It is blob_gc until a transaction keeps it."""
         with storage_errors(), source.open("rb") as file:
             sha256 = sha256 or hashlib.file_digest(file, "sha256").hexdigest()
             size = source.stat().st_size
         blob = Blob(key=f"{prefix}.{secrets.token_hex(6)}", size=size, sha256=sha256)
         with self.write() as db:
-            litter.expect(db, blob["key"], self.settings.abandoned_seconds)
+            blob_gc.expect(db, blob["key"], self.settings.abandoned_seconds)
         try:
             self.blobs.put(blob["key"], source)
         except StoreError:
@@ -68,19 +68,19 @@ class Store:
         """Hasten the collection of those of `blobs` that no transaction kept."""
         if keys := [blob["key"] for blob in blobs]:
             with suppress(StoreError), self.write() as db:
-                litter.give_up(db, keys)
+                blob_gc.give_up(db, keys)
 
     def collect(self) -> None:
-        """Delete the litter that is due."""
+        """Delete the blob_gc that is due."""
         while True:
             with self.read() as db:
-                keys = litter.due(db, limit=100)
+                keys = blob_gc.due(db, limit=100)
             if not keys:
                 return
             for key in keys:
                 self.blobs.delete(key)
             with self.write() as db:
-                litter.forget(db, keys)
+                blob_gc.forget(db, keys)
 
     def wake(self, queue: str) -> None:
         """Call after the commit. Work whose wake-up is lost is accepted all the same."""

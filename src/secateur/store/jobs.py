@@ -11,10 +11,10 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, fleet, journal, litter
+from secateur.store import assets, blob_gc, fleet, journal
+from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
-from secateur.store.litter import Blob
 from secateur.store.paging import Rows, Window
 from secateur.store.tables import is_id, jobs, needs, new_id
 
@@ -185,7 +185,7 @@ def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values
     db.execute(jobs.update().filter_by(id=job.id).values(values))
     db.execute(needs.delete().filter_by(job_id=job.id))
     if job.snapshot:
-        litter.discard(db, [job.snapshot["blob"]])
+        blob_gc.discard(db, [job.snapshot["blob"]])
     journal.log(db, job.id, message, "error" if status == "failed" else "info")
 
 

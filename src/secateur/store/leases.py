@@ -7,10 +7,10 @@ from typing import Any, Literal
 from sqlalchemy import ColumnElement, Connection, Row, Select, exists, func, select
 
 from secateur.spec.service import Failure
+from secateur.store import blob_gc, journal
 from secateur.store import jobs as records
-from secateur.store import journal, litter
+from secateur.store.blob_gc import Blob
 from secateur.store.database import now
-from secateur.store.litter import Blob
 from secateur.store.tables import assets, jobs, needs
 
 MAX_CRASHES = 3
@@ -108,14 +108,14 @@ def renew(db: Connection, attempt: Row[Any], lease_seconds: float, elapsed: floa
 def set_snapshot(db: Connection, job: Row[Any], blob: Blob, iterations: int, points: int) -> None:
     if job.snapshot and job.snapshot["blob"] == blob:
         return  # a retry of a commit whose answer was lost
-    litter.keep(db, [blob])
-    litter.discard(db, [job.snapshot["blob"]] if job.snapshot else [])
+    blob_gc.keep(db, [blob])
+    blob_gc.discard(db, [job.snapshot["blob"]] if job.snapshot else [])
     snapshot = {"blob": blob, "iterations": iterations, "points": points}
     db.execute(jobs.update().filter_by(id=job.id).values(snapshot=snapshot, lapses=0))
 
 
 def drop_snapshot(db: Connection, job: Row[Any]) -> None:
-    litter.discard(db, [job.snapshot["blob"]])
+    blob_gc.discard(db, [job.snapshot["blob"]])
     db.execute(jobs.update().filter_by(id=job.id).values(snapshot=None, resumed_from=0))
 
 

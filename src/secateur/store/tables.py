@@ -137,7 +137,7 @@ points = Table(
     _required("values", Json),
 )
 
-exhibits = Table("exhibits", metadata, _job(), _required("content", Json))
+previews = Table("exhibits", metadata, _job(), _required("content", Json))  # its released name
 
 workers = Table(
     "workers",
@@ -151,8 +151,8 @@ workers = Table(
 )
 
 # Blobs that no record points to, and when each may be deleted.
-litter = Table(
-    "litter",
+blob_gc = Table(
+    "blob_gc",
     metadata,
     Column("key", Text, primary_key=True),
     _required("due", Double),

@@ -19,7 +19,7 @@ _Z95 = 1.959964
 _RESAMPLES = 1000
 
 
-class Tally:
+class ConfusionMatrix:
     """Counts what a model got right and wrong. Ignored pixels are in no count."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from secateur.model import operators
-from secateur.model.execution import Frame, infer_shapes
+from secateur.model.execution import Interpreter, infer_shapes
 from secateur.model.graph import INPUT, Batch, Graph, Node, Stored, Value, leaves, map_leaves
 from secateur.spec.errors import InvalidModelError
 
@@ -80,7 +80,7 @@ def _respell(node: Node) -> Node:
     return node
 
 
-def _pin_squeeze(node: Node, shapes: Frame) -> Node:
+def _pin_squeeze(node: Node, shapes: Interpreter) -> Node:
     """Name the axes that go, or a batch of one, or a layer cut to one channel, would go too."""
     if node.kind != "squeeze":
         return node
@@ -137,10 +137,10 @@ def _fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequenc
     return replace(graph, nodes=nodes, output=output)
 
 
-def _call_or_measure(frame: Frame, node: Node) -> Any:
+def _call_or_measure(env: Interpreter, node: Node) -> Any:
     if not _is_size(node):
-        return frame.call(node)
-    args = frame[list(node.args.values())]
+        return env.call(node)
+    args = env[list(node.args.values())]
     if node.kind == "sym_size":
         return args[0].shape[args[1]]
     if node.kind == "sym_numel":

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from secateur.model.comparison import difference, outputs
-from secateur.model.execution import Frame, infer_shapes
+from secateur.model.execution import Interpreter, infer_shapes
 from secateur.model.graph import INPUT, Batch, Graph, Node, Value
 from secateur.model.validation import check_activations
 from secateur.spec.errors import InvalidModelError
@@ -51,12 +51,12 @@ def free_batch(
 
 
 def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: Tensor) -> Any:
-    frame = Frame.start(inputs, tensors.__getitem__)
+    env = Interpreter.start(inputs, tensors.__getitem__)
     for node in graph.nodes:
-        frame.values[node.name] = frame.call(node)
+        env.values[node.name] = env.call(node)
         for name in graph.expiring[node.name]:
-            del frame.values[name]
-    return frame[graph.output]
+            del env.values[name]
+    return env[graph.output]
 
 
 def _in_batches_of(batch: int, function: Callable[[Tensor], Any], inputs: Tensor) -> list[Tensor]:
@@ -68,21 +68,21 @@ def _in_batches_of(batch: int, function: Callable[[Tensor], Any], inputs: Tensor
 class _Guess:
     """Runs the graph on shapes at twice its batch, rewriting each size that must grow with it."""
 
-    def __init__(self, fixed: Frame, sized: Mapping[str, str]) -> None:
+    def __init__(self, fixed: Interpreter, sized: Mapping[str, str]) -> None:
         self.fixed = fixed
         self.sized = sized
         self.nodes: list[Node] = []
         self.outer = {INPUT: 1}
         """Where the batch was merged into an axis behind others, the product of their sizes."""
 
-    def call(self, frame: Frame, node: Node) -> Any:
+    def call(self, env: Interpreter, node: Node) -> Any:
         operand = node.operand
-        axis = self.batch_axis(frame, operand)
+        axis = self.batch_axis(env, operand)
         self.outer[node.name] = next(
             (
                 self.outer[ref.name]
                 for ref in node.operands
-                if self.batch_axis(frame, ref) is not None
+                if self.batch_axis(env, ref) is not None
             ),
             1,
         )
@@ -99,12 +99,12 @@ class _Guess:
             if sizes[:1] == [self.fixed.batch]:
                 node = self.grown(node, self.sized[node.kind], sizes, 0)
         self.nodes.append(node)
-        return frame.call(node)
+        return env.call(node)
 
-    def batch_axis(self, frame: Frame, argument: Any) -> int | None:
+    def batch_axis(self, env: Interpreter, argument: Any) -> int | None:
         if not isinstance(argument, Value):
             return None
-        sizes = zip(self.fixed[argument].shape, frame[argument].shape, strict=False)
+        sizes = zip(self.fixed[argument].shape, env[argument].shape, strict=False)
         return next((axis for axis, (old, new) in enumerate(sizes) if old != new), None)
 
     def reshape(self, node: Node, axis: int) -> Node:

@@ -20,9 +20,9 @@ from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Layout, Precision
 from secateur.train.hints import Hint, expose
-from secateur.train.losses import JointLoss, Lesson
+from secateur.train.losses import JointLoss, MixedBatch
 from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
-from secateur.train.plan import Recipe
+from secateur.train.plan import TrainingPlan
 
 _SHUFFLE, _DROPOUT, _MIXUP = range(3)  # independent streams of the job's seed
 
@@ -52,11 +52,11 @@ class _Student(nn.Module):
         self.model, self.loss, self.hint = expose(model) if hint else model, loss, hint
 
     def forward(
-        self, lesson: Lesson, taught: Tensor | None, features: Tensor | None, mode: Mode
+        self, mixed: MixedBatch, taught: Tensor | None, features: Tensor | None, mode: Mode
     ) -> Tensor:
         try:
-            with mode.autocast(lesson.images.device):
-                output = self.model(lesson.images)
+            with mode.autocast(mixed.images.device):
+                output = self.model(mixed.images)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -64,7 +64,7 @@ class _Student(nn.Module):
                 "batch_size: a batch norm of this model cannot train on one image at a time; "
                 "each device needs a batch of at least 2, and the memory for it"
             ) from None
-        label, teacher = self.loss.sums(main_output(output).float(), taught, lesson)
+        label, teacher = self.loss.sums(main_output(output).float(), taught, mixed)
         if self.hint and features is not None:
             teacher = teacher + self.hint.sum(output[1], features)
         return torch.stack([label, teacher])
@@ -80,25 +80,25 @@ class Learner:
     def __init__(
         self,
         model: Model,
-        recipe: Recipe,
+        plan: TrainingPlan,
         mode: Mode,
         device: torch.device,
         shard: tuple[int, int] = (0, 1),
     ) -> None:
-        self.recipe, self.mode, self.device = recipe, mode, device
+        self.plan, self.mode, self.device = plan, mode, device
         self._rank, self._world = shard
         self.iteration = 0
-        self.passes = recipe.passes
+        self.passes = plan.passes
         """The parts into which this device's share of a step is split."""
         self.model = copy.deepcopy(model).to(device)
         self.model.masks = {name: mask.to(device) for name, mask in model.masks.items()}
         self._prepare_parameters()
         self._quicken_norms()
-        self.optimizer = build_optimizer(self.model, recipe.options, recipe.lr, recipe.weight_decay)
+        self.optimizer = build_optimizer(self.model, plan.options, plan.lr, plan.weight_decay)
         self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
-        kind = HintingTeacher if recipe.hint else Teacher
-        self._teacher = recipe.teacher and kind(recipe.teacher, recipe.card, device)
-        self._student: nn.Module = _Student(self.model, recipe.loss, recipe.hint)
+        kind = HintingTeacher if plan.hint else Teacher
+        self._teacher = plan.teacher and kind(plan.teacher, plan.card, device)
+        self._student: nn.Module = _Student(self.model, plan.loss, plan.hint)
 
     def share(self) -> None:
         """Start averaging gradients with the other devices, which call this too."""
@@ -111,61 +111,61 @@ class Learner:
 
     def batches(self) -> Iterator[Batch]:
         """This device's share of each step that remains."""
-        recipe = self.recipe
-        while self.iteration < recipe.iterations:
-            epoch, start = divmod(self.iteration, recipe.per_epoch)
-            batches = recipe.split.batches(
-                recipe.step_size,
+        plan = self.plan
+        while self.iteration < plan.iterations:
+            epoch, start = divmod(self.iteration, plan.per_epoch)
+            batches = plan.split.batches(
+                plan.step_size,
                 seed=self._seed(_SHUFFLE, epoch),
-                augment=recipe.options.augment,
+                augment=plan.options.augment,
                 start=start,
                 shard=(self._rank, self._world),
                 device=self.device,
             )
             yield from islice(
-                batches, min(recipe.per_epoch - start, recipe.iterations - self.iteration)
+                batches, min(plan.per_epoch - start, plan.iterations - self.iteration)
             )
 
     def step(self, batch: Batch) -> dict[str, float]:
         """Learn from a batch, and say how it went."""
-        recipe = self.recipe
+        plan = self.plan
         terms = self.backward(batch)
         if self.mode.precision == "bfloat16" and not self.gradient_norm().isfinite():
             # It has float32's range, so a faulty kernel is likelier than an overflow.
             self.mode = replace(self.mode, precision="float32")
             terms = self.backward(batch)
-        factor = rate_factor(recipe.options, self.iteration, recipe.iterations)
+        factor = rate_factor(plan.options, self.iteration, plan.iterations)
         norm = self._update(factor)
         self.iteration += 1
         with torch.no_grad():
-            recipe.hook.after_step(self.model, self.optimizer, self.iteration / recipe.iterations)
+            plan.hook.after_step(self.model, self.optimizer, self.iteration / plan.iterations)
             for name, mask in self.model.masks.items():
                 self.model.tensor(name).masked_fill_(~mask, 0)
-        values = {"loss": recipe.loss.combine(terms).item(), "lr": recipe.lr * factor}
-        if 0 < recipe.loss.teacher_weight < 1:
+        values = {"loss": plan.loss.combine(terms).item(), "lr": plan.lr * factor}
+        if 0 < plan.loss.teacher_weight < 1:
             values |= {"label_loss": terms[0].item(), "teacher_loss": terms[1].item()}
         # With loss scaling an overflow is routine: the step is skipped and the scale lowered.
         if norm.isfinite() or not self._scaler.is_enabled():
             values["grad_norm"] = norm.item()
-        return values | recipe.hook.values()
+        return values | plan.hook.values()
 
     def backward(self, batch: Batch) -> Tensor:
         """Fill the gradients, in more passes if memory runs out. Gives the loss's two terms."""
         self._set_modes()
-        lesson = self._lesson(batch)
-        totals = self._summed(self.recipe.loss.totals(lesson)).clamp(min=1e-12)
+        mixed = self._mix(batch)
+        totals = self._summed(self.plan.loss.totals(mixed)).clamp(min=1e-12)
         while True:
             try:
-                return self._summed(self._accumulate(lesson, totals)) / totals
+                return self._summed(self._accumulate(mixed, totals)) / totals
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if self.passes >= len(lesson.images):
+            if self.passes >= len(mixed.images):
                 raise InvalidRequestError(
                     "there is not enough memory to train on even one image at a time; freeze "
                     "some layers, lower `precision` or the input size, or use a larger device"
                 )
-            self.passes = min(2 * self.passes, len(lesson.images))
+            self.passes = min(2 * self.passes, len(mixed.images))
 
     def gradient_norm(self) -> Tensor:
         gradients = [parameter.grad for parameter in self.model.parameters()]
@@ -179,7 +179,7 @@ class Learner:
             "masks": self.model.masks,
             "optimizer": self.optimizer.state_dict(),
             "scaler": self._scaler.state_dict(),
-            "hook": self.recipe.hook.state_dict(),
+            "hook": self.plan.hook.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,14 +188,14 @@ class Learner:
         self.model.masks = {name: mask.to(self.device) for name, mask in state["masks"].items()}
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
-        self.recipe.hook.load_state_dict(state["hook"])
+        self.plan.hook.load_state_dict(state["hook"])
 
     def _prepare_parameters(self) -> None:
         for parameter in self.model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
             if parameter.ndim == 4:
                 parameter.data = parameter.data.to(memory_format=self.mode.memory_format)
-        options, layers = self.recipe.options, self.model.layers()
+        options, layers = self.plan.options, self.model.layers()
         frozen = frozen_layers(self.model, options)
         self._frozen = [self.model.tensor(name) for layer in frozen for name in layers[layer]]
         self._frozen_norms = frozen_norms(self.model, frozen)
@@ -206,51 +206,51 @@ class Learner:
 
     def _quicken_norms(self) -> None:
         """A momentum meant for a long run would leave the statistics far behind in a short one."""
-        least = min(0.1, 20 / self.recipe.iterations)
+        least = min(0.1, 20 / self.plan.iterations)
         for module in self.model.modules():
             if isinstance(module, nn.modules.batchnorm._NormBase):
                 module.momentum = max(module.momentum or 0.1, least)
 
     @property
     def _freezing(self) -> bool:
-        freeze = self.recipe.options.freeze
+        freeze = self.plan.options.freeze
         return freeze is not None and (freeze.steps is None or self.iteration < freeze.steps)
 
     def _set_modes(self) -> None:
         self.model.train()
         for module in self._frozen_norms if self._freezing else ():
             module.eval()
-        for module in () if self.recipe.options.dropout else self.model.modules():
+        for module in () if self.plan.options.dropout else self.model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.eval()
 
     def _seed(self, *keys: int) -> int:
-        return int(np.random.SeedSequence([self.recipe.seed, *keys]).generate_state(1)[0])
+        return int(np.random.SeedSequence([self.plan.seed, *keys]).generate_state(1)[0])
 
-    def _lesson(self, batch: Batch) -> Lesson:
+    def _mix(self, batch: Batch) -> MixedBatch:
         mix = 1.0
-        if alpha := self.recipe.options.mixup:
+        if alpha := self.plan.options.mixup:
             mix = np.random.default_rng(self._seed(_MIXUP, self.iteration)).beta(alpha, alpha)
         images = batch.images.contiguous(memory_format=self.mode.memory_format)
-        return Lesson.of(images, batch.labels, mix)
+        return MixedBatch.of(images, batch.labels, mix)
 
-    def _accumulate(self, lesson: Lesson, totals: Tensor) -> Tensor:
+    def _accumulate(self, mixed: MixedBatch, totals: Tensor) -> Tensor:
         seed = self._seed(_DROPOUT, self.iteration, self._rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index or 0].manual_seed(seed)
         self.optimizer.zero_grad()
-        *early, last = lesson.parts(self.passes)
+        *early, last = mixed.parts(self.passes)
         with getattr(self._student, "no_sync", nullcontext)():
             sums = [self._pass(part, totals) for part in early]
         return torch.stack([*sums, self._pass(last, totals)]).sum(0)
 
-    def _pass(self, part: Lesson, totals: Tensor) -> Tensor:
+    def _pass(self, part: MixedBatch, totals: Tensor) -> Tensor:
         with self.mode.autocast(self.device):
             taught = self._teacher.teach(part.images) if self._teacher else (None, None)
         sums = self._student(part, *taught, self.mode)
         # DDP takes the mean over devices, and `totals` has divided by all of them already.
-        loss = self.recipe.loss.combine(sums / totals) * self._world
+        loss = self.plan.loss.combine(sums / totals) * self._world
         try:
             self._scaler.scale(loss).backward()
         except (RuntimeError, MemoryError) as error:
@@ -272,7 +272,7 @@ class Learner:
                 gradient.masked_fill_(~mask, 0)
         self._scaler.unscale_(self.optimizer)
         norm = self.gradient_norm()
-        if limit := self.recipe.options.clip_grad_norm:
+        if limit := self.plan.options.clip_grad_norm:
             nn.utils.clip_grads_with_norm_(self.model.parameters(), limit, norm)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * factor

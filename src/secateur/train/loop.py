@@ -15,7 +15,7 @@ from secateur.model.module import Model
 from secateur.spec.errors import DivergedError
 from secateur.spec.training import Review
 from secateur.train.learner import Learner, Mode
-from secateur.train.plan import Recipe
+from secateur.train.plan import TrainingPlan
 from secateur.train.replicas import replicas
 from secateur.train.series import Series
 from secateur.train.tuning import choose_mode
@@ -39,22 +39,24 @@ class Weights:
 class Loop:
     """A run of training, from the start or from the reporter's snapshot."""
 
-    def __init__(self, model: Model, recipe: Recipe, holdout: Holdout, context: Context) -> None:
-        self._start, self._recipe, self._holdout = model, recipe, holdout
+    def __init__(
+        self, model: Model, plan: TrainingPlan, holdout: Holdout, context: Context
+    ) -> None:
+        self._start, self._plan, self._holdout = model, plan, holdout
         self._reporter, self._world = context.reporter, context.devices
         state = context.reporter.resumed()
         if state is None:
-            mode = choose_mode(model, recipe, context.device, Stage(self._reporter, "timing"))
+            mode = choose_mode(model, plan, context.device, Stage(self._reporter, "timing"))
         else:
             mode = Mode(**state["mode"])
-        self.learner = Learner(model, recipe, mode, context.device, (0, context.devices))
-        self.series = Series(recipe, context.reporter)
+        self.learner = Learner(model, plan, mode, context.device, (0, context.devices))
+        self.series = Series(plan, context.reporter)
         self.latest: Review | None = None
         self.best: Review | None = None
         self._best_weights: Weights | None = None
         self._stale = 0  # reviews since the best one
         self._checkpointed = False
-        self._passes = recipe.passes  # as the user was last told
+        self._passes = plan.passes  # as the user was last told
         if state is not None:
             self._load_state_dict(state)
 
@@ -73,7 +75,7 @@ class Loop:
 
     @property
     def finished(self) -> bool:
-        patience = self._recipe.options.patience
+        patience = self._plan.options.patience
         return self._done == 1 or (patience is not None and self._stale >= patience)
 
     def model(self, *, best: bool) -> Model:
@@ -83,12 +85,12 @@ class Loop:
         model = copy.deepcopy(self._start).cpu().eval()
         model.load_state_dict(weights.tensors)
         model.masks = dict(weights.masks)
-        model.card = self._recipe.card.model_copy(update={"weights": "derived"})
+        model.card = self._plan.card.model_copy(update={"weights": "derived"})
         return model
 
     @property
     def _done(self) -> float:
-        return self.learner.iteration / self._recipe.iterations
+        return self.learner.iteration / self._plan.iterations
 
     def _step(self, batch: Batch) -> dict[str, float]:
         mode = self.learner.mode
@@ -101,7 +103,7 @@ class Loop:
         if self.learner.passes > self._passes:
             self._passes = self.learner.passes
             self._reporter.warn(
-                f"memory ran out, so each step's {self._recipe.step_size} images are now taken "
+                f"memory ran out, so each step's {self._plan.step_size} images are now taken "
                 f"in {self._passes} passes and their gradients added"
             )
         for name, what in (("loss", "the loss"), ("grad_norm", "the gradient")):
@@ -111,9 +113,9 @@ class Loop:
 
     def _look_back(self, batch: Batch) -> None:
         """Review, checkpoint and report, where each is due."""
-        iteration, per_epoch = self.learner.iteration, self._recipe.per_epoch
+        iteration, per_epoch = self.learner.iteration, self._plan.per_epoch
         epoch_over = iteration % per_epoch == 0 or self._done == 1
-        every = self._recipe.options.checkpoint_every
+        every = self._plan.options.checkpoint_every
         checkpoint = every is not None and iteration % max(1, round(every * per_epoch)) == 0
         if checkpoint or epoch_over:
             # A step can ruin the weights although its own loss was finite.
@@ -135,7 +137,7 @@ class Loop:
         if not math.isfinite((review.loss or 0) + (review.divergence or 0)):
             self._diverge("the loss on the holdout")
         self.latest = review
-        if self._recipe.hook.settled(self._done):
+        if self._plan.hook.settled(self._done):
             gain = math.inf if self.best is None else merit(review) - merit(self.best)
             self._stale = 0 if gain > 0 else self._stale + 1
             if gain >= 0:  # of equals, the one that has trained longer
@@ -152,8 +154,8 @@ class Loop:
             kept = f"the weights of step {iteration} are kept as a checkpoint"
         raise DivergedError(
             f"{what} is not finite at optimiser step {self.learner.iteration} of "
-            f"{self._recipe.iterations} in `{self._recipe.options.type}`; {kept}. Lower `lr` "
-            f"from {self._recipe.lr:g}, or set `clip_grad_norm`"
+            f"{self._plan.iterations} in `{self._plan.options.type}`; {kept}. Lower `lr` "
+            f"from {self._plan.lr:g}, or set `clip_grad_norm`"
         )
 
     def _state_dict(self) -> dict[str, Any]:

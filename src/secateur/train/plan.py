@@ -1,4 +1,4 @@
-"""A recipe: a training step's options with every default filled in from the model and the data."""
+"""A plan: a training step's options with every default filled in from the model and the data."""
 
 import math
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class Hook:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class TrainingPlan:
     """All that a device needs in order to take its part in each optimiser step."""
 
     options: Train | Distill
@@ -73,7 +73,7 @@ class Recipe:
         return len(self.split) // self.step_size
 
 
-def write_recipe(
+def plan_training(
     model: Model,
     step: Train | Distill,
     context: Context,
@@ -82,7 +82,7 @@ def write_recipe(
     teacher_weight: float,
     hook: Hook,
     damage: float | None,
-) -> Recipe:
+) -> TrainingPlan:
     """Fill in the defaults.
 
     `damage` is the share of answers that training has to change, or None from random weights.
@@ -106,7 +106,7 @@ def write_recipe(
             weight = step.feature_weight
             hint = find_hint(model, teacher, weight, split, context.seed, context.device)
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
-    return Recipe(
+    return TrainingPlan(
         options=step,
         split=split,
         card=feed.card,

@@ -26,7 +26,7 @@ from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.train.learner import Learner, Mode
-from secateur.train.plan import Recipe
+from secateur.train.plan import TrainingPlan
 
 _READY = b"\0"
 _PATIENCE = timedelta(hours=1)  # the others wait while rank 0 scores the holdout
@@ -37,7 +37,7 @@ class Orders:
     """What a replica reads from its standard input."""
 
     model: Model
-    recipe: Recipe
+    plan: TrainingPlan
     mode: Mode
     state: bytes
     """The learner's. Pickled as it is, it would come back on rank 0's GPU."""
@@ -73,7 +73,7 @@ def replicas(model: Model, learner: Learner, world: int) -> Iterator[None]:
         torch.save(learner.state_dict(), saved := io.BytesIO())
         state = saved.getvalue()
         orders = Orders(
-            model, learner.recipe, learner.mode, state, learner.device, world, threads, meeting
+            model, learner.plan, learner.mode, state, learner.device, world, threads, meeting
         )
         stack.callback(_leave)  # after the replicas have ended, or they would report the loss
         processes = [stack.enter_context(_started(rank)) for rank in range(1, world)]
@@ -156,7 +156,7 @@ def _serve(rank: int) -> None:
     if device.type == "cuda":
         device = torch.device("cuda", (device.index or 0) + rank)
         torch.cuda.set_device(device)
-    learner = Learner(orders.model, orders.recipe, orders.mode, device, (rank, orders.world))
+    learner = Learner(orders.model, orders.plan, orders.mode, device, (rank, orders.world))
     learner.load_state_dict(torch.load(io.BytesIO(orders.state), "cpu", weights_only=True))
     os.write(1, _READY)
     os.dup2(2, 1)  # nobody reads the pipe from here on

@@ -6,7 +6,7 @@ from typing import Any
 
 from secateur.spec.events import Reporter
 from secateur.spec.training import Review
-from secateur.train.plan import Recipe
+from secateur.train.plan import TrainingPlan
 
 _POINTS, _LONGEST_GAP = 200, 50
 
@@ -14,9 +14,9 @@ _POINTS, _LONGEST_GAP = 200, 50
 class Series:
     """Averages each step's values until the next point is due."""
 
-    def __init__(self, recipe: Recipe, reporter: Reporter) -> None:
-        self._recipe, self._reporter = recipe, reporter
-        self._gap = max(1, min(_LONGEST_GAP, recipe.iterations // _POINTS))
+    def __init__(self, plan: TrainingPlan, reporter: Reporter) -> None:
+        self._plan, self._reporter = plan, reporter
+        self._gap = max(1, min(_LONGEST_GAP, plan.iterations // _POINTS))
         self._pending: list[dict[str, float]] = []
         self._since = time.perf_counter()
         self.loss = 0.0
@@ -35,8 +35,8 @@ class Series:
         names = dict.fromkeys(name for values in self._pending for name in values)
         point = {name: fmean(v[name] for v in self._pending if name in v) for name in names}
         point["lr"] = self._pending[-1]["lr"]
-        point["images_per_second"] = self._recipe.step_size / point.pop("seconds")
-        point["epoch"] = iteration / self._recipe.per_epoch
+        point["images_per_second"] = self._plan.step_size / point.pop("seconds")
+        point["epoch"] = iteration / self._plan.per_epoch
         if review is not None:
             scores = review.model_dump(exclude={"iteration"}, exclude_none=True)
             point |= {f"holdout_{name}": value for name, value in scores.items()}

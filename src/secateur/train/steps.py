@@ -15,7 +15,7 @@ from secateur.model.module import Model
 from secateur.spec.errors import MismatchError
 from secateur.spec.training import Distill, Review, Train, TrainResult
 from secateur.train.loop import Loop
-from secateur.train.plan import Hook, Recipe, write_recipe
+from secateur.train.plan import Hook, TrainingPlan, plan_training
 
 _SATURATED = 0.97  # a holdout score that suggests images which the model was trained on
 
@@ -52,7 +52,7 @@ def fit(
         guide = None if untrained and not teaching.weight else _guide(student, teaching, context)
         holdout = Holdout(context, guide=guide, augment=guide is not None or not untrained)
         start = holdout.review(model, 0, Stage(context.reporter, "checking"))
-        recipe = write_recipe(
+        plan = plan_training(
             model,
             step,
             context,
@@ -61,10 +61,10 @@ def fit(
             hook=hook or Hook(),
             damage=None if untrained else _damage(start) if hook is None else 1.0,
         )
-        loop = Loop(model, recipe, holdout, context)
-        _announce(recipe, loop, context)
+        loop = Loop(model, plan, holdout, context)
+        _announce(plan, loop, context)
         loop.run()
-    return _deliver(loop, recipe, teaching, start, holdout, context)
+    return _deliver(loop, plan, teaching, start, holdout, context)
 
 
 def _teaching(
@@ -76,11 +76,13 @@ def _teaching(
     weight = step.teacher_weight or (0.9 if labelled else 1.0)
     if step.teacher is not None:
         return Teaching(step.teacher, context.teachers[step.teacher], weight)
-    if elders := _elders(student, context):
-        name = next(iter(elders))
-        if len(elders) > 1:
-            name = min(elders, key=lambda name: _rehearsal(elders[name], context).loss or 0)
-        return Teaching(name, elders[name], weight)
+    if candidates := _teacher_candidates(student, context):
+        name = next(iter(candidates))
+        if len(candidates) > 1:
+            name = min(
+                candidates, key=lambda name: _holdout_review(candidates[name], context).loss or 0
+            )
+        return Teaching(name, candidates[name], weight)
     if student is not None:
         context.reporter.warn(
             "the model is its own teacher, so only the labels can teach it anything new; name "
@@ -89,9 +91,9 @@ def _teaching(
     return Teaching("itself", model, step.teacher_weight or (0.5 if labelled else 1.0))
 
 
-def _elders(student: Model | None, context: Context) -> dict[str, Model]:
+def _teacher_candidates(student: Model | None, context: Context) -> dict[str, Model]:
     """The job's input and its ancestor, unless they are the student or have nothing to teach."""
-    elders: dict[str, Model] = {}
+    candidates: dict[str, Model] = {}
     known = set() if student is None else {checksum(student)}
     for name, model in (("input", context.source), ("ancestor", context.ancestor)):
         if model is None or model.card.weights == "random" or checksum(model) in known:
@@ -102,19 +104,21 @@ def _elders(student: Model | None, context: Context) -> dict[str, Model]:
         except MismatchError:
             continue
         if chance_score(model, context) is None:
-            elders[name] = model
-    return elders
+            candidates[name] = model
+    return candidates
 
 
 def _guide(student: Model | None, teaching: Teaching, context: Context) -> Model | None:
     """The model whose outputs the holdout judges by, where they say more than the labels do."""
     if teaching.weight >= 0.5 and (teaching.name != "itself" or student is None):
         return teaching.model
-    elders = reversed(_elders(student, context).values())
-    return next((m for m in elders if (_rehearsal(m, context).score or 0) >= _SATURATED), None)
+    candidates = reversed(_teacher_candidates(student, context).values())
+    return next(
+        (m for m in candidates if (_holdout_review(m, context).score or 0) >= _SATURATED), None
+    )
 
 
-def _rehearsal(model: Model, context: Context) -> Review:
+def _holdout_review(model: Model, context: Context) -> Review:
     holdout = Holdout(context, guide=None, augment=True)
     return holdout.review(model, 0, Stage(context.reporter, "checking")) or Review(iteration=0)
 
@@ -129,46 +133,46 @@ def _damage(start: Review | None) -> float:
     return (1 - (start.score or 0.0)) ** 3
 
 
-def _announce(recipe: Recipe, loop: Loop, context: Context) -> None:
+def _announce(plan: TrainingPlan, loop: Loop, context: Context) -> None:
     mode = loop.learner.mode
     context.reporter.log(
-        f"training for {recipe.iterations} steps of {recipe.step_size} images with "
-        f"{recipe.options.optimizer} at {recipe.lr:g}, in {mode.precision} and {mode.layout}"
+        f"training for {plan.iterations} steps of {plan.step_size} images with "
+        f"{plan.options.optimizer} at {plan.lr:g}, in {mode.precision} and {mode.layout}"
         + ", matching the teacher's features too"
-        * bool(recipe.hint)
+        * bool(plan.hint)
     )
 
 
 def _deliver(
     loop: Loop,
-    recipe: Recipe,
+    plan: TrainingPlan,
     teaching: Teaching,
     start: Review | None,
     holdout: Holdout,
     context: Context,
 ) -> tuple[Model, TrainResult]:
     learner = loop.learner
-    best = recipe.options.keep == "best" and loop.best is not None
+    best = plan.options.keep == "best" and loop.best is not None
     kept = loop.best if best else loop.latest
-    if start and kept and _got_worse(start, kept, recipe):
+    if start and kept and _got_worse(start, kept, plan):
         context.reporter.warn(
             f"training lowered the holdout score from {start.score:.3f} to {kept.score:.3f}; "
-            f"try an `lr` below {recipe.lr:g}, or more epochs"
+            f"try an `lr` below {plan.lr:g}, or more epochs"
         )
     return loop.model(best=best), TrainResult(
-        type=recipe.options.type,
-        epochs=learner.iteration / recipe.per_epoch,
+        type=plan.options.type,
+        epochs=learner.iteration / plan.per_epoch,
         iterations=learner.iteration,
-        stopped_early=learner.iteration < recipe.iterations,
+        stopped_early=learner.iteration < plan.iterations,
         loss=loop.series.loss,
         chosen_by=holdout.criterion if best else None,
         start=start,
         kept=kept,
-        images=len(recipe.split),
-        batch_size=-(-recipe.step_size // learner.passes),
+        images=len(plan.split),
+        batch_size=-(-plan.step_size // learner.passes),
         accumulate=learner.passes,
-        lr=recipe.lr,
-        weight_decay=recipe.weight_decay,
+        lr=plan.lr,
+        weight_decay=plan.weight_decay,
         precision=learner.mode.precision,
         layout=learner.mode.layout,
         teacher=teaching.name,
@@ -176,7 +180,7 @@ def _deliver(
     )
 
 
-def _got_worse(start: Review, kept: Review, recipe: Recipe) -> bool:
+def _got_worse(start: Review, kept: Review, plan: TrainingPlan) -> bool:
     """Whether training did clear harm, which is no surprise where a method was at work too."""
     fell = (start.score or 0) - (kept.score or 0) > 0.05
-    return fell and merit(kept) < merit(start) and type(recipe.hook) is Hook
+    return fell and merit(kept) < merit(start) and type(plan.hook) is Hook

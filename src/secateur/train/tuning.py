@@ -21,7 +21,7 @@ from secateur.model.module import Model
 from secateur.settings import read_settings
 from secateur.spec.training import Layout, Precision
 from secateur.train.learner import Learner, Mode
-from secateur.train.plan import Recipe
+from secateur.train.plan import TrainingPlan
 
 _FORMAT = 2
 _LEAST_ITERATIONS = 32  # a shorter run would be over before the timing had paid for itself
@@ -29,32 +29,32 @@ _ROUNDS = 3
 _MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so that noise rarely tells
 
 
-def choose_mode(model: Model, recipe: Recipe, device: torch.device, stage: Stage) -> Mode:
+def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, stage: Stage) -> Mode:
     """The fastest way to train this model here, among those that the options allow."""
-    modes = _candidates(recipe, device)
-    if len(modes) == 1 or recipe.iterations < _LEAST_ITERATIONS:
+    modes = _candidates(plan, device)
+    if len(modes) == 1 or plan.iterations < _LEAST_ITERATIONS:
         return modes[0]
-    size = recipe.step_size // recipe.passes
+    size = plan.step_size // plan.passes
     if device.type == "cpu":  # where a part of a batch of large images ranks the modes as well
-        size = min(size, max(2, 2**18 // positions(recipe.card)))
-    recipe = replace(recipe, step_size=size, passes=1)
-    path = read_settings().cache_root / "modes" / f"{_key(model, recipe, modes, device)}.json"
+        size = min(size, max(2, 2**18 // positions(plan.card)))
+    plan = replace(plan, step_size=size, passes=1)
+    path = read_settings().cache_root / "modes" / f"{_key(model, plan, modes, device)}.json"
     if stored := _read(path, modes):
         return stored
-    seconds = _time_modes(model, recipe, modes, device, stage)
+    seconds = _time_modes(model, plan, modes, device, stage)
     fastest = next(mode for mode in seconds if seconds[mode] <= _MARGIN * min(seconds.values()))
     _write(path, fastest)
     return _read(path, modes) or fastest  # a job beside this one may have been first
 
 
-def _candidates(recipe: Recipe, device: torch.device) -> list[Mode]:
+def _candidates(plan: TrainingPlan, device: torch.device) -> list[Mode]:
     """From the plainest to the most exotic."""
     layouts: list[Layout] = ["contiguous"]
-    if len(recipe.card.input_size) == 3:
+    if len(plan.card.input_size) == 3:
         layouts.append("channels_last")
     precisions: list[Precision] = ["float32"]
-    if recipe.options.precision != "auto":
-        precisions = [recipe.options.precision]
+    if plan.options.precision != "auto":
+        precisions = [plan.options.precision]
     elif device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         precisions.append("bfloat16" if native else "float16")
@@ -64,13 +64,13 @@ def _candidates(recipe: Recipe, device: torch.device) -> list[Mode]:
 
 
 def _time_modes(
-    model: Model, recipe: Recipe, modes: list[Mode], device: torch.device, stage: Stage
+    model: Model, plan: TrainingPlan, modes: list[Mode], device: torch.device, stage: Stage
 ) -> dict[Mode, float]:
-    batch = next(iter(recipe.split.batches(recipe.step_size, seed=recipe.seed, device=device)))
+    batch = next(iter(plan.split.batches(plan.step_size, seed=plan.seed, device=device)))
     seconds: dict[Mode, float] = {}
     plainest = 0.0  # the gradient's norm in the first mode
     for mode in modes:
-        learner = Learner(model, recipe, mode, device)
+        learner = Learner(model, plan, mode, device)
         try:
             terms = learner.backward(batch)  # also the warm-up
         except RuntimeError:
@@ -101,13 +101,13 @@ def _time(learner: Learner, batch: Batch) -> float:
     return clock() - start
 
 
-def _key(model: Model, recipe: Recipe, modes: list[Mode], device: torch.device) -> str:
+def _key(model: Model, plan: TrainingPlan, modes: list[Mode], device: torch.device) -> str:
     graphs = [
         ([node.kind for node in net.graph.nodes], [t.shape for t in net.tensors().values()])
-        for net in (model, recipe.teacher)
+        for net in (model, plan.teacher)
         if net is not None
     ]
-    work = (graphs, recipe.card.input_size, recipe.step_size, modes)
+    work = (graphs, plan.card.input_size, plan.step_size, modes)
     return hashlib.sha256(repr((_FORMAT, work, _hardware(device))).encode()).hexdigest()[:32]
 
 

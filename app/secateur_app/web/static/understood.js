@@ -8,10 +8,10 @@ const MOST_CHIPS = 30;
 
 /** `brief` keeps it to the size of a card. */
 export async function understood(asset, { brief = false } = {}) {
-  // A job's exhibits describe its result, and not its checkpoints.
+  // A job's previews describe its result, and not its checkpoints.
   const owner = asset.lineage ? asset.lineage.step === null && asset.lineage.job : asset.id;
-  const exhibits = owner ? await get(`ui/exhibits/${owner}`) : {};
-  return asset.card ? ofModel(asset, exhibits, brief) : ofDataset(asset.summary, exhibits, brief);
+  const previews = owner ? await get(`ui/exhibits/${owner}`) : {};
+  return asset.card ? ofModel(asset, previews, brief) : ofDataset(asset.summary, previews, brief);
 }
 
 function ofModel({ card, macs, params }, { layers = [] }, brief) {

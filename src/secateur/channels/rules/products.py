@@ -6,7 +6,7 @@ from secateur.channels.labels import Axis
 from secateur.channels.rules.elementwise import family, opaque
 from secateur.channels.rules.spatial import positions
 from secateur.channels.tracer import Axes, Rule, Tracer
-from secateur.channels.weighted_layers import Reader
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.cost.macs import PRODUCTS, einsum_subscripts
 from secateur.model.graph import Node
 from secateur.model.layers import CONVOLUTIONS
@@ -37,7 +37,7 @@ def convolution(t: Tracer, node: Node) -> Axes | list[Axes]:
 
     t.tie_tensors(node, [outputs], "bias")
     axes = (batch, outputs, *positions(t, node, len(space)))
-    t.readers.append(Reader(node, t.place(node), inputs, axes, transposed))
+    t.readers.append(WeightedLayer(node, t.place(node), inputs, axes, transposed))
     return axes
 
 
@@ -63,7 +63,7 @@ def product(t: Tracer, node: Node) -> Axes | list[Axes]:
     axes = (*t.broadcast(left[:-2], right[:-2]), *left[-2:-1], outputs)
     if len(right) == 2 and not t.model.graph.is_activation(other):
         transposed = node.kind != "linear"
-        t.readers.append(Reader(node, t.place(node), inner, axes, transposed))
+        t.readers.append(WeightedLayer(node, t.place(node), inner, axes, transposed))
         t.labels.mark_written(outputs)
     else:
         t.pin([inner], t.blame(node, "sums over them"))

@@ -10,7 +10,7 @@ import torch
 from secateur.channels.labels import Axis
 from secateur.channels.rules.elementwise import family, opaque
 from secateur.channels.tracer import Axes, Rule, Tracer
-from secateur.model.execution import Frame
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node
 
 
@@ -18,8 +18,8 @@ def permutation(t: Tracer, node: Node) -> Axes:
     """Run the operator on a tensor whose axis i has length i + 2, and see where each lands."""
     axes = t.axes(node.operand)
     probe = torch.empty([dim + 2 for dim in range(len(axes))], device="meta")
-    frame = Frame({}, lambda _: probe, 0, probe.device)
-    moved = frame.call(node.with_args(self=probe))
+    env = Interpreter({}, lambda _: probe, 0, probe.device)
+    moved = env.call(node.with_args(self=probe))
     return tuple(axes[length - 2] for length in moved.shape)
 
 

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
-from secateur.channels.weighted_layers import Reader
-from secateur.model.execution import Frame
+from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node
 from secateur.reconstruct.calibration import Calibration, probe, watch
 from secateur.reconstruct.refit import intercept_of
@@ -38,7 +38,7 @@ _PATCH_FLOATS = 2**24
 
 
 @dataclass(frozen=True)
-class Block:
+class Curvature:
     """Columns of one layer that can stand in for each other: one group's, or part of a wide one."""
 
     units: NDArray[np.int64]
@@ -52,7 +52,9 @@ class Block:
 class _Collector:
     """Watches one reader, forward and backward. It sees Δ only through random projections."""
 
-    def __init__(self, reader: Reader, centred: bool, images: int, generator: torch.Generator):
+    def __init__(
+        self, reader: WeightedLayer, centred: bool, images: int, generator: torch.Generator
+    ):
         self._reader, self._centred, self._images = reader, centred, images
         self._generator = generator
         self._rows = self._batches = 0
@@ -61,14 +63,12 @@ class _Collector:
         # Rows added at random places with random signs keep G, at a cost linear in the width.
         self._sketch = torch.zeros(_SKETCH_ROWS, len(reader.outputs), device=generator.device)
 
-    def __call__(self, frame: Frame, node: Node) -> Tensor:
-        output = frame.call(node)
+    def __call__(self, env: Interpreter, node: Node) -> Tensor:
+        output = env.call(node)
         if not output.requires_grad:
             output = output.requires_grad_().clone()
-        inputs, self._weight = (
-            frame[r].detach() for r in (self._reader.source, self._reader.weight)
-        )
-        output.register_hook(partial(self._observe, inputs, frame.batch / self._images))
+        inputs, self._weight = (env[r].detach() for r in (self._reader.source, self._reader.weight))
+        output.register_hook(partial(self._observe, inputs, env.batch / self._images))
         return output
 
     def _observe(self, inputs: Tensor, share: float, gradient: Tensor) -> None:
@@ -132,7 +132,7 @@ class _Collector:
         )
         self._sketch.index_add_(0, draws // 2, rows * (draws % 2 * 2 - 1)[:, None])
 
-    def blocks(self, channels: Channels) -> list[Block]:
+    def blocks(self, channels: Channels) -> list[Curvature]:
         if not self._moments:
             return []  # no gradient comes this way
         matrix = self._reader.matrix(self._weight)
@@ -147,7 +147,7 @@ class _Collector:
             inverse = torch.cholesky_inverse(damped_factor(moment, self._rows // 2))
             weights = (root @ matrix[..., inputs].flatten(2)).mT.contiguous()
             blocks += [
-                Block(np.tile(units[group, inputs], taps), inverse[group], weights[group])
+                Curvature(np.tile(units[group, inputs], taps), inverse[group], weights[group])
                 for group in range(groups)
             ]
         return blocks
@@ -155,7 +155,7 @@ class _Collector:
 
 def measure_curvature(
     channels: Channels, calibration: Calibration, progress: Callable[[float], None]
-) -> list[Block]:
+) -> list[Curvature]:
     model, generator = channels.model, calibration.generator()
     tensors = calibration.tensors(model)
     collectors = {

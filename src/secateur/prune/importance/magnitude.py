@@ -8,8 +8,8 @@ from secateur.channels.columns import input_norms, weights_of
 from secateur.channels.costs import costs
 from secateur.channels.labels import Axis
 from secateur.channels.scope import Bounds
-from secateur.channels.weighted_layers import Reader
-from secateur.model.execution import Frame
+from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.execution import Interpreter
 from secateur.prune.allocation import FixedScores, Losses, with_scarcity
 from secateur.reconstruct.graph_patterns import following_norm, norm_affine
 
@@ -35,7 +35,7 @@ def score_by_magnitude(channels: Channels) -> FixedScores:
     return FixedScores(with_scarcity(channels, losses))
 
 
-def _filter_norms(channels: Channels, reader: Reader, weights: Frame) -> Tensor:
+def _filter_norms(channels: Channels, reader: WeightedLayer, weights: Interpreter) -> Tensor:
     """Squared, and as the next layer sees them: a batch norm may undo or add any scale."""
     norms = reader.matrix(weights[reader.weight]).square().sum((2, 3)).flatten().double()
     if norm := following_norm(channels.model.graph, reader):

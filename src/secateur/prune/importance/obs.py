@@ -12,43 +12,43 @@ import torch
 from numpy.typing import NDArray
 
 from secateur.channels.analysis import FIXED
-from secateur.prune.importance.curvature import Block
+from secateur.prune.importance.curvature import Curvature
 
 
-class Surgeon:
+class ObsImportance:
     """Scores each unit from the blocks that read it.
 
     The readers of a residual stream all lose the same signal, so their errors add up as
     amplitudes rather than as independent variances.
     """
 
-    def __init__(self, blocks: Sequence[Block], count: int) -> None:
+    def __init__(self, blocks: Sequence[Curvature], count: int) -> None:
         self._amplitudes = np.zeros(count)
-        self._patients = [_Patient(block) for block in blocks]
+        self._blocks = [ObsBlock(block) for block in blocks]
         self._readers: dict[int, list[int]] = defaultdict(list)
-        for index, patient in enumerate(self._patients):
-            self._amplitudes[patient.units] += np.sqrt(patient.losses)
-            for unit in patient.units.tolist():
+        for index, block in enumerate(self._blocks):
+            self._amplitudes[block.units] += np.sqrt(block.losses)
+            for unit in block.units.tolist():
                 self._readers[unit].append(index)
         self.losses = self._amplitudes**2
 
     def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
         changed = [units]
         for index in sorted({index for unit in units.tolist() for index in self._readers[unit]}):
-            patient = self._patients[index]
-            self._amplitudes[patient.units] -= np.sqrt(patient.losses)
-            patient.remove(units)
-            self._amplitudes[patient.units] += np.sqrt(patient.losses)
-            changed.append(patient.units)
+            block = self._blocks[index]
+            self._amplitudes[block.units] -= np.sqrt(block.losses)
+            block.remove(units)
+            self._amplitudes[block.units] += np.sqrt(block.losses)
+            changed.append(block.units)
         stale = np.concatenate(changed)
         self.losses[stale] = self._amplitudes[stale] ** 2
         return stale
 
 
-class _Patient:
+class ObsBlock:
     """One block, as it is after the removals so far."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Curvature) -> None:
         self._inverse, self._weights = block.inverse.clone(), block.weights.clone()
         self._column_units = block.units.copy()
         self._score()

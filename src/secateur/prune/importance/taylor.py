@@ -8,8 +8,8 @@ from torch import Tensor
 
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
-from secateur.channels.weighted_layers import Reader
-from secateur.model.execution import Frame
+from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.execution import Interpreter
 from secateur.model.graph import Node
 from secateur.prune.allocation import FixedScores, with_scarcity
 from secateur.reconstruct.calibration import Calibration, Watcher, probe, watch
@@ -38,10 +38,10 @@ def score_by_taylor(
 def gated_readers(channels: Channels, gates: Tensor) -> dict[str, Watcher]:
     """Watchers that scale what each layer reads, by one gate for each unit."""
 
-    def call(reader: Reader, frame: Frame, node: Node) -> Tensor:
-        source = frame[reader.source]
+    def call(reader: WeightedLayer, env: Interpreter, node: Node) -> Tensor:
+        source = env[reader.source]
         gate = gates[torch.from_numpy(channels.unit[reader.inputs])]
         gated = source * gate.view(-1, *[1] * (source.ndim - 2 if reader.convolves else 0))
-        return frame.call(node.with_args(**{reader.source_argument: gated}))
+        return env.call(node.with_args(**{reader.source_argument: gated}))
 
     return {reader.node.name: partial(call, reader) for reader in mixing_readers(channels)}

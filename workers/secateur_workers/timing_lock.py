@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from secateur_workers.process import JobProcess
 
 
-class Floor:
-    """Whoever has the floor runs alone: the worker's other job processes are paused."""
+class TimingLock:
+    """Its holder runs alone: the worker's other job processes are paused."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -25,15 +25,15 @@ class Floor:
         finally:
             with self._changed:
                 self._present.remove(process)
-                self.give_back(process)
+                self.release(process)
 
-    def take(self, process: JobProcess) -> None:
+    def acquire(self, process: JobProcess) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._holder in (None, process))
             self._holder = process
             self._settle()
 
-    def give_back(self, process: JobProcess) -> None:
+    def release(self, process: JobProcess) -> None:
         with self._changed:
             if self._holder is process:
                 self._holder = None

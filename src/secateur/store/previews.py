@@ -7,14 +7,14 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from secateur.store.tables import exhibits, is_id, jobs
+from secateur.store.tables import is_id, jobs, previews
 
 
 def add(db: Connection, job_id: str, content: dict[str, Any]) -> None:
-    db.execute(exhibits.insert().values(job_id=job_id, content=content))
+    db.execute(previews.insert().values(job_id=job_id, content=content))
 
 
 def get(db: Connection, project: str, job_id: str) -> dict[str, Any]:
     """Empty where there are none, or where they are another project's."""
-    query = select(exhibits.c.content).join(jobs).filter_by(id=job_id, project=project)
+    query = select(previews.c.content).join(jobs).filter_by(id=job_id, project=project)
     return (db.scalar(query) if is_id(job_id) else None) or {}

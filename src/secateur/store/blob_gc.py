@@ -1,6 +1,6 @@
 """Keeping blobs and records in step, whichever process dies between the two.
 
-A blob is listed as litter before it is written, and struck off by the transaction that records
+A blob is listed as blob_gc before it is written, and struck off by the transaction that records
 it. The transaction that deletes a record lists its blobs again. Only listed blobs are ever
 deleted, so a service pointed at the wrong database cannot empty its bucket.
 """
@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from secateur.store.database import now
 from secateur.store.errors import StoreError
-from secateur.store.tables import litter
+from secateur.store.tables import blob_gc
 
 
 class Blob(TypedDict):
@@ -25,13 +25,13 @@ class Blob(TypedDict):
 
 def expect(db: Connection, key: str, seconds: float) -> None:
     """Announce a blob, to be deleted unless it is kept within `seconds`."""
-    db.execute(litter.insert().values(key=key, due=now() + seconds))
+    db.execute(blob_gc.insert().values(key=key, due=now() + seconds))
 
 
 def keep(db: Connection, blobs: Iterable[Blob]) -> None:
     for blob in blobs:
         struck = db.execute(
-            litter.delete().where(litter.c.key == blob["key"], litter.c.due > now())
+            blob_gc.delete().where(blob_gc.c.key == blob["key"], blob_gc.c.due > now())
         )
         if not struck.rowcount:
             raise StoreError("storing a file took so long that it was collected; try again")
@@ -39,19 +39,19 @@ def keep(db: Connection, blobs: Iterable[Blob]) -> None:
 
 def give_up(db: Connection, keys: Iterable[str]) -> None:
     """Let announced blobs go now. Those that were kept meanwhile are not touched."""
-    db.execute(litter.update().where(litter.c.key.in_(list(keys))).values(due=0))
+    db.execute(blob_gc.update().where(blob_gc.c.key.in_(list(keys))).values(due=0))
 
 
 def discard(db: Connection, blobs: Iterable[Blob]) -> None:
     """List the blobs of a record that this transaction deletes."""
     if rows := [{"key": blob["key"], "due": 0} for blob in blobs]:
-        db.execute(litter.insert(), rows)
+        db.execute(blob_gc.insert(), rows)
 
 
 def due(db: Connection, limit: int) -> list[str]:
-    query = litter.select().where(litter.c.due <= now()).limit(limit)
+    query = blob_gc.select().where(blob_gc.c.due <= now()).limit(limit)
     return [row.key for row in db.execute(query)]
 
 
 def forget(db: Connection, keys: Iterable[str]) -> None:
-    db.execute(litter.delete().where(litter.c.key.in_(list(keys))))
+    db.execute(blob_gc.delete().where(blob_gc.c.key.in_(list(keys))))
