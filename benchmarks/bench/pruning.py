@@ -13,9 +13,9 @@ from benchmarks.latency import shares
 from secateur.context import Context
 from secateur.cost.macs import count_macs
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.inference import Stage
 from secateur.evaluation.measures import measure
 from secateur.prune.steps import prune
+from secateur.span import Stage
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Prune
 from secateur.spec.training import Distill, Train

@@ -31,7 +31,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use, so that the API process and the client never pay for torch.
 _HOMES = {
     "Dataset": "secateur.data.dataset",
-    "Model": "secateur.model.module",
+    "Model": "secateur.loading.models",
     "Result": "secateur.pipeline.result",
     "capture": "secateur.loading.models",
     "load_dataset": "secateur.data.loading",

@@ -1,21 +1,16 @@
 """What every step is given besides its model and its own options."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import torch
 
 from secateur.cost.bench import Bench
+from secateur.data.feed import Feed, Split
+from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
-
-if TYPE_CHECKING:
-    from secateur.data.feed import Feed, Split
-    from secateur.model.module import Model
-    from secateur.spec.profiling import Profile
+from secateur.spec.profiling import Profile
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""What the operator of a machine decides about datasets, through `SECATEUR_*` variables."""
+"""What the operator of a machine decides for the engine, through `SECATEUR_*` variables."""
 
 import os
 from pathlib import Path
@@ -24,9 +24,16 @@ class Settings(Environment):
     dataset_mirror: str | None = None
     """A URL that serves SOURCE/FILE, to be used in place of the public hosts."""
 
+    timing_seconds: float = Field(default=4, ge=0, le=3600)
+    """How long a comparison may go on while its ratio is unsure. 0 leaves results untimed."""
+    energy_seconds: float = Field(default=1, gt=0, le=60)
+    """The window over which an energy counter is read."""
+    powercap_dir: Path = Path("/sys/class/powercap")
+    """Where RAPL's counters are, which a container has to mount elsewhere."""
+
     @property
     def cache_root(self) -> Path:
-        """Where downloads go."""
+        """Where downloads, profiles and tuning results go."""
         user = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         return self.cache_dir or user / "secateur"
 

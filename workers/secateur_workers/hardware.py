@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from secateur.cost.settings import read_settings
 from secateur.host import cpu_cores, cpu_name
+from secateur.settings import read_settings
 from secateur.spec.service import Gpu, Hardware
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

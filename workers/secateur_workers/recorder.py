@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row
 
 from secateur.spec.events import Log, Point, Progress
+from secateur.spec.jobs import Job, Outcome
 from secateur.spec.service import Failure, Lineage
 from secateur.store import assets, jobs, journal, leases, previews
 from secateur.store.blob_gc import Blob
@@ -16,8 +17,6 @@ from secateur_workers.lease import Lease
 from secateur_workers.messages import CheckpointSaved, Product, SnapshotSaved, Succeeded
 
 _FLUSH_SECONDS = 0.5
-_KEEPS_SIZE = {"train", "evaluate", "analyze", "profile", "condense"}
-_OFFERS = {"compress": "frontier", "profile": "samples"}  # the lists whose entries are models
 
 
 class Recorder:
@@ -135,8 +134,10 @@ class Recorder:
 
     def _lineage(self, step: int | None = None, iteration: int | None = None) -> Lineage:
         request = self._job.request
-        taken = request["steps"][: None if step is None else step + 1]
-        compressed = any(spec["type"] not in _KEEPS_SIZE for spec in taken)
+        taken = Job.parse({"steps": request["steps"], "target": request["target"]}).steps[
+            : None if step is None else step + 1
+        ]
+        compressed = any(spec.compresses for spec in taken)
         return Lineage(
             job=self._job.id,
             model=request["model"],
@@ -148,6 +149,6 @@ class Recorder:
 
 
 def _name_offers(outcome: dict[str, Any], ids: dict[tuple[int, int], str]) -> None:
-    for index, step in enumerate(outcome["steps"]):
-        for place, entry in enumerate(step.get(_OFFERS.get(step["type"]), ())):
+    for index, step in enumerate(Outcome.model_validate(outcome).steps):
+        for place, entry in enumerate(outcome["steps"][index].get(step.offers, ())):
             entry["model"] = ids.get((index, place))

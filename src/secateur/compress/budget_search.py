@@ -10,12 +10,12 @@ from math import sqrt
 from secateur.compress.candidates import CandidateBuilder, Draft, Entry
 from secateur.cost.macs import count_macs, count_params
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.inference import Stage
 from secateur.model.module import Model
 from secateur.profiling.budgets import Search
 from secateur.prune.measured import Cut, CutPlanner
 from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import Quantizer, sketch_int8
+from secateur.span import Span
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Budget
 
@@ -112,7 +112,7 @@ class BudgetSearch:
         builder = self._builder
         entry = builder.enter(draft)
         review = self._holdout.review(
-            as_delivered(draft.model), 0, Stage(builder.deadline, "judging")
+            as_delivered(draft.model), 0, Span(builder.deadline, "judging")
         )
         if self._gauge.holds(readings := self._gauge.read(draft.model)):
             self._ranked.append((merit(review) if review else 0.0, entry))

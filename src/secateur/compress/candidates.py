@@ -14,13 +14,13 @@ from secateur.evaluation.paired import PairedEvaluator
 from secateur.model.module import Model
 from secateur.prune.pruner import Pruner
 from secateur.quantize.quantizer import Quantizer
+from secateur.span import Span
 from secateur.spec.compression import Candidate, Compress
 from secateur.spec.decomposition import Decompose
 from secateur.spec.errors import BudgetError, DivergedError, InvalidRequestError, NoiseError
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Budget, Prune
 from secateur.spec.training import Distill
-from secateur.train.parts import Part
 from secateur.train.steps import distill
 
 _REPORT_IMAGES = 2000
@@ -46,11 +46,11 @@ class Entry:
     candidate: Candidate
 
 
-class Deadline(Part):
-    """What the inner steps report to. It keeps the clock, and keeps their series to itself."""
+class Deadline(Span):
+    """The search's reporter: progress is the share of the time spent, and ends work past it."""
 
-    def __init__(self, whole: Reporter, seconds: float) -> None:
-        super().__init__(whole)
+    def __init__(self, parent: Reporter, seconds: float) -> None:
+        super().__init__(parent)
         self.seconds, self._began = seconds, time.monotonic()
         self.binding = False
         """Until there is something to deliver, the search goes on whatever the time."""
@@ -60,7 +60,7 @@ class Deadline(Part):
         return (time.monotonic() - self._began) / self.seconds
 
     def progress(self, phase: str, fraction: float) -> None:
-        self.whole.progress(phase, min(self.spent, 0.99))
+        self.parent.progress(phase, min(self.spent, 0.99))
         if self.binding and self.spent > 1:
             raise OutOfTimeError
 

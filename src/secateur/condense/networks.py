@@ -16,10 +16,11 @@ from secateur.context import Context
 from secateur.data.feed import Feed
 from secateur.data.frame import convert
 from secateur.data.samples import Samples
-from secateur.evaluation.inference import Stage, positions
+from secateur.evaluation.inference import positions
 from secateur.loading.models import load_model
 from secateur.model.graph import main_output
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
@@ -96,7 +97,7 @@ def fastest_mode(model: Model, originals: Originals, steps: int, reporter: Repor
         model, options, context, teacher=None, teacher_weight=0, hook=Hook(), damage=None
     )
     plan = replace(plan, iterations=steps)
-    mode = choose_mode(model, plan, originals.device, Stage(reporter, "timing"))
+    mode = choose_mode(model, plan, originals.device, Span(reporter, "timing"))
     return replace(mode, precision="float32") if mode.precision == "float16" else mode
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from secateur.spec.events import Reporter
+from secateur.span import Span
+from secateur.spec.events import Reporter, Savable
 
 T = TypeVar("T")
 
@@ -24,17 +25,16 @@ class Phases:
     def run(self, name: str, work: Callable[[Reporter], T], *, series: bool = False) -> T:
         """What `work` gives, in tensors and plain values. Its points are kept only as `series`."""
         if name not in self._results:
-            phase = _Phase(self, name, series)
-            phase.progress(name, 0)
+            done, total = (
+                sum(map(self._efforts.__getitem__, self._results)),
+                sum(self._efforts.values()),
+            )
+            phase = _Phase(self, name, done / total, (done + self._efforts[name]) / total, series)
+            phase.report(0)
             self._results[name] = work(phase)
             self._iterations += phase.iteration
             self._partial = None
         return self._results[name]
-
-    def _progress(self, name: str, fraction: float) -> None:
-        done = sum(self._efforts[finished] for finished in self._results)
-        done += fraction * self._efforts[name]
-        self._reporter.progress(name, min(1.0, done / sum(self._efforts.values())))
 
     def _snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
         self._reporter.snapshot(
@@ -43,23 +43,27 @@ class Phases:
         )
 
 
-class _Phase(Reporter):
-    def __init__(self, phases: Phases, name: str, series: bool) -> None:
-        self._phases, self._name, self._series = phases, name, series
+class _Phase(Span):
+    def __init__(self, phases: Phases, name: str, start: float, end: float, series: bool) -> None:
+        super().__init__(phases._reporter, name, start, end)
+        self._phases, self._series = phases, series
         self.iteration = 0
 
     def log(self, message: str) -> None:
-        self._phases._reporter.log(f"{self._name}: {message}")
+        super().log(f"{self.phase}: {message}")
 
     def warn(self, message: str) -> None:
-        self._phases._reporter.warn(f"{self._name}: {message}")
+        super().warn(f"{self.phase}: {message}")
 
     def progress(self, phase: str, fraction: float) -> None:
-        self._phases._progress(self._name, fraction)
+        super().progress(self.phase, fraction)
 
     def point(self, iteration: int, **values: float) -> None:
         if self._series:
-            self._phases._reporter.point(iteration, **values)
+            super().point(iteration, **values)
+
+    def checkpoint(self, iteration: int, model: Savable) -> None:
+        pass  # its networks are not the job's model
 
     def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
         self.iteration = iteration

@@ -10,9 +10,9 @@ import numpy as np
 
 from secateur.cost.energy import millijoules, open_counter
 from secateur.cost.latency import Stopwatch
-from secateur.cost.settings import read_settings
 from secateur.model.module import Model
 from secateur.runtimes.targets import Call, check_target, prepare, torch_threads
+from secateur.settings import read_settings
 from secateur.spec.events import Reporter
 from secateur.spec.speed import Comparison, Metric, Target
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pynvml
 import torch
 
-from secateur.cost.settings import read_settings
 from secateur.runtimes.targets import Call
+from secateur.settings import read_settings
 from secateur.spec.errors import MeterError
 from secateur.spec.speed import ENERGY_METERS, Target
 

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from secateur.data.samples import Ints, Samples
+from secateur.data.saving import save
 from secateur.spec.datasets import DatasetSummary
 
 IGNORE = -100
@@ -56,8 +57,6 @@ class Dataset:
 
     def save(self, path: str | PathLike[str], split: str = "train") -> Path:
         """Write one split in 8 bits: a `.zip` of class folders, an `.npz`, or a `.png` grid."""
-        from secateur.data.saving import save  # which reads Datasets
-
         return save(self, Path(path), split)
 
     def __repr__(self) -> str:

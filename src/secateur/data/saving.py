@@ -6,17 +6,17 @@ import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
 from secateur.data.classes import are_numbers
-from secateur.data.dataset import Dataset
 from secateur.data.frame import Frame, as_float
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.base import suggest
+from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError
 
 _DELIVERED = "dataset.zip", "dataset.npz", "grid.png"
@@ -25,7 +25,17 @@ _GRID_PIXELS = 4096  # the picture's longest side; it shows the classes and imag
 _GAP = 2
 
 
-def save(dataset: Dataset, path: Path, split: str) -> Path:
+class Labelled(Protocol):
+    """What the writers need of a `Dataset`."""
+
+    @property
+    def splits(self) -> Mapping[str, Samples]: ...
+
+    @property
+    def summary(self) -> DatasetSummary: ...
+
+
+def save(dataset: Labelled, path: Path, split: str) -> Path:
     """Write one split. The file appears whole or not at all."""
     if (write := _WRITERS.get(path.suffix.lower())) is None:
         raise InvalidRequestError(f"path: {path.name!r} must end in .zip, .npz or .png")
@@ -45,13 +55,13 @@ def save(dataset: Dataset, path: Path, split: str) -> Path:
         raise InvalidRequestError(f"path: {path} cannot be written ({error.strerror})") from None
 
 
-def deliver_dataset(dataset: Dataset, folder: Path) -> dict[str, Path]:
+def deliver_dataset(dataset: Labelled, folder: Path) -> dict[str, Path]:
     """The training images in every form, by file name."""
     folder.mkdir(parents=True, exist_ok=True)
     return {name: save(dataset, folder / name, "train") for name in _DELIVERED}
 
 
-def write_splits(dataset: Dataset, path: Path, size: tuple[int, int]) -> None:
+def write_splits(dataset: Labelled, path: Path, size: tuple[int, int]) -> None:
     """Every split in one .npz: the training images as they are, and the others at `size`."""
     own = _frame(dataset.splits["train"])
     frames = dict.fromkeys(dataset.splits, Frame(own.channels, *size, crop=1.0))
@@ -64,11 +74,11 @@ def is_pictures(samples: Samples) -> bool:
     return samples.are_images and plain and not samples.normalized
 
 
-def _write_arrays(dataset: Dataset, path: Path, split: str) -> None:
+def _write_arrays(dataset: Labelled, path: Path, split: str) -> None:
     _write_npz(dataset, path, {split: _frame(dataset.splits[split])})
 
 
-def _write_npz(dataset: Dataset, path: Path, frames: Mapping[str, Frame]) -> None:
+def _write_npz(dataset: Labelled, path: Path, frames: Mapping[str, Frame]) -> None:
     """`x_SPLIT` (N, C, H, W), `y_SPLIT` (N,) and `classes`, which `load_dataset` reads."""
     classes = dataset.summary.classes
     # A class that is called by a number keeps it as its label.
@@ -82,7 +92,7 @@ def _write_npz(dataset: Dataset, path: Path, frames: Mapping[str, Frame]) -> Non
         np.savez(file, **arrays)
 
 
-def _write_folders(dataset: Dataset, path: Path, split: str) -> None:
+def _write_folders(dataset: Labelled, path: Path, split: str) -> None:
     samples = dataset.splits[split]
     with zipfile.ZipFile(path, "w") as archive:
         for label, folder in enumerate(_folder_names(dataset.summary.classes)):
@@ -93,7 +103,7 @@ def _write_folders(dataset: Dataset, path: Path, split: str) -> None:
                 archive.writestr(entry, file.getvalue())
 
 
-def _write_grid(dataset: Dataset, path: Path, split: str) -> None:
+def _write_grid(dataset: Labelled, path: Path, split: str) -> None:
     """A row for each class."""
     samples = dataset.splits[split]
     assert samples.shape is not None and samples.labels is not None
@@ -135,7 +145,7 @@ def _folder_names(classes: Iterable[str]) -> list[str]:
     return list(names)
 
 
-_WRITERS: dict[str, Callable[[Dataset, Path, str], None]] = {
+_WRITERS: dict[str, Callable[[Labelled, Path, str], None]] = {
     ".zip": _write_folders,
     ".npz": _write_arrays,
     ".png": _write_grid,

@@ -15,7 +15,6 @@ from secateur.decompose.factoring import factorise
 from secateur.decompose.forms import FactorableLayer, substitute
 from secateur.decompose.ranks import MACS, PARAMS, Choice, CostLimit, Menu, saves
 from secateur.decompose.whitening import Whitening, measure_whitening
-from secateur.evaluation.inference import Stage
 from secateur.memory import reusing_memory
 from secateur.model.graph import Stored
 from secateur.model.module import Model
@@ -24,6 +23,7 @@ from secateur.profiling.fitting import CostModel, Floats
 from secateur.profiling.profiler import Profiler
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.reconstruction import repair
+from secateur.span import Span
 from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.patterns import select
@@ -104,7 +104,7 @@ class Decomposer:
     def whitening(self) -> dict[FactorableLayer, Whitening]:
         if self._calibration is None:
             return {layer: Whitening.plain(self.weight(layer)) for layer in self.layers}
-        progress = Stage(self._context.reporter, "calibrating", 0, 0.3).report
+        progress = Span(self._context.reporter, "calibrating", 0, 0.3).report
         with reusing_memory():
             return measure_whitening(self.model, self.layers, self._calibration, progress)
 
@@ -118,13 +118,13 @@ class Decomposer:
                 layer, self.weight(layer), self.whitening[layer], rank, self._context.seed
             )
             factored[layer] = rank, weights
-            Stage(reporter, "factorising", 0.3, 0.5).report(len(factored) / len(ranks))
+            Span(reporter, "factorising", 0.3, 0.5).report(len(factored) / len(ranks))
         model = substitute(self.model, factored)
         self.done = [_describe(model, layer, ranks[layer], errors[layer]) for layer in ranks]
         if ranks and self._calibration:
             none = np.zeros(self._channels.count, bool)
-            stage = Stage(reporter, "repairing", 0.5, 1)
-            repair(model, self._channels, none, self._calibration, self._step.passes, stage)
+            span = Span(reporter, "repairing", 0.5, 1)
+            repair(model, self._channels, none, self._calibration, self._step.passes, span)
         return model
 
     @cached_property

@@ -3,9 +3,10 @@
 import math
 
 from secateur.context import Context
-from secateur.evaluation.inference import Stage, positions
+from secateur.evaluation.inference import positions
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.tasks.confusion import ConfusionMatrix
 
 _FEWEST_IMAGES = 16
@@ -26,10 +27,10 @@ def chance_score(model: Model, context: Context) -> float | None:
         return None
     most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
     answer = Teacher(model, feed.card, context.device)
-    stage, tally, seen = Stage(context.reporter, "checking"), ConfusionMatrix(), 0
+    span, tally, seen = Span(context.reporter, "checking"), ConfusionMatrix(), 0
     for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
         assert batch.labels is not None
-        stage.report(0)
+        span.report(0)
         labels = batch.labels.where(batch.labels < 0, batch.labels - feed.card.class_offset)
         tally.add(answer(batch.images), labels)
         seen += len(labels)

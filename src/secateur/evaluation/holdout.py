@@ -4,9 +4,10 @@ import torch
 
 from secateur.context import Context
 from secateur.data.feed import IGNORE
-from secateur.evaluation.inference import Predictor, Stage, positions, resized
+from secateur.evaluation.inference import Predictor, positions, resized
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.training import Criterion, Review
 from secateur.tasks.confusion import ConfusionMatrix
 from secateur.train.losses import divergence
@@ -32,10 +33,10 @@ class Holdout:
         self._guide = guide and Teacher(guide, feed.card, context.device)
         self.criterion: Criterion = "score" if guide is None else "divergence"
 
-    def review(self, model: Model, iteration: int, stage: Stage) -> Review | None:
+    def review(self, model: Model, iteration: int, span: Span) -> Review | None:
         """How the model does; None where there is nothing to judge it on."""
         tally, gaps, agreed, counted = ConfusionMatrix(), 0.0, 0, 0
-        for batch, logits in Predictor(model, self._device).sweep(self._split, stage, self._seed):
+        for batch, logits in Predictor(model, self._device).sweep(self._split, span, self._seed):
             if batch.labels is not None:
                 logits = resized(logits, batch.labels.shape[1:])
                 tally.add(logits, batch.labels)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from secateur.data.feed import Batch, Split
 from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
-from secateur.spec.events import Reporter
+from secateur.span import Span
 from secateur.spec.models import Card
 
 
@@ -52,7 +52,7 @@ class Predictor:
         return self.model.logits(images).float()
 
     def sweep(
-        self, split: Split, progress: "Stage", augment_seed: int | None = None
+        self, split: Split, progress: Span, augment_seed: int | None = None
     ) -> Iterator[tuple[Batch, Tensor]]:
         """Each batch of a split with its logits; augmented if there is a seed to do it with."""
         # A CPU is fastest when a batch stays in its cache, a GPU when it is kept full.
@@ -66,20 +66,3 @@ class Predictor:
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 logits = self(batch.images)
             yield batch, logits
-
-
-class Stage:
-    """A stretch of a step's progress, from `start` to `end`."""
-
-    def __init__(self, reporter: Reporter, phase: str, start: float = 0, end: float = 0) -> None:
-        self._reporter, self._phase, self._start, self._end = reporter, phase, start, end
-
-    def part(self, phase: str, start: float, end: float) -> "Stage":
-        """A shorter stretch, between these shares of this one."""
-        length = self._end - self._start
-        return Stage(
-            self._reporter, phase, self._start + start * length, self._start + end * length
-        )
-
-    def report(self, fraction: float) -> None:
-        self._reporter.progress(self._phase, self._start + fraction * (self._end - self._start))

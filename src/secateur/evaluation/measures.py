@@ -12,9 +12,10 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.feed import Split
-from secateur.evaluation.inference import Predictor, Stage
+from secateur.evaluation.inference import Predictor
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
 from secateur.spec.models import Card
@@ -47,10 +48,10 @@ def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, Eva
         split = split.subset(step.images, context.seed)
     if not split.labelled:
         context.reporter.warn(f"the split {split.name!r} has no labels, so it gives no scores")
-    stage = Stage(context.reporter, "evaluating", end=1)
-    tally = mark(model, split, context.device, stage).tally
+    span = Span(context.reporter, "evaluating", end=1)
+    tally = mark(model, split, context.device, span).tally
     measures = _measure(
-        model, split, context.source, context.device, Stage(context.reporter, "evaluating", 1, 1)
+        model, split, context.source, context.device, Span(context.reporter, "evaluating", 1, 1)
     )
     names = _class_names(feed.card, tally)
     return model, EvaluateResult(
@@ -69,10 +70,10 @@ def measure(
     reference: Model | None = None,
 ) -> Measures:
     """A model's size, its scores on `split`, and how often it agrees there with `reference`."""
-    return _measure(model, split, reference, device, Stage(reporter, "scoring", end=1))
+    return _measure(model, split, reference, device, Span(reporter, "scoring", end=1))
 
 
-def mark(model: Model, split: Split, device: torch.device, stage: Stage) -> Evaluation:
+def mark(model: Model, split: Split, device: torch.device, span: Span) -> Evaluation:
     """Run a model over a split, unless it has been run there with these very weights."""
     known = _marks.setdefault(split, WeakKeyDictionary())
     weights = checksum(model)
@@ -80,7 +81,7 @@ def mark(model: Model, split: Split, device: torch.device, stage: Stage) -> Eval
         return known[model]
     tally, answers = ConfusionMatrix(), []
     with reusing_memory():
-        for batch, logits in Predictor(model, device).sweep(split, stage):
+        for batch, logits in Predictor(model, device).sweep(split, span):
             if batch.labels is not None:
                 tally.add(logits, batch.labels)
             classes = logits.argmax(1).reshape(len(logits), -1)
@@ -107,14 +108,14 @@ def weight_sparsity(model: Model) -> float:
 
 
 def _measure(
-    model: Model, split: Split | None, reference: Model | None, device: torch.device, stage: Stage
+    model: Model, split: Split | None, reference: Model | None, device: torch.device, span: Span
 ) -> Measures:
     fields: dict[str, Any] = {}
     if split is not None and model.card.task is not None:
-        marks = mark(model, split, device, stage)
+        marks = mark(model, split, device, span)
         fields = {"split": split.name, "images": len(split), **_scores(marks.tally)}
         if reference is not None:
-            same = marks.answers == mark(reference, split, device, stage).answers
+            same = marks.answers == mark(reference, split, device, span).answers
             fields["agreement"] = int(same.sum()) / len(same)
     return Measures(
         macs=count_macs(model),

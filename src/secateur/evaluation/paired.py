@@ -12,9 +12,10 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.data.feed import IGNORE, Feed, Split
 from secateur.data.splits import hold_out
-from secateur.evaluation.inference import Predictor, Stage, resized
+from secateur.evaluation.inference import Predictor, resized
 from secateur.model.module import Model
 from secateur.quantize.int8 import as_delivered
+from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 
 _RESAMPLES = 1000
@@ -64,8 +65,8 @@ class PairedEvaluator:
 
     def _marks(self, model: Model) -> NDArray[np.int64]:
         """(images, 3, classes): hits, labels and predictions. A classifier's have one class."""
-        marks, stage = [], Stage(self._context.reporter, "judging")
-        sweep = Predictor(model, self._context.device).sweep(self.split, stage)
+        marks, span = [], Span(self._context.reporter, "judging")
+        sweep = Predictor(model, self._context.device).sweep(self.split, span)
         for index, ((_, labels), logits) in enumerate(sweep):
             if labels is None:
                 self._answers += [logits.argmax(1).short()] * (model is self._reference)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import secateur.runtimes.export  # noqa: F401 (it installs Model.writer)
 from secateur.architectures import catalog
 from secateur.formats.checkpoints import (
     Checkpoint,

@@ -1,8 +1,8 @@
 """`Model`: an `nn.Module` built from a graph and its tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,12 @@ class Model(nn.Module):
     Get one from `capture`, `load_model` or `run`. The constructor adopts `tensors` without
     copying them.
     """
+
+    # Unpickling then goes through the public name, whose import installs `writer`.
+    __module__ = "secateur"
+
+    writer: ClassVar[Callable[["Model", Path], Path]]
+    """Installed by `runtimes.export`, a floor above, since it builds models to check its files."""
 
     def __init__(
         self,
@@ -86,9 +92,7 @@ class Model(nn.Module):
 
     def save(self, path: str | Path) -> Path:
         """Write `.safetensors`, `.pt2`, `.onnx`, `.int8.onnx` or a masked `.pt`, and check it."""
-        from secateur.runtimes.export import save  # export builds Models to check its files
-
-        return save(self, Path(path))
+        return Model.writer(self, Path(path))
 
     def tensor(self, name: str) -> Tensor:
         """A parameter, buffer or constant, by its key."""

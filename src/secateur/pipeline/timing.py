@@ -1,9 +1,9 @@
 """A job's result against its input, measured on the job's target."""
 
 from secateur.context import Context
-from secateur.cost.settings import read_settings
 from secateur.model.module import Model
 from secateur.runtimes.targets import hardware_name, runtime_name
+from secateur.settings import read_settings
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.speed import Speed

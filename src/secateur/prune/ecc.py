@@ -7,8 +7,8 @@ from secateur.model.module import Model
 from secateur.prune.ecc_caps import Caps
 from secateur.prune.measured import Cut, CutPlanner
 from secateur.prune.pruner import Pruner
+from secateur.span import Span
 from secateur.spec.pruning import Prune, PruneResult
-from secateur.train.parts import Part
 from secateur.train.steps import fit
 
 
@@ -16,8 +16,8 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
     assert step.budget and step.training
     budget, reporter = step.budget, context.reporter
     before, during, after = (
-        replace(context, reporter=Part(reporter, *span))
-        for span in ((0, 0.05), (0.05, 0.95), (0.95, 1))
+        replace(context, reporter=Span(reporter, "pruning", *bounds))
+        for bounds in ((0, 0.05), (0.05, 0.95), (0.95, 1))
     )
     # Measuring cannot be part of a training step. So a quick plan of some other widths shows
     # beforehand which estimate measures as the budget.

@@ -14,7 +14,6 @@ from secateur.channels.cutting import cut
 from secateur.channels.safety import find_faults
 from secateur.channels.scope import Bounds, analyse_scope
 from secateur.context import Context
-from secateur.evaluation.inference import Stage
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.profiling.profiler import Profiler
@@ -27,6 +26,7 @@ from secateur.prune.importance.taylor import score_by_taylor
 from secateur.prune.inventory import group_reports, smallest_budget
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.reconstruction import repair
+from secateur.span import Span
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Prune, PruneResult, Width
 
@@ -111,8 +111,8 @@ class Pruner:
         pruned = cut(channels, removed)
         harmless = unread(channels) & channels.exact
         if self._calibration and (removed & ~harmless).any():
-            stage = Stage(self._context.reporter, "repairing", 0.3, 1)
-            repair(pruned, channels, removed, self._calibration, self._step.passes, stage)
+            span = Span(self._context.reporter, "repairing", 0.3, 1)
+            repair(pruned, channels, removed, self._calibration, self._step.passes, span)
         return pruned
 
     def describe(self, removed: Units, channels: Channels | None = None) -> PruneResult:
@@ -140,12 +140,12 @@ class Pruner:
         if limits is not None and not allocation.meets(limits):
             self._new_scorer = self._new_scorer or self._prepare_scorer()
             allocation.remove_cheapest(
-                self._new_scorer(), limits, self._stage("choosing", 0.25, 0.3)
+                self._new_scorer(), limits, self._span("choosing", 0.25, 0.3)
             )
         return allocation.removed
 
     def _prepare_scorer(self) -> Callable[[], Scorer]:
-        channels, progress = self.channels, self._stage("calibrating", 0, 0.25)
+        channels, progress = self.channels, self._span("calibrating", 0, 0.25)
         if self._calibration is None:
             return partial(deepcopy, score_by_magnitude(channels))
         self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
@@ -154,5 +154,5 @@ class Pruner:
         blocks = measure_curvature(channels, self._calibration.fewer(0.5), progress)
         return partial(ObsImportance, blocks, channels.count)
 
-    def _stage(self, phase: str, start: float, end: float) -> Callable[[float], None]:
-        return Stage(self._context.reporter, phase, start, end).report
+    def _span(self, phase: str, start: float, end: float) -> Callable[[float], None]:
+        return Span(self._context.reporter, phase, start, end).report

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from secateur.context import Context
-from secateur.evaluation.inference import Stage, positions
+from secateur.evaluation.inference import positions
 from secateur.model.module import Model
 from secateur.quantize.int8 import OnnxModel, with_int8
 from secateur.quantize.qdq import FloatGraph
+from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.quantization import Quantize, QuantizeResult
@@ -95,18 +96,18 @@ class Quantizer:
     def _by_sensitivity(self, layers: Sequence[str]) -> list[str]:
         """By the error that each causes when it alone is in int8, the worst first."""
         (images, wanted), errors = self._trial[0], {}
-        stage = Stage(self._context.reporter, "ranking layers", 0.4, 0.9)
+        span = Span(self._context.reporter, "ranking layers", 0.4, 0.9)
         for layer in layers:
             running = OnnxModel(self._model, self.graph.quantize([layer], self._ranges))
             errors[layer] = _relative_error(running.logits(images), wanted)
-            stage.report(len(errors) / len(layers))
+            span.report(len(errors) / len(layers))
         return sorted(layers, key=errors.__getitem__, reverse=True)
 
     def _calibration(self, count: int) -> Iterator[Tensor]:
         split = self._context.data.train.subset(count, self._context.seed)
-        stage = Stage(self._context.reporter, "calibrating", 0, 0.3)
+        span = Span(self._context.reporter, "calibrating", 0, 0.3)
         for done, (images, _) in enumerate(split.batches(8)):
-            stage.report(8 * done / len(split))
+            span.report(8 * done / len(split))
             yield images
 
     @cached_property

@@ -13,11 +13,12 @@ from secateur.data.dataset import Dataset
 from secateur.data.feed import Batch, Split
 from secateur.data.frame import Frame, as_float, convert
 from secateur.data.pictures import color, overlay, picture
-from secateur.evaluation.inference import Predictor, Stage, resized
+from secateur.evaluation.inference import Predictor, resized
 from secateur.evaluation.measures import Evaluation, mark
 from secateur.model.graph import Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.models import Card
 from secateur.spec.previews import (
     ChangedAnswer,
@@ -75,8 +76,8 @@ def of_change(model: Model, context: Context) -> Previews:
     previews = of_model(model).model_copy(update={"layers_before": _layers(source)})
     if context.feed is None or source.card.task is None:
         return previews
-    split, stage = context.feed.report, Stage(context.reporter, "scoring", 1, 1)
-    before, after = (mark(each, split, context.device, stage) for each in (source, model))
+    split, span = context.feed.report, Span(context.reporter, "scoring", 1, 1)
+    before, after = (mark(each, split, context.device, span) for each in (source, model))
     found: dict[str, object] = {"classes": _class_changes(before, after, split.card)}
     if split.samples.are_images and len(split.card.input_size) == 3:
         if source.card.task == "classification":

@@ -47,6 +47,9 @@ def save(model: Model, path: Path) -> Path:
     return _Exporter(model).write(path)
 
 
+Model.writer = save
+
+
 def onnx_bytes(model: Model, *, checked: bool = True) -> bytes:
     """The ONNX file, in memory. Unchecked, it takes a fraction of the time."""
     if not checked:

@@ -41,6 +41,13 @@ class StepSpec(Spec):
     """One step of a job."""
 
     changes_model: ClassVar[bool] = True
+    learns: ClassVar[bool] = True
+    """False for a step that leaves random weights random."""
+
+    @property
+    def compresses(self) -> bool:
+        """Whether its result descends from an uncompressed model, which can teach it."""
+        return self.changes_model
 
     @property
     def needs_data(self) -> bool:
@@ -64,6 +71,9 @@ class StepRecord(Record):
 
     seconds: float = 0.0
     """Wall time of the step."""
+
+    offers: ClassVar[str | None] = None
+    """The field that lists the models which the step offers besides its result."""
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:

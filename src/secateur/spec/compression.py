@@ -1,6 +1,6 @@
 """The `compress` step."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -81,3 +81,5 @@ class CompressResult(StepRecord):
     """The candidates that none beats in both speed and score, and the chosen one; slowest first."""
     tried: tuple[Candidate, ...]
     """Every candidate, in the order of the search."""
+
+    offers: ClassVar[str] = "frontier"

@@ -1,6 +1,6 @@
 """The `decompose` step."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -30,6 +30,8 @@ class Decompose(StepSpec):
     """Training images to calibrate on, as for `prune`."""
     passes: Passes = 2
     """Over those images, as for `prune`."""
+
+    learns: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _needs_one_goal(self) -> Self:

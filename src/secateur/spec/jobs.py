@@ -101,7 +101,7 @@ class Job(Spec):
         for index, step in enumerate(self.steps):
             if isinstance(step, Profile) and not (step.export or step.supplied):
                 needed.add(step.metric)
-            elif step.changes_model and not isinstance(step, Train):
+            elif step.compresses:
                 given, budget = self.readings_before(index), getattr(step, "budget", None)
                 asked = set(budget.metrics if budget else ())
                 needed |= {"latency", *asked.difference(given.supplied if given else ())}

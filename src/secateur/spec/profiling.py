@@ -105,3 +105,5 @@ class ProfileResult(StepRecord):
     align: int
     samples: tuple[Sample, ...]
     fits: tuple[Fit, ...]
+
+    offers: ClassVar[str] = "samples"

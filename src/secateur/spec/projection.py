@@ -1,6 +1,6 @@
 """The `project` step."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, StrictFloat, StrictInt
 
@@ -23,6 +23,8 @@ class Project(StepSpec):
     """For each layer-name pattern, a count of input channels (16) or a share of them (0.5)."""
     zero_filters: bool = False
     """Also zero the filters that then feed nothing."""
+
+    learns: ClassVar[bool] = False
 
 
 class ProjectResult(StepRecord):

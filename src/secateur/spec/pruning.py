@@ -99,6 +99,8 @@ class Prune(Scope):
     during: Distill | None = None
     """The other options of that training."""
 
+    learns: ClassVar[bool] = False
+
     @model_validator(mode="after")
     def _needs_a_goal(self) -> Self:
         if self.budget is None and self.method != "dead":

@@ -1,6 +1,6 @@
 """The `quantize` step."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
@@ -29,6 +29,8 @@ class Quantize(StepSpec):
     """Leave the layers that match these patterns in float."""
     tolerance: Drop | None = 0.01
     """Leave the most sensitive layers in float until the expected drop is at most this."""
+
+    learns: ClassVar[bool] = False
 
     @property
     def needs_data(self) -> bool:

@@ -100,6 +100,10 @@ class Train(Training):
 
     type: Literal["train"] = "train"
 
+    @property
+    def compresses(self) -> bool:
+        return False
+
 
 class Distill(Training):
     """Train against a teacher's outputs, and on labels where there are some."""

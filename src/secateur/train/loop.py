@@ -10,8 +10,9 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.data.feed import Batch
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.inference import Predictor, Stage
+from secateur.evaluation.inference import Predictor
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.errors import DivergedError
 from secateur.spec.training import Review
 from secateur.train.learner import Learner, Mode
@@ -46,7 +47,7 @@ class Loop:
         self._reporter, self._world = context.reporter, context.devices
         state = context.reporter.resumed()
         if state is None:
-            mode = choose_mode(model, plan, context.device, Stage(self._reporter, "timing"))
+            mode = choose_mode(model, plan, context.device, Span(self._reporter, "timing"))
         else:
             mode = Mode(**state["mode"])
         self.learner = Learner(model, plan, mode, context.device, (0, context.devices))
@@ -130,8 +131,8 @@ class Loop:
             self.series.emit(iteration, review)
 
     def _review(self) -> Review | None:
-        stage = Stage(self._reporter, "training", self._done, self._done)
-        review = self._holdout.review(self.learner.model, self.learner.iteration, stage)
+        span = Span(self._reporter, "training", self._done, self._done)
+        review = self._holdout.review(self.learner.model, self.learner.iteration, span)
         if review is None:
             return None
         if not math.isfinite((review.loss or 0) + (review.divergence or 0)):

@@ -7,11 +7,11 @@ import torch
 from secateur.context import Context
 from secateur.evaluation.chance import chance_score, is_untrained
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.inference import Stage
 from secateur.evaluation.measures import checksum
 from secateur.evaluation.teacher import class_columns
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
+from secateur.span import Span
 from secateur.spec.errors import MismatchError
 from secateur.spec.training import Distill, Review, Train, TrainResult
 from secateur.train.loop import Loop
@@ -51,7 +51,7 @@ def fit(
         teaching = _teaching(model, student, step, context)
         guide = None if untrained and not teaching.weight else _guide(student, teaching, context)
         holdout = Holdout(context, guide=guide, augment=guide is not None or not untrained)
-        start = holdout.review(model, 0, Stage(context.reporter, "checking"))
+        start = holdout.review(model, 0, Span(context.reporter, "checking"))
         plan = plan_training(
             model,
             step,
@@ -120,7 +120,7 @@ def _guide(student: Model | None, teaching: Teaching, context: Context) -> Model
 
 def _holdout_review(model: Model, context: Context) -> Review:
     holdout = Holdout(context, guide=None, augment=True)
-    return holdout.review(model, 0, Stage(context.reporter, "checking")) or Review(iteration=0)
+    return holdout.review(model, 0, Span(context.reporter, "checking")) or Review(iteration=0)
 
 
 def _damage(start: Review | None) -> float:

@@ -16,9 +16,10 @@ from tempfile import NamedTemporaryFile
 import torch
 
 from secateur.data.feed import Batch
-from secateur.evaluation.inference import Stage, positions
+from secateur.evaluation.inference import positions
 from secateur.model.module import Model
 from secateur.settings import read_settings
+from secateur.span import Span
 from secateur.spec.training import Layout, Precision
 from secateur.train.learner import Learner, Mode
 from secateur.train.plan import TrainingPlan
@@ -29,7 +30,7 @@ _ROUNDS = 3
 _MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so that noise rarely tells
 
 
-def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, stage: Stage) -> Mode:
+def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, span: Span) -> Mode:
     """The fastest way to train this model here, among those that the options allow."""
     modes = _candidates(plan, device)
     if len(modes) == 1 or plan.iterations < _LEAST_ITERATIONS:
@@ -41,7 +42,7 @@ def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, stage: S
     path = read_settings().cache_root / "modes" / f"{_key(model, plan, modes, device)}.json"
     if stored := _read(path, modes):
         return stored
-    seconds = _time_modes(model, plan, modes, device, stage)
+    seconds = _time_modes(model, plan, modes, device, span)
     fastest = next(mode for mode in seconds if seconds[mode] <= _MARGIN * min(seconds.values()))
     _write(path, fastest)
     return _read(path, modes) or fastest  # a job beside this one may have been first
@@ -64,7 +65,7 @@ def _candidates(plan: TrainingPlan, device: torch.device) -> list[Mode]:
 
 
 def _time_modes(
-    model: Model, plan: TrainingPlan, modes: list[Mode], device: torch.device, stage: Stage
+    model: Model, plan: TrainingPlan, modes: list[Mode], device: torch.device, span: Span
 ) -> dict[Mode, float]:
     batch = next(iter(plan.split.batches(plan.step_size, seed=plan.seed, device=device)))
     seconds: dict[Mode, float] = {}
@@ -86,7 +87,7 @@ def _time_modes(
         elif not (sound and terms.isfinite().all()):
             continue
         for _ in range(_ROUNDS):
-            stage.report(0)
+            span.report(0)
             seconds[mode] = min(_time(learner, batch), seconds.get(mode, float("inf")))
             if seconds[mode] > 1.5 * min(seconds.values()):
                 break
