@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from secateur.condense import pools
-from secateur.data.augment import Recipe
+from secateur.data.augment import AugmentationPolicy
 from secateur.data.dataset import Dataset
 from secateur.data.frame import SMALL
 from secateur.data.saving import is_pictures
@@ -87,7 +87,7 @@ def write_plan(step: Condense, dataset: Dataset) -> Plan:
     architecture = step.architecture or _convnet(shortest)
     fields = dict(_DEFAULTS[step.method])
     if step.method == "expert":
-        flips = Recipe.choose(Augmentation(), dataset.splits["train"], card).flip
+        flips = AugmentationPolicy.choose(Augmentation(), dataset.splits["train"], card).flip
         operations = ("crop", "flip") if flips else ("crop",)
         fields["augment"] = DsaAugmentation(type="dsa", operations=operations, per_batch="all")
     if step.method in ("dc", "dsa"):
