@@ -42,9 +42,11 @@ def tiled():
 
 
 @pytest.mark.parametrize("method", ["expert", "dm"])
-def test_matching_features_turns_noise_into_images_that_teach(method):
+def test_matching_features_turns_noise_into_better_teachers_than_real_images(method):
     options = {"start": "noise", "iterations": 30, "lr": 0.3, "augment": False}
-    assert condense(insects(noise=10), method=method, evaluation=QUICK, **options).after.top1 > 0.9
+    [trial] = condense(method=method, evaluation=QUICK, **options).steps[0].trials
+    assert trial.condensed.mean > trial.random.mean + 0.05
+    assert trial.random.mean > 0.45  # where chance is a third
 
 
 @pytest.mark.parametrize("method", ["dc", "dsa"])

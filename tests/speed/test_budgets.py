@@ -12,6 +12,7 @@ from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import polynomial
 from secateur.profiling.samples import leaving
 from secateur.spec.errors import BudgetError, InvalidRequestError, NoiseError
+from tests.speed.clock import charge_by_size, onnx_size
 from tests.speed.rig import captured, run, trained, wide
 from tests.train.lab import colours
 
@@ -163,11 +164,16 @@ def test_a_model_with_nothing_to_vary_cannot_be_profiled(chip):
         run("profile", captured(lambda: nn.Linear(8, 4), 8))
 
 
-def test_the_measurement_that_proved_a_budget_is_the_one_reported():
+def test_the_measurement_that_proved_a_budget_is_the_one_reported(monkeypatch, tmp_path):
+    charge_by_size(monkeypatch, noise=0.002)  # so that no two measurements are alike
+    most_ms = 0.5 * onnx_size(wide(), tmp_path / "before.onnx")
     steps = [
         {"type": "profile", "samples": 8, "align": 16},
-        {"type": "prune", "budget": {"latency_ms": 1e6, "macs": 0.5}, "align": 16},
+        {"type": "prune", "budget": {"latency_ms": most_ms}, "align": 4},
     ]
     result = secateur.run(steps, model=wide())
+    after = onnx_size(result.model, tmp_path / "after.onnx")
+    assert 0.85 * most_ms < after <= most_ms
+    assert result.after.latency_ms == pytest.approx(after, rel=0.01)
     assert result.steps[1].costs == (result.speed.latency,) and result.speed.latency.measured
     assert result.steps[0].hardware == result.speed.hardware

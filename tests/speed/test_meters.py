@@ -13,6 +13,7 @@ from secateur.cost.latency import Stopwatch
 from secateur.spec.errors import MeterError
 from secateur.spec.events import Timing
 from secateur.spec.speed import Target
+from tests.speed.clock import charge_by_size, onnx_size
 from tests.speed.rig import captured, run, wide
 from tests.train.lab import colours
 
@@ -56,10 +57,20 @@ def test_a_compression_result_has_its_latency(target):
     speed = result.speed
     assert speed.target == Target(**target) and speed.runtime.startswith(speed.target.runtime)
     assert speed.hardware and speed.latency.rounds >= 15 and speed.energy is None
-    assert result.before.latency_ms / result.after.latency_ms == pytest.approx(speed.speedup)
     assert result.after.latency_spread_ms == speed.latency.after_spread
     assert [e.active for e in events if isinstance(e, Timing)] == [True, False]
     assert torch.get_num_threads() == threads
+
+
+def test_latencies_are_those_of_the_delivered_files_at_the_targets_batch(monkeypatch, tmp_path):
+    charge_by_size(monkeypatch)
+    result = run("prune", wide(), budget={"macs": 0.1}, job={"target": {"batch": 3}})
+    before = onnx_size(wide(), tmp_path / "before.onnx")
+    after = onnx_size(result.model, tmp_path / "after.onnx")
+    assert after < before / 2
+    assert result.before.latency_ms == pytest.approx(3 * before, rel=0.01)
+    assert result.after.latency_ms == pytest.approx(3 * after, rel=0.01)
+    assert result.speed.speedup == pytest.approx(before / after, rel=0.01)
 
 
 def test_a_job_that_only_looks_is_not_timed():

@@ -13,6 +13,7 @@ from secateur.runtimes.export import deliver
 from secateur.spec.errors import ExportError, InvalidRequestError
 from secateur.spec.events import Snapshot
 from secateur.spec.jobs import Job
+from tests.speed.clock import charge_by_size, onnx_size
 from tests.speed.rig import captured, run, trained
 from tests.train.lab import colours, regions, segmenter
 
@@ -54,8 +55,14 @@ def test_the_runtime_fuses_every_layer_into_an_int8_kernel(tmp_path):
     )
 
 
-def test_the_file_is_what_is_timed(chip):
-    assert run("quantize", trained(), colours()).speed.speedup == pytest.approx(chip.int8_speedup)
+def test_the_file_is_what_is_timed(monkeypatch, tmp_path):
+    charge_by_size(monkeypatch)
+    result = run("quantize", trained(), colours())
+    before = onnx_size(trained(), tmp_path / "model.onnx")
+    after = onnx_size(result.model, tmp_path / "model.int8.onnx")
+    assert after < before / 2
+    assert result.before.latency_ms == pytest.approx(before, rel=0.01)
+    assert result.after.latency_ms == pytest.approx(after, rel=0.01)
 
 
 def test_the_layer_that_int8_ruins_is_left_in_float(chip):
