@@ -92,7 +92,6 @@ def cifar10(batch):
 
 CIFAR = {
     "10": cifar10(python2_batch("labels")),
-    "10, saved again": cifar10(pickle.dumps({b"data": PLANES, b"labels": Y}, 2)),
     "10, protocol 4": cifar10(pickle.dumps({"data": PLANES, "labels": Y}, 4)),
     "100": dict.fromkeys(["train", "test"], python2_batch("fine_labels"))
     | {"meta": pickle.dumps({"fine_label_names": NAMES, "coarse_label_names": ["x"]}, 2)},
@@ -107,6 +106,19 @@ CIFAR = {
 def test_cifar(tmp_path, version):
     files = {f"cifar/{name}": data for name, data in CIFAR[version].items()}
     assert_holds(load_dataset(tarred(tmp_path, files, "w:gz")), X, NAMES)
+
+
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_cifar_that_was_loaded_as_bytes_and_saved_again(tmp_path, protocol):
+    files = cifar10(pickle.dumps({b"data": PLANES, b"labels": Y}, protocol))
+    files["batches.meta"] = pickle.dumps({b"label_names": [n.encode() for n in NAMES]}, protocol)
+    assert_holds(load_dataset(zipped(tmp_path, files)), X, NAMES)
+
+
+def test_a_batch_that_is_cut_short_is_named(tmp_path):
+    files = cifar10(python2_batch("labels")) | {"data_batch_2": python2_batch("labels")[:-99]}
+    with pytest.raises(InvalidDatasetError, match=r"data_batch_2 .*cut short.*download it again"):
+        load_dataset(zipped(tmp_path, files))
 
 
 def test_a_batch_runs_no_code(tmp_path):

@@ -18,8 +18,7 @@ from benchmarks.fuzz_readers import (
     with_header,
     with_member,
 )
-from secateur import load_model
-from secateur.formats import pickles
+from secateur import load_model, pickles
 from secateur.formats.encoding import EncodedGraph, decode_graph, encode_graph
 from secateur.model.graph import Batch, Device, Graph, Node, Stored, Value
 from secateur.spec.errors import InvalidModelError
@@ -240,7 +239,7 @@ def test_pickles_that_exhaust_a_trusting_reader(load, body):
 
 def test_an_endless_pickle(monkeypatch):
     monkeypatch.setattr(pickles, "MAX_PICKLE_STEPS", 100)
-    with pytest.raises(InvalidModelError, match="100 pickle instructions"):
+    with pytest.raises(pickle.UnpicklingError, match="100 pickle instructions"):
         pickles.read_pickle(io.BytesIO(b"N0" * 100))
 
 

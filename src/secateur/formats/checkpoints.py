@@ -7,6 +7,7 @@ from functools import cache, partial
 from io import BytesIO
 from math import prod
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import IO, Any, cast
 
 import torch
@@ -21,16 +22,15 @@ from secateur.formats.archives import (
     is_count,
     open_archive,
 )
-from secateur.formats.pickles import PERSISTENT, Instance, Name, read_pickle
 from secateur.model.limits import (
     MAX_DESCRIPTION_BYTES,
     MAX_DIMENSIONS,
     MAX_NAME_LENGTH,
     MAX_NESTING,
-    MAX_PICKLE_STEPS,
     MAX_TENSORS,
     check_limit,
 )
+from secateur.pickles import MAX_PICKLE_STEPS, PERSISTENT, Instance, Name, read_pickle
 from secateur.spec.errors import InvalidModelError
 
 Checkpoint = dict[str, dict[str, StoredTensor]]
@@ -108,7 +108,7 @@ def open_zip_checkpoint(path: Path) -> Iterator[Checkpoint]:
 def read_zip_checkpoint(archive: Archive) -> Checkpoint:
     if "byteorder" in archive.names and archive.description("byteorder") != b"little":
         raise InvalidModelError("it was saved on a big-endian machine; save it as safetensors")
-    root, _ = read_pickle(BytesIO(archive.description("data.pkl")))
+    root, _ = _unpickle(BytesIO(archive.description("data.pkl")))
     return _Search(lambda key: archive.storage(f"data/{key}")).run(root)
 
 
@@ -117,7 +117,7 @@ def open_old_checkpoint(path: Path) -> Iterator[Checkpoint]:
     """Five pickles in a row, and then each storage as its length and its values."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         *_header, (root, references), (keys, _) = (
-            read_pickle(cast(IO[bytes], data)) for _ in range(5)
+            _unpickle(cast(IO[bytes], data)) for _ in range(5)
         )
         spans = _locate_storages(data, keys, references)
 
@@ -126,6 +126,13 @@ def open_old_checkpoint(path: Path) -> Iterator[Checkpoint]:
             return as_bytes(data[spans.get(key, slice(0))])
 
         yield _Search(fetch).run(root)
+
+
+def _unpickle(stream: IO[bytes]) -> tuple[Any, list[Any]]:
+    try:
+        return read_pickle(stream)
+    except UnpicklingError as error:
+        raise InvalidModelError(f"{error}; copy it again, or save it as safetensors") from error
 
 
 def _locate_storages(data: mmap.mmap, keys: Any, references: list[Any]) -> dict[str, slice]:

@@ -12,7 +12,6 @@ MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 MAX_DESCRIPTION_BYTES = 64 * 2**20
 """A file's pickle, JSON or header: everything but the tensors' values."""
-MAX_PICKLE_STEPS = 4_000_000
 MAX_NESTING = 32
 MAX_NODES = 50_000
 MAX_PIECES = 2**16

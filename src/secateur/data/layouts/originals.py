@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import pickle
 import re
 import struct
 from collections import defaultdict
@@ -20,6 +19,7 @@ from secateur.data.samples import Array
 from secateur.data.splits import split_within
 from secateur.data.survey import Survey
 from secateur.data.tree import check_file_size
+from secateur.pickles import read_pickle
 from secateur.spec.errors import InvalidDatasetError
 
 # Fashion-MNIST's files have the names of MNIST's, and no class names. Its labels tell it apart.
@@ -70,9 +70,11 @@ def read_cifar(survey: Survey) -> Contents | None:
                 rows = np.frombuffer(survey.read(name), np.uint8).reshape(-1, width)
                 pixels, labels = rows[:, -_CIFAR_PIXELS:], rows[:, -_CIFAR_PIXELS - 1]
             else:
-                batch = _unpickle(survey.read(name))
-                pixels = np.frombuffer(_latin(batch["data"].state[-1]), np.uint8)
-                labels = np.array(batch.get("fine_labels") or batch["labels"], dtype=np.int64)
+                batch, _ = read_pickle(io.BytesIO(survey.read(name)))
+                array = batch["data"]  # Its bytes end its state, or in protocol 5 are an argument.
+                raw = array.state[-1] if array.state else array.arguments[0]
+                pixels = np.frombuffer(raw.encode("latin1"), np.uint8)
+                labels = np.fromiter(batch.get("fine_labels") or batch["labels"], np.int64)
             split = "test" if found[1].startswith("test") else "train"
             parts[f"x_{split}"].append(pixels.reshape(-1, 3, 32, 32))
             parts[f"y_{split}"].append(labels)
@@ -85,38 +87,9 @@ def _cifar_classes(survey: Survey) -> dict[str, Any]:
         with _parsing(name, "CIFAR's list of classes"):
             if name.endswith(".txt"):
                 return {"classes": survey.read(name).decode().split()}
-            meta = _unpickle(survey.read(name))
+            meta, _ = read_pickle(io.BytesIO(survey.read(name)))
             return {"classes": meta.get("fine_label_names") or meta["label_names"]}
     return {}
-
-
-class _Inert:
-    """Stands in for whatever a pickle names, and only keeps what it is given."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.state = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        # A fresh subclass each time, so that a file cannot alter the one that others get.
-        return type("Inert", (_Inert,), {})
-
-
-def _unpickle(data: bytes) -> dict[str, Any]:
-    """Plain values, with nothing imported or run. An array's bytes end its `state`."""
-    found = _Unpickler(io.BytesIO(data), encoding="latin1").load()
-    return {_latin(key).decode(): value for key, value in found.items()}
-
-
-def _latin(value: Any) -> bytes:
-    """Python 2's strings, and bytes as protocol 2 writes them: a call that encodes a string."""
-    if isinstance(value, _Inert):
-        value = value.state[0]
-    return value if isinstance(value, bytes) else value.encode("latin1")
 
 
 def read_svhn(survey: Survey) -> Contents | None:
@@ -180,7 +153,7 @@ def _parsing(name: str, kind: str) -> Iterator[None]:
         yield
     except InvalidDatasetError:
         raise
-    except Exception as error:  # A damaged pickle or MAT-file can fail in any way at all.
+    except Exception as error:  # A damaged file can fail in any way at all.
         raise InvalidDatasetError(
             f"{name} cannot be read as {kind} ({error}); download it again"
         ) from None

@@ -3,14 +3,16 @@
 Where `pickle` would look up a class and call it, this keeps the name and the arguments. Python's
 own unpickler is no base for that, even with `find_class` overridden: it still calls methods of
 what it builds, hashes whatever it is given, and allocates what the file asks for.
+
+Bytes are read as Latin-1 strings, like Python 2's, so that they look the same in every protocol.
 """
 
 import pickletools
 from dataclasses import dataclass, field
+from pickle import UnpicklingError
 from typing import IO, Any
 
-from secateur.model.limits import MAX_PICKLE_STEPS, check_limit
-from secateur.spec.errors import InvalidModelError
+MAX_PICKLE_STEPS = 4_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class Instance:
 PERSISTENT = Name("<persistent>")
 """The maker of a reference to data outside the pickle: in a checkpoint, a tensor's storage."""
 
+_ENCODE = Name("_codecs.encode")  # before protocol 3, bytes are written as a call of this
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _LITERALS = ("INT", "LONG", "FLOAT", "STRING", "UNICODE", "BYTES", "BYTEARRAY")
@@ -47,13 +50,12 @@ def read_pickle(stream: IO[bytes]) -> tuple[Any, list[Any]]:
     machine = _Machine()
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            check_limit("pickle instructions", count, MAX_PICKLE_STEPS)
+            if count > MAX_PICKLE_STEPS:
+                raise UnpicklingError(f"it has more than {MAX_PICKLE_STEPS:,} pickle instructions")
             machine.step(opcode.name, argument)
         return machine.stack.pop(), machine.persistent
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise InvalidModelError(
-            "its pickle is cut short or damaged; copy or download the file again"
-        ) from error
+        raise UnpicklingError("its pickle is cut short or damaged") from error
 
 
 class _Machine:
@@ -113,6 +115,8 @@ class _Machine:
                 return Name(argument.replace(" ", "."))
             case "STACK_GLOBAL":
                 return Name(".".join(self.take(2)))
+            case "REDUCE" if self.stack[-2] == _ENCODE:
+                return self.take(2)[1][0]
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 return Instance(*self.take(3 if opcode == "NEWOBJ_EX" else 2)[:2])
             case "INST" | "OBJ":
@@ -123,8 +127,8 @@ class _Machine:
             case _ if opcode in _CONSTANTS:
                 return _CONSTANTS[opcode]
             case _ if any(word in opcode for word in _LITERALS):
-                return argument
-        raise ValueError(f"no checkpoint uses {opcode}")
+                return argument.decode("latin1") if "BYTE" in opcode else argument
+        raise ValueError(f"no checkpoint or dataset uses {opcode}")
 
     def take(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
