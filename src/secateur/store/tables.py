@@ -152,7 +152,7 @@ workers = Table(
 
 # Blobs that no record points to, and when each may be deleted.
 blob_gc = Table(
-    "blob_gc",
+    "litter",  # its released name
     metadata,
     Column("key", Text, primary_key=True),
     _required("due", Double),

@@ -74,4 +74,4 @@ def upgrade() -> None:
         *_columns(False, host=Text, hardware=JSON, gpus=Integer),
         *_columns(False, seen_at=Double, alive_until=Double),
     )
-    op.create_table("blob_gc", Column("key", Text, primary_key=True), *_columns(False, due=Double))
+    op.create_table("litter", Column("key", Text, primary_key=True), *_columns(False, due=Double))
