@@ -1,4 +1,4 @@
-"""Who is calling: the holder of a project's key, or, while there are no keys, a local user."""
+"""Authentication: by a project's API key, or as a local user while no key exists."""
 
 import ipaddress
 from collections.abc import Callable
@@ -68,7 +68,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _require_local(headers: Headers) -> None:
-    """Keep web pages out. One that rebinds its name to us still sends that name as Host."""
+    """Refuse DNS rebinding and cross-site requests, by checking Host and Origin."""
     host, origin = headers.get("host", ""), headers.get("origin")
     try:
         local = is_loopback(urlsplit(f"//{host}").hostname or "")

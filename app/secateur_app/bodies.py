@@ -1,4 +1,4 @@
-"""JSON in and out."""
+"""Reading request bodies within their limits, paging parameters, and JSON responses."""
 
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
@@ -102,7 +102,7 @@ def _too_deep(what: str) -> InvalidRequestError:
 
 
 def reply(content: Any, status: int = 200, location: str | None = None) -> Response:
-    """Stored records go out as they are: validating them again would only slow every poll."""
+    """A JSON response. It skips validation, which would only slow every poll."""
     headers = {"Location": location} if location else None
     return Response(pydantic_core.to_json(content), status, headers, "application/json")
 

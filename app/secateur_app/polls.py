@@ -18,7 +18,7 @@ from secateur_app.problems import RefusedError
 _BATCH = 200
 
 Poll = tuple[Request, str]
-"""Who asks, and for which job."""
+"""A request, and the id of the job that it polls."""
 Answer = views.View | Exception
 
 

@@ -23,7 +23,7 @@ _HEADERS = {
 
 
 class RefusedError(SecateurError):
-    """A request that is turned away for what it is as HTTP."""
+    """An error at the HTTP level, with its own status and headers."""
 
     def __init__(self, status: int, code: str, detail: str, **headers: str) -> None:
         super().__init__(detail)

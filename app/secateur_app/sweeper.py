@@ -1,4 +1,4 @@
-"""The API's background chores, which set right whatever a dead process left undone.
+"""The API's background tasks: requeue expired jobs, resend wake-ups and collect garbage.
 
 Every API runs them; each is safe to run in several places at once.
 """

@@ -66,7 +66,7 @@ class Meters(Collector):
 
 
 class Observer:
-    """Middleware that gives each request an id, times and logs it, and answers for its bugs."""
+    """Middleware that gives each request an id, times and logs it, and turns a bug into a 500."""
 
     def __init__(self, app: ASGIApp, meters: Meters) -> None:
         self._app, self._meters = app, meters

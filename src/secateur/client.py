@@ -53,7 +53,7 @@ A = TypeVar("A", bound=AssetInfo)
 Ref = str | AssetInfo | JobInfo
 """An id, or a record that has one."""
 OnBytes = Callable[[int, int], object]
-"""Is told the bytes moved so far, and their total."""
+"""A callback that takes the bytes transferred so far, and the total."""
 
 _TRANSIENT = (429, 502, 503, 504)
 
@@ -120,7 +120,7 @@ class Client:
             return self._add(DatasetInfo, "/datasets", packed, options, on_progress)
 
     def ready(self, upload: A, *, timeout: float | None = None) -> A:
-        """Wait for an upload's check. A job need not: it may cite the upload at once."""
+        """Wait for an upload's check. This is optional: a job may use the upload at once."""
         for _ in _polls(upload.id, timeout):
             upload = self._get(type(upload), _path(upload))
             if upload.status != "checking":
@@ -276,7 +276,7 @@ class Client:
     def _fetch(
         self, url: str, file: io.BufferedRandom, info: FileInfo, on_progress: OnBytes | None
     ) -> None:
-        """Append what `file` still lacks."""
+        """Download the bytes that `file` still lacks, with a range request."""
         if file.tell() == info.size:
             return
         with self._http.stream("GET", url, headers={"Range": f"bytes={file.tell()}-"}) as response:
@@ -288,7 +288,7 @@ class Client:
                     on_progress(file.tell(), info.size)
 
     def _retry(self, call: Callable[[], T], progress: Callable[[], int] = int) -> T:
-        """Patience counts from the first failure, and again from each that follows `progress`."""
+        """Retry `call` with backoff for `patience` seconds, counted anew when `progress` grows."""
         deadline, reached, pause = None, progress(), 0.1
         while True:
             try:
@@ -322,7 +322,7 @@ class _WatchedFile(io.BufferedReader):
 
 @contextmanager
 def _as_file(path: str | Path | None) -> Iterator[str | Path | None]:
-    """A folder is packed into a temporary tar, which a retry can send again."""
+    """Yield a file as it is, or a folder as a temporary tar that a retry can send again."""
     if path is None or not Path(path).is_dir():
         yield path
         return
@@ -337,7 +337,7 @@ def _as_file(path: str | Path | None) -> Iterator[str | Path | None]:
 
 @contextmanager
 def _replacing(target: Path) -> Iterator[io.BufferedRandom]:
-    """A file that takes `target`'s place only if the block ends well."""
+    """A temporary file that atomically replaces `target` if the block succeeds."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -363,7 +363,7 @@ def _id(item: Ref) -> str:
 
 
 def _path(item: Ref, kind: str | None = None) -> str:
-    """An id begins with its kind."""
+    """The URL path of a record. Its kind defaults to the prefix of its id."""
     return f"/{quote(kind or _id(item).partition('_')[0], safe='')}s/{quote(_id(item), safe='')}"
 
 

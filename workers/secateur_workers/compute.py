@@ -71,7 +71,7 @@ def main(order: Order, pipe: Connection) -> None:
 def _check(check: Check, folder: Path) -> Succeeded:
     if check.kind == "model":
         model = _model(check.source)
-        if model.card.weights == "captured":  # and now uploaded, so held to scoring above chance
+        if model.card.weights == "captured":  # uploaded weights must pass the test against chance
             model.card = model.card.model_copy(update={"weights": "given"})
         return Succeeded(_keep(model, folder / "checked"), {}, _plain(previews.of_model(model)))
     dataset = load_dataset(check.source.path, **check.source.options)
@@ -117,7 +117,7 @@ def _model(source: Source) -> Model:
 
 
 def _keep(model: Savable, stem: Path) -> Product:
-    """Write a model in our own format alone."""
+    """Save a model as `model.safetensors` only."""
     assert isinstance(model, Model)
     path = stem.with_suffix(".safetensors")
     model.save(path)
@@ -145,5 +145,5 @@ def _explain(error: Exception) -> Failed | Died:
         return Failed(Failure(code="out_of_memory", detail=detail))
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in summary:
         return Failed(Failure(code="storage_full", detail="the worker's disk is full; free some"))
-    # Perhaps a bug, but a helper that was killed or a GPU that fell away looks just the same.
+    # Retry: it may be a bug, but a killed subprocess or a lost GPU looks the same.
     return Died(f"its process failed with {type(error).__name__}: {summary}")

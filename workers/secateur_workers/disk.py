@@ -44,7 +44,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
 
 
 class Cache:
-    """Blobs by checksum, the least recently used going first.
+    """An LRU cache of blobs, keyed by checksum.
 
     A job gets a hard link, so an eviction never takes a file from under it, and nothing is locked.
     """

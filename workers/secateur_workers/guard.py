@@ -1,7 +1,7 @@
-"""The small process between a worker and a job, which sees to it that no job outlives its lease.
+"""The guard: a watchdog process that kills a job whose lease is not renewed.
 
-It stands outside the job's process group and the worker's session, so whatever kills or freezes
-either of those leaves it running.
+It is outside both the job's process group and the worker's session, so it keeps running when either
+of those is killed or frozen.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from typing import NoReturn
 from secateur_workers.messages import Died, Order
 
 RENEWAL = 0
-"""Anything else that a supervisor sends is a signal to pass on."""
+"""The message that renews the lease. Any other number is a signal to pass on to the job."""
 
 OUTPUT = "output.log"
 

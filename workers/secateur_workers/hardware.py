@@ -1,4 +1,4 @@
-"""What this machine has to offer, found without torch."""
+"""Detecting this machine's CPU, memory, GPUs and energy meters, without torch."""
 
 import os
 from contextlib import suppress

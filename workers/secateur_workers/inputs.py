@@ -1,4 +1,4 @@
-"""Turning a claimed job into work that needs only local files."""
+"""Staging a claimed job's inputs as local files."""
 
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ class Inputs:
             return Source(cache.fetch(asset.files[own], folder / own), {})
         options = dict(asset.options)
         if path := options.pop("path", None):
-            # Again here, since this is the disk that is read, and a link may have changed since.
+            # Checked again: this is the disk that is read, and a link may have changed.
             return Source(assets.permitted_path(path, self._settings), options)
         for name, blob in asset.files.items():
             # Under its own name, which the readers' messages quote.

@@ -1,4 +1,4 @@
-"""One attempt's hold on its job. Every write of the attempt goes through it."""
+"""A worker's lease on a job. Every write of the attempt is fenced through it."""
 
 import signal
 import threading
@@ -66,18 +66,18 @@ class Lease:
                 self.process.renew()
 
     def persist(self, action: Callable[[], T]) -> T:
-        """Repeat `action` through an outage, for as long as there is a point in it."""
+        """Retry `action` through an outage, until the lease is lost or time runs out."""
         # A file store that is starting up may deny having a file that it has.
-        doubt_until = time.monotonic() + self.store.settings.lease_seconds
+        retry_missing_until = time.monotonic() + self.store.settings.lease_seconds
         while not self._lost.is_set():
             try:
                 return action()
             except UnavailableError:
                 if self.drain.overdue or self.out_of_time:
                     raise
-                doubt_until = time.monotonic() + self.store.settings.lease_seconds
+                retry_missing_until = time.monotonic() + self.store.settings.lease_seconds
             except NotFoundError:
-                if time.monotonic() > doubt_until:
+                if time.monotonic() > retry_missing_until:
                     raise
             self._lost.wait(self.store.settings.tick_seconds)
         raise FencedError(self.job.id)
@@ -100,6 +100,6 @@ class Lease:
         return blob
 
     def tidy(self) -> None:
-        """Let go of the files that this attempt stored and did not record."""
+        """Release for collection the blobs that this attempt stored but did not record."""
         self.store.give_up(self._unrecorded)
         self._unrecorded = []

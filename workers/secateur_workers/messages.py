@@ -52,7 +52,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Product:
-    """A model or a dataset, on its way to becoming a record."""
+    """A model or dataset that the job process wrote, for the supervisor to store."""
 
     details: dict[str, Any]
     files: dict[str, Path] = field(default_factory=dict)
@@ -97,7 +97,7 @@ class Stopped:
 
 @dataclass(frozen=True)
 class Died:
-    """The process ended in a way that another attempt might not."""
+    """The process crashed or was killed. Another attempt may succeed."""
 
     reason: str
     lapsed: bool = False

@@ -36,7 +36,7 @@ def launcher(*, has_gpus: bool) -> Launcher:
 
 
 class JobProcess:
-    """`receive` and `close` belong to one thread; any thread may signal."""
+    """A running job and its guard. One thread calls `receive` and `close`; any may `signal`."""
 
     def __init__(self, launcher: Launcher, order: Order, lease_seconds: float) -> None:
         self._control, their_control = launcher.Pipe()
@@ -69,7 +69,7 @@ class JobProcess:
         return self._end
 
     def answer(self) -> None:
-        """Let go on a job that waits for its supervisor."""
+        """Unblock a job that waits for its supervisor's reply to `Timing`."""
         with suppress(OSError):
             self._events.send(None)
 
@@ -81,7 +81,7 @@ class JobProcess:
         self.signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def signal(self, number: int) -> None:
-        # Through the guard, which alone knows that the pid still means this job.
+        # Through the guard: as the job's parent, only it knows that the pid was not reused.
         with self._sending, suppress(OSError):
             self._control.send(int(number))
 

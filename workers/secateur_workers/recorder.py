@@ -1,4 +1,4 @@
-"""Writing down what a job process reports: its log, series, snapshots and products."""
+"""Persisting what a job process reports: its log, series, snapshots and results."""
 
 import time
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Recorder:
         self._written: int = self._job.snapshot["points"] if self._job.snapshot else 0
         self._flushed = 0.0
         self.ancestor: str | None = None
-        """That of the job's input model."""
+        """The uncompressed ancestor of the job's input model."""
 
     def add(self, event: Log | Progress | Point) -> None:
         match event:
@@ -68,8 +68,8 @@ class Recorder:
         lineage = self._lineage(step=saved.step, iteration=saved.iteration)
 
         def record(db: Connection, job: Row[Any]) -> None:
-            # A resumed job passes again the checkpoints that came after its snapshot.
-            # What it offers may differ from before, since a search goes by measurements.
+            # A resumed job repeats the checkpoints after its snapshot, so known ones are skipped.
+            # Offered models are always added: a search by measurements may give other ones.
             known = (saved.step, saved.iteration) in assets.checkpoint_ids(db, job.id)
             if saved.offered or not known:
                 self._add(db, "model", saved.product, files, lineage=lineage, checkpoint_of=job.id)

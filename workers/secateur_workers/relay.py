@@ -1,4 +1,4 @@
-"""The pipeline's callback in a job process: it passes events on, and keeps the snapshots' clock."""
+"""The pipeline's event callback in a job process: forwards events, and schedules snapshots."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ Writer = Callable[[Savable, Path], Product]
 
 
 class Interrupted(BaseException):
-    """Not an `Exception`, so that no handler in the engine mistakes it for a fault."""
+    """Stops the job for a shutdown. Not an `Exception`, so that the engine never catches it."""
 
 
 class Relay:

@@ -1,4 +1,4 @@
-"""A worker's room for work: one slot for checks, some for the CPU, and one for each GPU."""
+"""A worker's job slots: one for checks of uploads, some for the CPU, and one for each GPU."""
 
 import threading
 from dataclasses import dataclass

@@ -66,7 +66,7 @@ class Supervisor:
         self._folder = site.workspace / f"{job.id}.{job.attempt}"
 
     def run(self) -> None:
-        """Never raises: a job whose end cannot be recorded is left to the sweeper."""
+        """Run the attempt. Never raises: if its end cannot be recorded, the sweeper requeues it."""
         log.info("%s: attempt %d started", self._job.id, self._job.attempt)
         try:
             with every(self._settings.tick_seconds, self._lease.renew):
@@ -85,7 +85,7 @@ class Supervisor:
         try:
             self._conclude(self._compute())
         except UnavailableError as error:
-            # Patience ends only with a shutdown or with the job's time.
+            # `Lease.persist` gives up only at a shutdown or at the job's time limit.
             self._conclude(Stopped() if self._site.drain.begun else _failed(error.code, str(error)))
         except SecateurError as error:
             if isinstance(error, NotFoundError) and self._job.snapshot:
@@ -140,7 +140,7 @@ class Supervisor:
                 heard = now
             if now > inspected + 1:
                 inspected = now
-                if ending := self._inspect(process, silence=now - heard):
+                if ending := self._check_limits(process, silence=now - heard):
                     return ending
 
     def _time(self, process: JobProcess, active: bool) -> None:
@@ -150,8 +150,8 @@ class Supervisor:
             self._site.timing_lock.acquire(process)
         process.answer()
 
-    def _inspect(self, process: JobProcess, silence: float) -> Ending | None:
-        """Hold the job to its limits, and to a shutdown."""
+    def _check_limits(self, process: JobProcess, silence: float) -> Ending | None:
+        """Enforce the limits on time, memory and silence, and pass on a shutdown."""
         settings, drain = self._settings, self._site.drain
         if drain.overdue:
             return Stopped()
@@ -190,7 +190,7 @@ class Supervisor:
                 log.info("%s: queued again", self._job.id)
 
     def _output(self) -> dict[str, Any]:
-        """The last that the process printed, for the operator's log."""
+        """The tail of the process's output, for the operator's log."""
         with suppress(OSError), (self._folder / OUTPUT).open("rb") as file:
             file.seek(max(0, file.seek(0, 2) - 8000))
             return {"fields": {"output": file.read().decode(errors="replace") or None}}

@@ -8,7 +8,7 @@ from secateur_workers.process import JobProcess
 
 
 class TimingLock:
-    """Its holder runs alone: the worker's other job processes are paused."""
+    """A lock whose holder runs alone: the worker's other job processes are paused."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -111,9 +111,7 @@ def _plan(
     from secateur_app.cli.plan import Plan, sources
     from secateur_app.cli.recipes import compose, goal_of
 
-    goal, settings = (
-        goal_of(speedup, max_drop, budget or ()),
-        with_architecture(architecture, settings),
-    )
+    goal = goal_of(speedup, max_drop, budget or ())
+    settings = with_architecture(architecture, settings)
     recipe = compose(file, goal, settings, has_dataset=dataset is not None)
     return Plan(recipe, *sources(model, dataset, recipe))

@@ -30,7 +30,7 @@ _RESULT = (
 
 @dataclass(frozen=True)
 class Source:
-    """A file or folder, options that need none, or the id of an upload."""
+    """A model or dataset input: a path, options alone (such as an architecture), or an id."""
 
     path: Path | None
     options: dict[str, Any]
@@ -62,10 +62,8 @@ def sources(
 ) -> tuple[Source | None, Source | None]:
     options = inputs.model
     if model and model.startswith(_HUBS) and not Path(model).exists():
-        model, options = (
-            None,
-            options.model_copy(update={"architecture": model, "pretrained": True}),
-        )
+        options = options.model_copy(update={"architecture": model, "pretrained": True})
+        model = None
     return (
         _source("model", model, options, needs_no_file=bool(options.architecture)),
         _source("dataset", dataset, inputs.dataset, needs_no_file=bool(inputs.dataset.source)),

@@ -13,7 +13,7 @@ from secateur_app.cli.terminal import plain, say
 
 
 class Bar:
-    """In a pipe it prints a line for each tenth of the work, or if `transient`, nothing."""
+    """A progress bar. In a pipe it prints a line for each tenth, or nothing if `transient`."""
 
     def __init__(self, title: str, *, transient: bool = False) -> None:
         self._title, self._transient = plain(title), transient

@@ -28,7 +28,7 @@ class Inputs(Spec):
 
 
 class Recipe(Inputs, Job, Named):
-    """A job, with the options of its inputs where a request has their ids."""
+    """A job request whose `model` and `dataset` are loading options instead of ids."""
 
     def request(self) -> Fields:
         """The job's own fields, as they were given."""

@@ -16,7 +16,7 @@ from secateur_app.cli.terminal import say
 
 @contextmanager
 def connect(url: str | None) -> Iterator[Client]:
-    """A server that is down at the start is reported at once; one that falls later is awaited."""
+    """Open a client. It fails at once if the server is down now, but retries later outages."""
     with Client(url, patience=0) as probe:
         try:
             next(probe.workers(), None)
@@ -62,7 +62,7 @@ def watch(client: Client, job: JobInfo) -> JobResult:
 
 
 def download_job(client: Client, job: JobInfo, folder: Path) -> list[Path]:
-    """What the job made, its result and its report: what a local run leaves."""
+    """Download what a local run would leave: the job's files, its result and its report."""
     if job.result is None:
         raise InvalidRequestError(f"{job.id} has no result to download; its status is {job.status}")
     paths = []

@@ -13,11 +13,11 @@ _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 
 def plain(text: object) -> str:
-    """One line that a terminal will show, and not obey."""
-    return "".join(ascii(c)[1:-1] if _is_command(c) else c for c in str(text))
+    """Text with control characters escaped, so that it is safe to print on a terminal."""
+    return "".join(ascii(c)[1:-1] if _is_control(c) else c for c in str(text))
 
 
-def _is_command(letter: str) -> bool:
+def _is_control(letter: str) -> bool:
     controls = unicodedata.category(letter) in ("Cc", "Cs", "Zl", "Zp")
     return controls or unicodedata.bidirectional(letter) in _REORDERING
 
@@ -35,7 +35,7 @@ def show_json(value: Any) -> None:
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned under its headings on a terminal. In a pipe, bare rows with tabs."""
+    """Print a table: aligned under headings on a terminal, as tab-separated rows in a pipe."""
     cells = [[plain(cell) for cell in row] for row in rows]
     if sys.stdout.isatty():
         show(*aligned([list(headings), *cells]))

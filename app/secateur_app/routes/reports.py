@@ -1,4 +1,4 @@
-"""What a job has to show: its report, and its series as a table."""
+"""A job's HTML report, and its series as CSV."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 _PAGE = 5000
 _KINDS: tuple[assets.Kind, ...] = ("model", "dataset")
-_FATES = {
+_STATUS_HEADLINES = {
     "queued": "This job has not started",
     "running": "This job is still running",
     "failed": "This job failed",
@@ -45,7 +45,7 @@ def get_report(caller: Caller, id: str) -> Response:
     made = [row for row in outputs if row.lineage and row.lineage["job"] == job.id]
     report = Report(
         job=JobRequest.parse(job.request),
-        outcome=Outcome.model_validate(job.result) if job.result else _fate(job),
+        outcome=Outcome.model_validate(job.result) if job.result else _status_verdict(job),
         previews=Previews.model_validate(shown),
         points=_points(caller.store, job.id),
         files={name: blob["size"] for row in made for name, blob in row.files.items()},
@@ -86,8 +86,8 @@ def _name(asset: Row[Any]) -> str | None:
     return asset.name or asset.options.get("architecture") or asset.options.get("source")
 
 
-def _fate(job: Row[Any]) -> Verdict:
-    return Verdict(_FATES[job.status], (), (job.error["detail"],) if job.error else ())
+def _status_verdict(job: Row[Any]) -> Verdict:
+    return Verdict(_STATUS_HEADLINES[job.status], (), (job.error["detail"],) if job.error else ())
 
 
 def _points(store: Store, job_id: str) -> Iterator[Point]:
@@ -103,7 +103,7 @@ def _points(store: Store, job_id: str) -> Iterator[Point]:
 
 def _lines(names: list[str], points: Iterator[Point]) -> Iterator[str]:
     table = csv.writer(text := io.StringIO())
-    table.writerow(["step", "iteration", *map(_inert, names)])
+    table.writerow(["step", "iteration", *map(_escape_formula, names)])
     for point in points:
         table.writerow([point.step, point.iteration, *map(point.values.get, names)])
         if text.tell() > 2**16:
@@ -112,6 +112,6 @@ def _lines(names: list[str], points: Iterator[Point]) -> Iterator[str]:
     yield text.getvalue()
 
 
-def _inert(name: str) -> str:
-    """Text that a spreadsheet will not take for a formula."""
+def _escape_formula(name: str) -> str:
+    """Escape a name that a spreadsheet would take for a formula."""
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -79,7 +79,7 @@ async def page_access(request: Request) -> Response:
 
 @router.get("/ui/exhibits/{id}")
 def page_exhibits(caller: Caller, id: str) -> Response:
-    """Of an upload or a job."""
+    """The previews of an upload or a job."""
     with caller.store.read() as db:
         return reply(previews.get(db, caller.project, id))
 

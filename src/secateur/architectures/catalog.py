@@ -1,4 +1,4 @@
-"""Every architecture by its name, with what is known of its inputs and classes."""
+"""The catalog of architectures: each name's constructor, input size, normalisation and classes."""
 
 import inspect
 import re
@@ -26,13 +26,13 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Variant:
-    """What differs between two uses of one architecture."""
+    """The arguments that an architecture is built with."""
 
     input_size: tuple[int, ...]
     num_classes: int
     pretrained: bool = False
     auxiliary: bool = False
-    """With the extra heads that some networks are trained with."""
+    """Whether to build the auxiliary heads that some networks are trained with."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def find(name: str) -> Architecture:
 
 @contextmanager
 def _limited_parameters() -> Iterator[None]:
-    """Refuse a network that is too large as its layers are made, before they are filled."""
+    """Count parameters as they are registered, to refuse a huge network before it is filled."""
     total = 0
 
     def count(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:

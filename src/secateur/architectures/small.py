@@ -1,4 +1,4 @@
-"""Classic networks in the small-image forms that dataset condensation is tried across.
+"""Small-image forms of classic networks, as in DC (Zhao, Mopuri and Bilen, 2021).
 
 Each takes images of any size that outlasts its pooling, and flattens whatever is left.
 """
@@ -49,9 +49,9 @@ def vgg11(size: Size, classes: int, *, batch_norm: bool = False) -> nn.Module:
 def resnet18(
     size: Size, classes: int, *, batch_norm: bool = False, pooled: bool = False
 ) -> nn.Module:
-    """`pooled` puts average pools for the strides, and drops the global pool.
+    """ResNet-18. With `pooled`, average pools replace the strides, and the global pool goes.
 
-    A stride gives neighbouring pixels unlike gradients, which draws a grid on condensed images.
+    Strides give neighbouring pixels unequal gradients, which draws a grid on condensed images.
     """
     norm = nn.BatchNorm2d if batch_norm else _instance_norm
     features = [nn.Conv2d(size[0], 64, 3, padding=1, bias=False), norm(64), nn.ReLU()]
@@ -123,7 +123,7 @@ def _assemble(
 
 @torch.no_grad()
 def _width(features: nn.Module, size: Size) -> int:
-    """How many values the features give for one image."""
+    """The length of the flattened feature vector."""
     try:
         # One image, because torch then refuses an instance norm over a single pixel too.
         return prod(features.eval()(torch.zeros(1, *size)).shape)

@@ -1,8 +1,8 @@
-"""Following channel identities through a graph, to learn what can be cut.
+"""Dependency analysis: which channels of a graph can be cut, and which must be cut together.
 
-Labels that must go together form a *unit*: one channel of a residual stream in every layer that
-touches it, or one whole attention head. Units that appear in the same axes cost the same and are
-interchangeable; they form a *group*.
+As in DepGraph (Fang et al., 2023), but by index instead of by layer. A *unit* is a set of labels
+that go together: one channel of a residual stream in every layer that touches it, or one attention
+head. Units that appear in the same axes cost the same, and form a *group*.
 """
 
 from collections import defaultdict
@@ -20,26 +20,26 @@ from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model.module import Model
 
 Units = NDArray[np.bool_]
-"""A set of units, as one flag for each."""
+"""A set of units, as a boolean mask."""
 
 FIXED = 0
 """The unit of every label that cannot be cut. It belongs to no group."""
 
 Group = NDArray[np.int64]
-"""Units, as (lanes, units in a lane). Lanes must stay equal: they are a grouped layer's groups."""
+"""Unit ids, (lanes, units in a lane). A lane is one group of a grouped layer; all stay equal."""
 
 
 @dataclass(frozen=True)
 class Channels:
-    """What a model's channels have to do with each other."""
+    """The result of `analyse`: a model's units and groups, and the layers that touch them."""
 
     model: Model
     labels: Labels
     unit: NDArray[np.int64]
-    """Of each label. `unit[axis]` gives the unit at each index of an axis."""
+    """The unit of each label. `unit[axis]` gives the unit at each index of an axis."""
     groups: Sequence[Group]
     exact: Units
-    """The units that matter only through the weights that read them, and in no statistic."""
+    """Units in no statistic (such as a LayerNorm's): cutting one equals zeroing its columns."""
     readers: Sequence[WeightedLayer]
     stored: Mapping[str, Axes]
     values: Mapping[str, Axes | list[Axes]]
@@ -50,7 +50,7 @@ class Channels:
 
     @property
     def count(self) -> int:
-        """Units, with `FIXED`."""
+        """The number of units, including `FIXED`."""
         return len(self.exact)
 
     def members(self, groups: Iterable[Group]) -> Units:
@@ -111,7 +111,7 @@ def _distinct_axes(t: Tracer) -> Iterable[Axis]:
 
 
 def _signatures(labels: Labels, axes: Sequence[Axis]) -> NDArray[np.uint64]:
-    """At each root, a hash of how often it appears in each axis."""
+    """For each root label, a hash of its count in each axis. Equal hashes mean one group."""
     signatures = np.zeros(labels.count, np.uint64)
     keys = np.random.default_rng(0).integers(2**64, size=len(axes), dtype=np.uint64)
     for axis, key in zip(axes, keys, strict=True):
@@ -120,10 +120,10 @@ def _signatures(labels: Labels, axes: Sequence[Axis]) -> NDArray[np.uint64]:
 
 
 def _settle_balances(t: Tracer, axes: Sequence[Axis]) -> list[Axis]:
-    """The balanced axes that are plain runs of like units, as (lanes, labels in a lane).
+    """Resolve the axes whose blocks must stay equally wide, as in a grouped convolution.
 
-    Their blocks may lose different indices. In any other, every block loses the same indices,
-    which is always valid but leaves less choice.
+    An axis of interchangeable units is returned as (lanes, labels in a lane), and its blocks may
+    lose different indices. In any other, all blocks lose the same: valid, but with less choice.
     """
     labels, waiting = t.labels, [(axis, blocks) for axis, blocks in t.balances if blocks > 1]
     while waiting:

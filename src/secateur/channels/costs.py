@@ -1,4 +1,4 @@
-"""MACs and parameters as polynomials in the sizes of the groups, so that planning cuts nothing."""
+"""MACs and parameters as polynomials in the groups' widths, to price a cut without making it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -15,7 +15,7 @@ Counts = NDArray[np.int64]
 
 
 class Cost:
-    """A sum of terms, each a dense cost times the remaining share of some axes."""
+    """A cost by group widths. Each term is a dense cost times the kept share of some axes."""
 
     def __init__(self, channels: Channels, terms: Iterable[tuple[float, Sequence[Axis]]]) -> None:
         self.terms = listed = list(terms)
@@ -61,7 +61,7 @@ def occurrences(channels: Channels, axes: Sequence[Axis]) -> sparse.csr_array:
 
 
 def costs(channels: Channels) -> dict[str, Cost]:
-    """The cost in each unit that a budget can have."""
+    """The MACs and parameter costs, keyed by the name that a budget uses."""
     model = channels.model
     macs = [(count, channels.work.get(name, ())) for name, count in node_macs(model).items()]
     params = [

@@ -1,4 +1,4 @@
-"""Really removing channels: narrower tensors, and a graph with its sizes rewritten."""
+"""Physically removing channels: slice the tensors, and rewrite the sizes in the graph."""
 
 from dataclasses import replace
 
@@ -36,7 +36,7 @@ def cut(channels: Channels, removed: Units) -> Model:
 
 
 def selections(channels: Channels, removed: Units) -> dict[str, Selection]:
-    """What stays of each tensor that loses something."""
+    """For each tensor that shrinks, a mask of the kept indices along each axis that does."""
     stays = ~removed[channels.unit]
     chosen: dict[str, Selection] = {}
     for name, axes in channels.stored.items():

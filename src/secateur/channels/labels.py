@@ -1,4 +1,4 @@
-"""Channel identities: a label for each index of each axis, merged where they must go together."""
+"""Channel labels: one for each index of each axis, merged where indices must be cut together."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Labels:
         self.count = 0
         self._parent = np.empty(0, np.int64)
         self._pin = np.empty(0, np.int64)  # at each root, an index into `_reasons`, or _FREE
-        self._written = np.empty(0, bool)  # at each root, whether a layer's filter makes it
+        self._written = np.empty(0, bool)  # at each root, whether it is some layer's output
         self._reasons: list[str] = []
         self._folds: list[_Fold] = []
 
@@ -48,7 +48,7 @@ class Labels:
         return roots
 
     def tie(self, first: Axis, second: Axis) -> None:
-        """Whatever is cut at an index of one axis is cut at that index of the other."""
+        """Merge two axes index by index, so that they lose the same indices."""
         first, second = self.find(first), self.find(second)
         while (apart := first != second).any():
             old, young = np.minimum(first, second)[apart], np.maximum(first, second)[apart]
@@ -59,11 +59,11 @@ class Labels:
             first, second = self.find(old), roots
 
     def tie_blocks(self, axis: Axis, blocks: int) -> None:
-        """Equal blocks of the axis lose the same indices."""
+        """Merge the axis's equal blocks, so that they lose the same indices."""
         self.tie(axis, np.tile(axis[: len(axis) // blocks], blocks))
 
     def pin(self, axis: Axis, reason: str) -> None:
-        """The first reason given for a label is the one that is reported."""
+        """Forbid cutting these labels. The first reason given for a label is the one reported."""
         roots = self.find(axis)
         self._pin[roots] = np.minimum(self._pin[roots], len(self._reasons))
         self._reasons.append(reason)
@@ -82,7 +82,7 @@ class Labels:
         return self._written[self.find(axis)]
 
     def fold(self, flat: Axis, parts: Sequence[Axis], place: str) -> None:
-        """`flat` is `parts` reshaped into one axis.
+        """Record that `flat` is `parts` reshaped into one axis.
 
         Only one part can be cut, or the tensor would turn ragged. Which one shows only in later
         operators (heads, not the width of each), so the choice waits for `settle_folds`.
@@ -90,18 +90,18 @@ class Labels:
         self._folds.append(_Fold(flat, parts, place))
 
     def settle_folds(self) -> None:
-        """Settle the folds that have no choice, and only then guess at one of the rest."""
+        """Choose each fold's cuttable part: forced choices first, then one guess at a time."""
         waiting = self._folds
         while waiting:
             undecided = [fold for fold in waiting if not self._settle_if_forced(fold)]
             if len(undecided) == len(waiting):
                 fold = undecided.pop(0)
-                self._settle(fold, max(reversed(fold.parts), key=self._promise))
+                self._settle(fold, max(reversed(fold.parts), key=self._preference))
             waiting = undecided
         self._folds = []
 
-    def _promise(self, part: Axis) -> tuple[bool, bool, int]:
-        """Prefer an axis that is cut elsewhere already, then a wholly free one, then a long one."""
+    def _preference(self, part: Axis) -> tuple[bool, bool, int]:
+        """Sort key: prefer an axis that a layer writes, then a wholly free one, then a long one."""
         free = self.free(part)
         return bool((free & self.written(part)).any()), bool(free.all()), int(free.sum())
 

@@ -61,15 +61,15 @@ class Bounds:
         # A unit that is 64 channels wide, such as a head, is aligned already.
         widths = [gcd(*run) for run in np.split(written.data, written.indptr[1:-1])][: len(full)]
         step = np.lcm(lanes, align // np.gcd(align, np.array(widths, np.int64)))
-        return cls(full, step, np.minimum(full, step) * _vital(channels))
+        return cls(full, step, np.minimum(full, step) * _required_groups(channels))
 
 
-def _vital(channels: Channels) -> np.ndarray:
-    """Groups that keep some units, chosen so that no axis of any tensor vanishes."""
+def _required_groups(channels: Channels) -> np.ndarray:
+    """A mask of the groups that must keep some units, so that no tensor axis becomes empty."""
     exposed = [axis for axis in channels.axes if (channels.unit[axis] != FIXED).all()]
     holds = occurrences(channels, sorted(exposed, key=len))
-    vital = np.zeros(len(channels.groups), bool)
+    required = np.zeros(len(channels.groups), bool)
     for groups in np.split(holds.indices, holds.indptr[1:-1]):
-        if len(groups) and not vital[groups].any():
-            vital[groups[0]] = True
-    return vital
+        if len(groups) and not required[groups].any():
+            required[groups[0]] = True
+    return required

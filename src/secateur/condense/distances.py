@@ -1,4 +1,4 @@
-"""How far apart two sets of weight gradients are (Zhao, Mopuri and Bilen, 2021, section 2.3)."""
+"""Distances between two sets of weight gradients (Zhao, Mopuri and Bilen, 2021, section 2.3)."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,26 +13,25 @@ _EPSILON = 1e-6
 def layerwise(synthetic: Sequence[Tensor], real: Sequence[Tensor]) -> Tensor:
     """One minus the cosine, summed over each output unit of each weight. Vectors are skipped."""
     pairs = zip(synthetic, real, strict=True)
-    units = [_angle(ours.flatten(1), theirs.flatten(1)) for ours, theirs in pairs if ours.ndim > 1]
+    units = [_cos_distance(s.flatten(1), r.flatten(1)) for s, r in pairs if s.ndim > 1]
     return torch.cat(units).sum()
 
 
 def squared_error(synthetic: Sequence[Tensor], real: Sequence[Tensor]) -> Tensor:
-    """Summed over all the gradients."""
-    return (_joined(synthetic) - _joined(real)).square().sum()
+    """The squared error, summed over all gradients."""
+    return (_flat(synthetic) - _flat(real)).square().sum()
 
 
 def cosine(synthetic: Sequence[Tensor], real: Sequence[Tensor]) -> Tensor:
-    """One minus the cosine of all the gradients joined."""
-    return _angle(_joined(synthetic), _joined(real))
+    """The cosine distance between all gradients, concatenated."""
+    return _cos_distance(_flat(synthetic), _flat(real))
 
 
-def _angle(one: Tensor, other: Tensor) -> Tensor:
-    """One minus the cosine along the last axis."""
+def _cos_distance(one: Tensor, other: Tensor) -> Tensor:
     return 1 - (one * other).sum(-1) / (one.norm(dim=-1) * other.norm(dim=-1) + _EPSILON)
 
 
-def _joined(gradients: Sequence[Tensor]) -> Tensor:
+def _flat(gradients: Sequence[Tensor]) -> Tensor:
     return torch.cat([gradient.flatten() for gradient in gradients])
 
 

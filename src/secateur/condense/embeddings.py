@@ -1,7 +1,7 @@
 """Distribution matching: DM (Zhao and Bilen, 2023).
 
-Each class's synthetic images are moved so that their mean embedding, in one random network after
-another, is that of real images of the class.
+Each step draws a random network and, class by class, matches the mean embedding of the synthetic
+images to that of real ones. docs/condensation.md lists the departures from the authors' code.
 """
 
 import numpy as np
@@ -31,14 +31,14 @@ class EmbeddingMatcher(Matcher):
         total = 0.0
         for label in range(len(tiles)):
             draw = originals.draw(plan.augment, random)
-            real = self._mean(network, originals.choose(label, plan.real_images, random), draw)
+            real = self._real_mean(network, originals.choose(label, plan.real_images, random), draw)
             synthetic, _ = look(network, draw(originals.enlarge(tiles[label])))
             loss = (synthetic.mean(0) - real).square().sum()
             loss.backward()
             total += loss.item()
         return total / len(tiles)
 
-    def _mean(self, network: Model, chosen: Ints, draw: Draw) -> Tensor:
+    def _real_mean(self, network: Model, chosen: Ints, draw: Draw) -> Tensor:
         originals, layout = self._originals, self._mode.memory_format
         batches = originals.batches(chosen, chunk_size(originals.card, originals.device))
         with self._mode.autocast(originals.device):

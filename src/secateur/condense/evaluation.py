@@ -1,4 +1,4 @@
-"""Judging condensed images: fresh networks learn from them, and are scored on real images."""
+"""Evaluating a condensed set: train fresh networks on it, and score them on real images."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _SHORT_EPOCHS = 20, 200
 
 @dataclass(frozen=True)
 class CondensedEvaluator:
-    """The evaluation of one condensed set. Every network that it trains is a phase of the step."""
+    """Compares a condensed set with random real images. Each training run is a resumable phase."""
 
     options: Evaluation
     plan: Plan
@@ -38,7 +38,7 @@ class CondensedEvaluator:
     seed: int
 
     def efforts(self) -> dict[str, float]:
-        """The images that each phase trains on."""
+        """The rough length of each phase, in images trained on, for the progress bar."""
         whole = len(self.originals.members) * self.plan.images_per_class
         scoring = len(self.originals.feed.report) / 3
         return {
@@ -49,9 +49,10 @@ class CondensedEvaluator:
         }
 
     def trials(self, tiles: Tensor, phases: Phases) -> Iterator[Trial]:
-        """`tiles` are the 8-bit ones that are delivered."""
+        """One trial for each architecture, on the 8-bit `tiles` that are delivered."""
         seeds = range(self.options.seeds)
-        condensed, picks = [as_samples(tiles) for _ in seeds], [self._pick(n) for n in seeds]
+        condensed = [as_samples(tiles) for _ in seeds]
+        picks = [self._baseline(n) for n in seeds]
         for architecture in self.plan.judges:
             network = fresh(architecture, self.originals.card, 0)
             yield Trial(
@@ -59,8 +60,8 @@ class CondensedEvaluator:
                 macs=count_macs(network),
                 params=count_params(network),
                 epochs=self._epochs,
-                condensed=self._spread(architecture, "condensed", condensed, phases),
-                random=self._spread(architecture, "random", picks, phases),
+                condensed=self._scores(architecture, "condensed", condensed, phases),
+                random=self._scores(architecture, "random", picks, phases),
             )
 
     def training(self, architecture: str, images: int) -> Train:
@@ -90,11 +91,11 @@ class CondensedEvaluator:
         )
 
     def _augment(self, architecture: str) -> Augment:
-        """As in the papers: DC's images never met augmentation, and mostly do better without."""
+        """The augmentation to train with. As in its paper, DC's images mostly get none."""
         if self.options.augment is not None:
             return self.options.augment
         if self.plan.method == "expert" and (own := self.plan.augment) and own.operations:
-            # A network learns a few tiles by heart, and less readily if their colours vary.
+            # Colour jitter keeps a network from memorising so few tiles.
             operations = tuple(dict.fromkeys(("color", *own.operations)))
             return own.model_copy(update={"operations": operations})
         if self.plan.method != "dc":
@@ -107,12 +108,12 @@ class CondensedEvaluator:
         seeds = self.options.seeds
         return [f"{architecture} on {source} images, {n + 1} of {seeds}" for n in range(seeds)]
 
-    def _pick(self, number: int) -> Samples:
+    def _baseline(self, number: int) -> Samples:
         random = np.random.default_rng([self.seed, number])
         picks = random_picks(self.originals, self.plan.images_per_class, random)
         return self.originals.split.samples.take(np.concatenate(picks))
 
-    def _spread(
+    def _scores(
         self, architecture: str, source: str, sets: list[Samples], phases: Phases
     ) -> Spread:
         runs = [
@@ -125,7 +126,7 @@ class CondensedEvaluator:
         originals, options = self.originals, self.training(architecture, len(samples))
         try:
             model = learn(architecture, samples, options, originals, self.seed + number, reporter)
-        except DivergedError:  # which says something of the images, and must not cost them
+        except DivergedError:  # a poor score, but no reason to lose the condensed images
             reporter.warn("its training diverged, and it is scored as 0")
             return 0.0
         scores = measure(model, originals.feed.report, device=originals.device, reporter=reporter)

@@ -1,9 +1,8 @@
-"""The default method: match class means in the features of one trained network, jittered.
+"""The default method: distribution matching in the features of a trained network, the expert.
 
-DM's random networks see little of what tells classes apart, and so need many steps. A trained
-expert sees it at once, but images fitted to one network only fool that network. So each step uses
-a new copy of the expert with noise in its weights. A few real images are enough for a step, since
-the optimiser averages over many.
+It departs from DM (Zhao and Bilen, 2023), whose random networks separate classes poorly and so need
+many steps. Images fitted to one trained network overfit it, so each step perturbs the expert's
+weights afresh. A cross-entropy term is added. Real batches are small, since Adam averages them.
 """
 
 import math
@@ -25,7 +24,7 @@ from secateur.data.samples import Ints
 from secateur.model.module import Model
 from secateur.spec.training import Train
 
-_MOST_NOISE = 0.8  # in the noisiest copy, as a share of each weight's spread
+_MOST_NOISE = 0.8  # in the noisiest copy, as a share of each weight tensor's std
 _LEAST_AGREEMENT = 0.5  # of the noisiest copy with the expert
 _LABEL_WEIGHT = 0.01
 _TRAINING_IMAGES = 100_000
@@ -42,7 +41,7 @@ class Expert:
 
     model: Model
     outputs: Tensor
-    """Its output for each class of the dataset."""
+    """The index of the model's output for each class of the dataset."""
     originals: Originals
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,7 +61,7 @@ class Expert:
         return features, logits
 
     def jittered(self, noise: float, random: np.random.Generator) -> Self:
-        """A copy with noise in its weights, which keep their spread."""
+        """A copy with Gaussian noise in all layers but the last, rescaled to keep each std."""
         model = deepcopy(self.model)
         *body, _ = model.layers().values()
         for weight in (model.tensor(name) for names in body for name in names):
@@ -76,9 +75,9 @@ class Expert:
 
 class ExpertMatcher(Matcher):
     def __init__(self, plan: Plan, expert: Expert, seed: int) -> None:
-        self._plan, self._expert, self._seed = plan, expert, seed
+        self._plan, self._expert = plan, expert
         self.steps, self.lr = plan.steps, plan.lr
-        self._noise = self._bearable_noise()
+        self._noise = self._calibrate_noise(seed)
 
     def backward(self, tiles: Tensor, step: int, random: np.random.Generator) -> float:
         originals, plan = self._expert.originals, self._plan
@@ -87,15 +86,15 @@ class ExpertMatcher(Matcher):
             draw = originals.draw(plan.augment, random)
             real, _ = copy.survey(originals.choose(label, plan.real_images, random), draw)
             variance, mean = torch.var_mean(real, dim=0, correction=0)
-            spread = variance.sum() + 1e-3 * mean.square().sum() + 1e-12  # even of a single image
+            spread = variance.sum() + 1e-3 * mean.square().sum() + 1e-12  # > 0 even for one image
             features, logits = copy(draw(originals.enlarge(tiles[label])))
             gap = (features.mean(0) - mean).square().sum() / spread
-            # A mean can be met by tiles that are each unlike their class, but labels are hard.
+            # Tiles can match a mean while each is unlike its class, yet they get hard labels.
             loss = gap - _LABEL_WEIGHT * logits.log_softmax(1)[:, label].mean()
             loss.backward()
             total += loss.item()
         assert tiles.grad is not None
-        tiles.grad /= tiles.grad.norm().clamp(min=1e-30)  # so that every copy has the same say
+        tiles.grad /= tiles.grad.norm().clamp(min=1e-30)  # so that all copies weigh the same
         return total / len(tiles)
 
     def optimizer(self, tiles: Tensor) -> torch.optim.Optimizer:
@@ -104,9 +103,9 @@ class ExpertMatcher(Matcher):
     def rate(self, step: int) -> float:
         return self.lr * min(1, 2 * (1 - step / self.steps))
 
-    def _bearable_noise(self) -> float:
-        """Noise that leaves the expert most of its answers. A deep network bears less."""
-        random = np.random.default_rng([self._seed, 0, 2])
+    def _calibrate_noise(self, seed: int) -> float:
+        """The largest noise level at which most predictions hold. A deep network bears less."""
+        random = np.random.default_rng([seed, 0, 2])
         chosen = random.permutation(self._expert.originals.split.indices)[:256]
 
         def answers(expert: Expert) -> Tensor:

@@ -1,7 +1,7 @@
-"""Gradient matching: DC (Zhao, Mopuri and Bilen, 2021) and, with augmentation, DSA.
+"""Gradient matching: DC (Zhao, Mopuri and Bilen, 2021) and DSA (Zhao and Bilen, 2021).
 
-A network is trained on the synthetic images. All along the way, each class's synthetic images
-are moved so that they give its weights the gradient that real images of the class give.
+While a network trains on the synthetic images, they are optimised, class by class, to give it the
+same weight gradients as real images. docs/condensation.md lists the departures from the papers.
 """
 
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ class GradientMatcher(Matcher):
     def _real_gradients(
         self, weights: Sequence[Tensor], label: int, draw: Draw, random: np.random.Generator
     ) -> list[Tensor]:
-        """Most of a step's work. With no second derivative, it can run as training does."""
+        """The gradients on real images. They need no second derivative, so autocast is safe."""
         chosen = self._originals.choose(label, self._plan.real_images, random)
         self.network.zero_grad()
         for images in self._originals.batches(chosen, self._chunk):

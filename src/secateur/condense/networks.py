@@ -1,4 +1,4 @@
-"""The networks that condensation uses up: made fresh, looked into, and trained."""
+"""Building, probing and training the short-lived networks that condensation uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ def fresh(architecture: str, card: Card, seed: int) -> Model:
 
 @torch.no_grad()
 def check_architecture(architecture: str, card: Card) -> None:
-    """Refuse one that cannot classify the card's images. Far quicker than capturing it."""
+    """Refuse an architecture that cannot classify the card's images, without capturing it."""
     module = _build(architecture, card, 0)
     try:
         logits = main_output(module(torch.zeros(1, *card.input_size)))
@@ -55,7 +55,7 @@ def check_architecture(architecture: str, card: Card) -> None:
 
 
 def look(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
-    """Features (N, D) and logits. The features are what the last layer reads, if it is a module."""
+    """Features (N, D) and logits. Features are the last layer's input, if it is a module."""
     head = dict(model.named_modules()).get(list(model.layers())[-1], model)
     seen: list[Tensor] = []
     with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
@@ -69,7 +69,7 @@ def batch_norms(model: Model) -> list[nn.modules.batchnorm._BatchNorm]:
 
 @torch.no_grad()
 def fix_statistics(model: Model, originals: Originals, random: np.random.Generator) -> None:
-    """Give batch norms the statistics of real images, since a few synthetic ones have none."""
+    """Set batch-norm statistics from real images, since the synthetic ones are too few."""
     if not (norms := batch_norms(model)):
         return
     for norm in norms:
@@ -84,12 +84,12 @@ def fix_statistics(model: Model, originals: Originals, random: np.random.Generat
 
 
 def chunk_size(card: Card, device: torch.device) -> int:
-    """Images in one pass: on a CPU, few enough to stay in its cache."""
+    """The batch size of one forward pass: on a CPU, small enough to stay in cache."""
     return max(1, (2**15 if device.type == "cpu" else 2**21) // positions(card))
 
 
 def fastest_mode(model: Model, originals: Originals, steps: int, reporter: Reporter) -> Mode:
-    """The layout and precision in which training would take this many steps."""
+    """The memory layout and precision that training would choose for this many steps."""
     size = max(2, chunk_size(originals.card, originals.device))
     context = Context(source=model, feed=originals.feed, device=originals.device)
     options = Train(batch_size=size)

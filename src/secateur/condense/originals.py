@@ -1,4 +1,4 @@
-"""The real images that are condensed, class by class, and the dataset that replaces them."""
+"""Access to the real images by class, and building the condensed dataset that replaces them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,11 +16,11 @@ from secateur.data.summary import summarize
 from secateur.spec.distortions import DsaAugmentation
 from secateur.spec.models import Card
 
-_HOLDOUT = 256  # later training looks at it after every epoch, and its epochs are short
+_HOLDOUT = 256  # validation images; few, as later training scores them after each short epoch
 
 
 class Originals:
-    """A dataset's whole training split, as networks with this card take it.
+    """A dataset's whole training split, preprocessed as the card says.
 
     Synthetic images, called tiles, are (classes, count, C, h, w) and normalised like the real ones.
     """
@@ -52,18 +52,18 @@ class Originals:
     def draw(
         self, augment: DsaAugmentation | None, random: np.random.Generator, rows: int = 1
     ) -> Draw:
-        """With one row, every image that it is used on changes in the same way."""
+        """Sample an augmentation. With one row, all images get the same transform, as in DSA."""
         if augment is None:
             return Draw(DsaAugmentation(type="dsa"), (), torch.zeros(1, 1, 4))
         return Draw.new(augment, random, rows, mirror=self.split.mirrorable)
 
     def shrink(self, picks: list[Ints], size: tuple[int, int]) -> Tensor:
-        """Tiles from each class's picks."""
+        """Initial tiles: each class's picked images, resized to `size`."""
         frame = Frame(self._frame.channels, *size)
         return torch.stack([frame.fit_batch(self.read(indices)) for indices in picks])
 
     def enlarge(self, tiles: Tensor) -> Tensor:
-        """(N, C, h, w) at the size of whole images, just as training will bring them to it."""
+        """Upsample (N, C, h, w) tiles to the full image size, exactly as training will."""
         return self._frame.fit_batch(tiles)
 
     def to_bytes(self, tiles: Tensor) -> Tensor:

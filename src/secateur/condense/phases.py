@@ -1,4 +1,4 @@
-"""A step that is a row of phases, each of which reports and resumes like a step of its own."""
+"""Splitting a step into phases, each with its own progress and its own resumable state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -23,12 +23,10 @@ class Phases:
         self._partial: dict[str, Any] | None = saved["partial"]
 
     def run(self, name: str, work: Callable[[Reporter], T], *, series: bool = False) -> T:
-        """What `work` gives, in tensors and plain values. Its points are kept only as `series`."""
+        """Run `work`, or return its saved result (tensors, plain values). `series` keeps points."""
         if name not in self._results:
-            done, total = (
-                sum(map(self._efforts.__getitem__, self._results)),
-                sum(self._efforts.values()),
-            )
+            done = sum(self._efforts[finished] for finished in self._results)
+            total = sum(self._efforts.values())
             phase = _Phase(self, name, done / total, (done + self._efforts[name]) / total, series)
             phase.report(0)
             self._results[name] = work(phase)

@@ -1,4 +1,4 @@
-"""Choosing real images: at random, or the ones nearest to the centres of k-means."""
+"""Coreset selection: real images at random, or those nearest to the centres of k-means."""
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ def random_picks(originals: Originals, count: int, random: np.random.Generator) 
 
 
 def central_rows(features: Tensor, count: int) -> Ints:
-    """Of (N, D) rows in random order, a distinct one near each centre that k-means finds."""
+    """The index of a distinct row near each k-means centre. `features` is (N, D), shuffled."""
     if len(features) <= count:
         return np.resize(np.arange(len(features)), count)
     centres = features[:count].clone()

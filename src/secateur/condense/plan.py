@@ -1,4 +1,4 @@
-"""A plan: a `condense` step with every default filled in from the method and the data."""
+"""The options of a `condense` step, with every default filled in from the method and the data."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _DEFAULTS: dict[Method, dict[str, Any]] = {
     "random": {"start": "random"},
     "kmeans": {"start": "kmeans"},
 }
-# Images a class: the published matching steps in a network, and its own steps between them.
+# By images a class: DC's outer loop (matching steps) and inner loop (network steps).
 _LOOPS = {1: (1, 1), 10: (10, 50), 20: (20, 25), 30: (30, 20), 40: (40, 15), 50: (50, 10)}
 _REDUCED_SIDE = 64
 _LEAST_TILE = 8  # pixels across, below which the default makes no tiles
@@ -38,7 +38,7 @@ class Plan:
 
     method: Method
     card: Card
-    """Of a network for whole images."""
+    """Describes a network that takes full-size images."""
     architecture: str
     expert_architecture: str
     judges: tuple[str, ...]
@@ -57,7 +57,7 @@ class Plan:
 
     @property
     def count(self) -> int:
-        """The tiles of each class."""
+        """The number of tiles in each class."""
         return self.images_per_class * self.tiles
 
     @property
@@ -101,13 +101,13 @@ def write_plan(step: Condense, dataset: Dataset) -> Plan:
     return Plan(
         card=card,
         expert_architecture=step.architecture or pools.varied(architecture, width=32),
-        judges=_judges(step, architecture),
+        judges=_evaluated_architectures(step, architecture),
         **fields,
     )
 
 
 def loops(count: int) -> tuple[int, int]:
-    """The published pair for this many images a class, or one between the nearest."""
+    """DC's outer and inner loop counts for `count` images a class, interpolated from `_LOOPS`."""
     matching, network = zip(*_LOOPS.values(), strict=True)
     counts = list(_LOOPS)
     return round(np.interp(count, counts, matching)), round(np.interp(count, counts, network))
@@ -151,12 +151,12 @@ def _card(step: Condense, dataset: Dataset) -> Card:
 
 
 def _convnet(shortest: int) -> str:
-    """The published ConvNet, as deep as leaves about four pixels across."""
+    """The name of the published ConvNet, at the depth that pools to about 4x4 pixels."""
     depth = max(1, round(math.log2(shortest)) - 2)
     return "convnet" if depth == 3 else f"convnet:depth={depth}"
 
 
-def _judges(step: Condense, architecture: str) -> tuple[str, ...]:
+def _evaluated_architectures(step: Condense, architecture: str) -> tuple[str, ...]:
     if (wanted := step.evaluation) is None:
         return ()
     names = wanted.architectures or pools.members(wanted.pool or "itself", architecture)

@@ -1,4 +1,4 @@
-"""Ready lists of architectures to evaluate on."""
+"""Named lists of architectures, for cross-architecture evaluation."""
 
 from typing import get_args
 

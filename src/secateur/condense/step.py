@@ -29,12 +29,12 @@ from secateur.spec.evaluation import Measures
 from secateur.spec.events import Reporter
 from secateur.spec.jobs import Job
 
-_CLUSTERED = 2048  # real images of a class that k-means looks at, if the tiles are not more
+_CLUSTERED = 2048  # real images of a class that k-means clusters, or four for each tile if more
 _EXPERT_SPEED = 5  # of the narrow expert against the published ConvNet, for the progress
 
 
 def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, CondenseResult]:
-    """Gives the 8-bit tiles, (classes, count, C, h, w). A trained `model` serves as the expert."""
+    """Return 8-bit tiles, (classes, count, C, h, w). A trained `model` serves as the expert."""
     dataset = context.data.dataset
     plan = write_plan(step, dataset)
     originals = Originals(dataset, plan.card, context.device)
@@ -44,16 +44,16 @@ def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, Co
             f"{list(plan.card.input_size[1:])}; `image_size` sets another size"
         )
     given = plan.needs_expert and _is_expert(model, context)
-    maker = _Maker(plan, originals, context.seed)
+    condenser = _Condenser(plan, originals, context.seed)
     evaluator = step.evaluation and CondensedEvaluator(
         step.evaluation, plan, originals, context.seed
     )
-    efforts = maker.efforts(training=plan.needs_expert and not given)
+    efforts = condenser.efforts(training=plan.needs_expert and not given)
     phases = Phases(context.reporter, efforts | (evaluator.efforts() if evaluator else {}))
     with torch.enable_grad(), reusing_memory():
-        expert = maker.adopt(model, context) if given else maker.train_expert(phases)
-        start = phases.run("picking", partial(maker.start, expert))
-        tiles = phases.run("condensing", partial(maker.synthesise, start, expert), series=True)
+        expert = condenser.adopt(model, context) if given else condenser.train_expert(phases)
+        start = phases.run("picking", partial(condenser.start, expert))
+        tiles = phases.run("condensing", partial(condenser.synthesise, start, expert), series=True)
         trials = tuple(evaluator.trials(tiles, phases)) if evaluator else ()
     return tiles, CondenseResult(
         method=plan.method,
@@ -78,7 +78,7 @@ def check_condense(step: Condense, dataset: Dataset) -> None:
 
 
 def stand_in(job: Job, dataset: Dataset | None) -> Model:
-    """The model of a job that has none, and so only condenses: its architecture, untrained."""
+    """A placeholder for a job that only condenses and has no model: the untrained architecture."""
     (step,) = job.steps
     assert isinstance(step, Condense) and dataset is not None
     check_condense(step, dataset)
@@ -87,7 +87,7 @@ def stand_in(job: Job, dataset: Dataset | None) -> Model:
 
 
 def headline(result: CondenseResult) -> tuple[Measures, Measures]:
-    """`before` and `after` with no model: the first trial, on random and on condensed images."""
+    """`before` and `after` of a job with no model: the first trial's random and condensed means."""
     if not result.trials:
         return Measures(macs=0, params=0), Measures(macs=0, params=0)
     trial = result.trials[0]
@@ -105,7 +105,7 @@ def headline(result: CondenseResult) -> tuple[Measures, Measures]:
 
 
 def _is_expert(model: Model, context: Context) -> bool:
-    """Whether the job's model knows the classes. One that is only there to be trained does not."""
+    """Whether the job's model can be the expert: it is trained, and scores above chance."""
     if is_untrained(model, context):
         return False
     if model.card.task is None or chance_score(model, context) is not None:
@@ -118,7 +118,7 @@ def _is_expert(model: Model, context: Context) -> bool:
 
 
 @dataclass(frozen=True)
-class _Maker:
+class _Condenser:
     """The phases that make the tiles."""
 
     plan: Plan
@@ -126,7 +126,7 @@ class _Maker:
     seed: int
 
     def efforts(self, *, training: bool) -> dict[str, float]:
-        """Roughly the images that the published ConvNet would train on in the same time."""
+        """The rough length of each phase, in images that the published ConvNet would train on."""
         plan, real = self.plan, len(self.originals.split)
         per_class = {
             "dm": (plan.real_images + 2 * plan.count) / 3,

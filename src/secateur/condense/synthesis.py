@@ -1,4 +1,4 @@
-"""The loop that every method shares: step the pixels down the gradient of a matching loss."""
+"""The optimisation loop that all methods share: gradient descent on the synthetic pixels."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -16,14 +16,14 @@ _POINTS = 200
 
 
 class Matcher(ABC):
-    """A method's loss between real and synthetic images, and how the pixels follow it."""
+    """One method: its loss between real and synthetic images, and its optimiser of the pixels."""
 
     steps: int
     lr: float
 
     @abstractmethod
     def backward(self, tiles: Tensor, step: int, random: np.random.Generator) -> float:
-        """Add the loss's gradient to the tiles', and give the loss as a mean over classes."""
+        """Accumulate the loss's gradient in `tiles.grad`, and return the mean loss over classes."""
 
     def optimizer(self, tiles: Tensor) -> torch.optim.Optimizer:
         return torch.optim.SGD([tiles], self.lr, momentum=0.5)
@@ -32,17 +32,17 @@ class Matcher(ABC):
         return self.lr
 
     def state_dict(self) -> dict[str, Any]:
-        """What it carries from one step to the next."""
+        """The state to save in a snapshot."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Take up what `state_dict` gave."""
+        """Restore the state from a snapshot."""
 
 
 def synthesise(
     start: Tensor, matcher: Matcher, originals: Originals, seed: int, reporter: Reporter
 ) -> Tensor:
-    """Optimise tiles from `start`. All that is random in a step comes from its number."""
+    """Optimise tiles from `start`. Each step is seeded by its number, so resuming is exact."""
     saved = reporter.resumed()
     tiles = (saved["tiles"] if saved else start).to(originals.device, copy=True).requires_grad_()
     optimizer, done = matcher.optimizer(tiles), 0
@@ -68,7 +68,7 @@ def synthesise(
                 f"the pixels or their loss are not finite at step {done} of {matcher.steps} in "
                 f"`condense`; lower `lr` from {matcher.lr:g}, or `network_lr` if you raised it"
             )
-        # What is delivered has 8 bits, so nothing is gained beyond black and white.
+        # Unlike in the papers, pixels are clamped: they are delivered in 8 bits.
         tiles.data.clamp_(originals.black, originals.white)
         if done % max(1, matcher.steps // _POINTS) == 0 or done == matcher.steps:
             reporter.point(done, loss=loss, lr=matcher.rate(done - 1))

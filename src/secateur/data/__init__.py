@@ -1,1 +1,1 @@
-"""Datasets as people save them, and batches as models need them."""
+"""Reading datasets in their usual layouts, and batching them for models."""

@@ -26,13 +26,13 @@ from secateur.spec.errors import InvalidDatasetError
 MAX_RATIO = 200
 MAX_RATIO_FROM = GIB
 
-_DAMAGE = (
+_ARCHIVE_ERRORS = (
     zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError,
     NotImplementedError, OverflowError, ValueError,
 )  # fmt: skip
 _NO_CHECKSUM = -1
 _MAX_TAR_HEADER = 2**20
-_SIGNS = {
+_WRONG_FILES = {
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` and use the real file",
     b"<!doctype": "a web page; download the dataset itself",
     b"<html": "a web page; download the dataset itself",
@@ -43,7 +43,7 @@ _SIGNS = {
 
 
 class Member(NamedTuple):
-    """Where a file's bytes lie."""
+    """The position, size and encoding of one file in an archive."""
 
     offset: int
     stored: int
@@ -54,7 +54,7 @@ class Member(NamedTuple):
 
 
 class _TarHeader(tarfile.TarInfo):
-    """`tarfile` reads a long name or an extended header whole, whatever size it claims."""
+    """A header with a size limit: `tarfile` reads an extended header whole, however large."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
@@ -65,7 +65,7 @@ class _TarHeader(tarfile.TarInfo):
 
 
 class Archive(Tree):
-    """What cannot be read at random, as in a .tar.gz, is copied to one nameless temporary file."""
+    """A zip or tar. Members with no random access, as in a .tar.gz, go to one temporary file."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
         self.path, self.settings = path.resolve(), settings
@@ -74,7 +74,7 @@ class Archive(Tree):
         self._count = self._expanded = 0
         try:
             members = dict(self._index())
-        except _DAMAGE as error:
+        except _ARCHIVE_ERRORS as error:
             raise InvalidDatasetError(
                 f"the archive is cut short, damaged or of an unknown kind ({error}); "
                 "pack it again as an ordinary zip or tar"
@@ -209,7 +209,7 @@ def _read_at(file: IO[bytes], offset: int, size: int) -> bytes:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Many tools write UTF-8 without the flag that says so, and `zipfile` then reads CP437."""
+    """An entry's name, as UTF-8 if valid: many tools omit the flag, and `zipfile` reads CP437."""
     if not entry.flag_bits & 0x800:
         try:
             return entry.filename.encode("cp437").decode()
@@ -222,5 +222,5 @@ def _identify(head: bytes) -> str:
     if not head:
         return "empty; copy it again"
     start = head.lstrip().lower()
-    known = (meaning for sign, meaning in _SIGNS.items() if start.startswith(sign))
+    known = (meaning for sign, meaning in _WRONG_FILES.items() if start.startswith(sign))
     return next(known, "not a zip, a tar or an .npz; pack the images and their labels in one")

@@ -1,4 +1,4 @@
-"""Work that is done once for each image, kept on disk so that memory stays flat."""
+"""A disk cache of per-image results, such as decoded pixels, so that memory stays flat."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ import PIL
 from secateur.data.tree import Tree
 
 FORMAT = 2
-"""Raise it whenever the bytes computed for a row change."""
+"""The cache's version. Raise it whenever the bytes computed for a row change."""
 
 
 class RowCache:

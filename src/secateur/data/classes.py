@@ -1,4 +1,4 @@
-"""Class names: one list for all splits, and the output of a model that each name stands for."""
+"""Class names: merging them across splits, and matching them to a model's outputs."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from secateur.spec.models import Card
 
 
 def fold(name: str) -> str:
-    """What two spellings of a name have in common."""
+    """Normalise a class name's case, separators and leading zeros, for comparison."""
     if name.isdecimal():
         return str(int(name))
     return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", unicodedata.normalize("NFKC", name).casefold())
@@ -67,7 +67,7 @@ def _place_among(classes: Sequence[str], given: Sequence[str]) -> list[int]:
 
 
 def _by_name(wanted: Sequence[str], offered: Sequence[str]) -> dict[str, int]:
-    """The position in `offered` of each name that means exactly one of them."""
+    """The position in `offered` of each wanted name that has exactly one match."""
     plain = {name: fold(name) if name.isdecimal() else name for name in (*wanted, *offered)}
     found = find_classes([plain[name] for name in wanted], [plain[name] for name in offered])
     return {name: found[plain[name]][0] for name in wanted if len(found[plain[name]]) == 1}

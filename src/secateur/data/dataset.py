@@ -25,7 +25,7 @@ class Legend:
 
 @dataclass
 class Contents:
-    """What a layout found."""
+    """The splits and classes that a layout's reader found."""
 
     splits: dict[str, Samples]
     classes: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Contents:
 
 @dataclass
 class Remarks:
-    """What was left out or assumed on the way."""
+    """The files skipped and the assumptions made while loading, for the summary."""
 
     skipped: Counter[str] = field(default_factory=Counter)
     unreadable: list[str] = field(default_factory=list)

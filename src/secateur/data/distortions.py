@@ -1,7 +1,7 @@
-"""The augmentations of dataset condensation. Gradients pass through all of them to the pixels.
+"""Differentiable augmentations: those of DSA (Zhao and Bilen, 2021) and of DC.
 
-They work on normalised images, so the zeros that fill what is uncovered are the mean colour.
-Drawing the random numbers is apart from using them, so that one draw can serve two batches.
+They work on normalised images, so zero padding is the mean colour. Parameters are sampled apart
+from their use, so that a real and a synthetic batch can share them (DSA's Siamese augmentation).
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ Operation = Callable[[Tensor, Tensor, Any], Tensor]
 
 @dataclass(frozen=True)
 class Draw:
-    """One draw of an augmentation: with a row for each image, or one row for all of them."""
+    """The sampled parameters of an augmentation: a row for each image, or one row for all."""
 
     options: Distortion
     operations: tuple[str, ...]
@@ -33,7 +33,7 @@ class Draw:
     def new(
         cls, options: Distortion, random: np.random.Generator, rows: int, *, mirror: bool = True
     ) -> Self:
-        """`mirror` says whether the classes survive a flip."""
+        """Sample the parameters. `mirror` says whether a flip preserves the classes."""
         suitable = [name for name in get_args(DsaOperation) if mirror or name != "flip"]
         operations = tuple(options.operations or suitable)
         if isinstance(options, DsaAugmentation) and options.per_batch == "one":

@@ -21,7 +21,7 @@ class Download(NamedTuple):
 
 
 def catalogue(source: Source) -> list[Download]:
-    """Addresses and checksums are torchvision's, for the datasets that it has."""
+    """A dataset's URLs and checksums, taken from torchvision where it has them."""
     from torchvision import datasets  # Slow to import.
 
     match source:
@@ -59,7 +59,7 @@ def download(source: Source, settings: Settings) -> Path:
 
 
 def _fetch(url: str, md5: str, path: Path, settings: Settings) -> None:
-    """Unlike torchvision's downloader, this times out, and never shows others a partial file."""
+    """Download a file. Unlike torchvision's downloader, this times out and is atomic."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent.parent) as scratch:
         partial = Path(scratch, path.name)

@@ -15,14 +15,14 @@ SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif",
     ".ppm", ".pgm", ".pbm", ".pnm",
 )  # fmt: skip
-# Content decides among these. Pillow's full list has formats that start other programs.
+# Allowed formats, told by content. Pillow's full list has some that start other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 _JPEG = ("JPEG", "MPO")
 _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 def probe(tree: Tree, file: int) -> tuple[int, int, int]:
-    """The (channels, height, width) of an image, after the cheapest proof that it is whole."""
+    """The (channels, height, width) of an image, after a cheap check that it is not truncated."""
     with _opened(tree, file) as (image, data):
         channels = 1 if Image.getmodebase(image.mode) == "L" else 3
         width, height = image.size
@@ -37,7 +37,7 @@ def probe(tree: Tree, file: int) -> tuple[int, int, int]:
 
 
 def decode(tree: Tree, file: int, channels: int, enough: int) -> Image.Image:
-    """Upright, in 8-bit grey or RGB. A large JPEG is decoded to no less than `enough` a side."""
+    """Decode to upright 8-bit grey or RGB. A large JPEG may shrink, to `enough` pixels a side."""
     with _opened(tree, file) as (image, _):
         image.draft(None, (enough, enough))
         image.load()
@@ -93,7 +93,7 @@ def _opened(tree: Tree, file: int) -> Iterator[tuple[Image.Image, bytes]]:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """Rescale a 16-bit or float image. Pillow would clip at 255, which turns it white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
     white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

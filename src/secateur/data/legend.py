@@ -1,4 +1,4 @@
-"""Working out what the values in masks mean, and refusing masks that leave it open."""
+"""Mapping the pixel values of masks to classes, and refusing masks that are ambiguous."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ MAX_VALUE = 2**16 - 1
 
 
 class Census:
-    """The values in every mask of a dataset. Taking it decodes each mask once."""
+    """A histogram of the pixel values in each mask. Building it decodes each mask once."""
 
     def __init__(self, splits: Mapping[str, Samples]) -> None:
         self._splits = splits
@@ -75,7 +75,7 @@ class Census:
         return {VOID}
 
     def label(self, classes: Sequence[str], values: Sequence[int], ignored: set[int]) -> Contents:
-        """`values` has the mask value of each class. Any other must be among the `ignored`."""
+        """Map `values`, one for each class, to labels. Any other value must be in `ignored`."""
         if strays := sorted(self.examples.keys() - ignored - set(values)):
             raise InvalidDatasetError(
                 f"the mask {self.examples[strays[0]]} has the label {strays[0]}, which is none of "

@@ -1,4 +1,4 @@
-"""Tensors as small pictures that a page can hold inline."""
+"""Thumbnails of image tensors, as data URLs for reports and web pages."""
 
 import base64
 import colorsys
@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-_CRISP_SIDE = 64  # up to this, every pixel is worth seeing
+_CRISP_SIDE = 64  # images up to this size are saved losslessly
 
 
 def picture(image: Tensor, side: int) -> str:
@@ -34,7 +34,7 @@ def color(index: int) -> str:
 
 
 def _rgb_of(index: int) -> tuple[float, float, float]:
-    """Steps of the golden angle keep neighbouring classes far apart, however many there are."""
+    """A class's colour. Hues step by the golden angle, so neighbouring classes stay distinct."""
     return colorsys.hls_to_rgb((0.58 + 0.618034 * index) % 1, (0.55, 0.4, 0.68)[index % 3], 0.8)
 
 

@@ -135,7 +135,7 @@ def _picture(image: Array) -> Image.Image:
 
 
 def _folder_names(classes: Iterable[str]) -> list[str]:
-    """The names, less what would make a path or a hidden file of one, and still distinct."""
+    """Distinct folder names for the classes, without path separators or a leading dot."""
     names: dict[str, None] = {}
     for name in classes:
         safe = re.sub(r"[/\\:\x00-\x1f]|^\.|^$", "_", name)

@@ -39,7 +39,7 @@ def hold_out(samples: Samples, count: int, seed: int, *, balanced: bool) -> tupl
 
 
 def _interleave(order: Ints, labels: Ints) -> tuple[Ints, int]:
-    """Reorder so that every prefix keeps the classes' shares, and count what can be spared.
+    """A stratified order (each prefix keeps the classes' shares), and how many can be held out.
 
     One sample of each class leads, so that rare classes are held out too. Another comes last, so
     that no class is taken whole.

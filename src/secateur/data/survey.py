@@ -1,4 +1,4 @@
-"""A first look at a tree of files, which every layout starts from."""
+"""An inventory of a dataset's files, which every layout's reader starts from."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,14 +35,13 @@ class Survey:
             if is_clutter(name):
                 remarks.skip("hidden or system files")
             else:
-                (self.images if name.lower().endswith(images.SUFFIXES) else self.others)[name] = (
-                    file
-                )
+                files = self.images if name.lower().endswith(images.SUFFIXES) else self.others
+                files[name] = file
         self._unread = set(self.others.values())
         self._shapes: dict[Shape, Shape] = {}
 
     def read(self, name: str) -> bytes:
-        """One of the other files, which then does not count as skipped."""
+        """Read a file that is not an image, which then does not count as skipped."""
         self.use(name)
         return self.tree.read(self.others[name])
 
@@ -112,6 +111,6 @@ class Survey:
 
 
 def _common(shapes: Iterable[Shape]) -> Shape | None:
-    """Grey images among coloured ones of the same size count as coloured."""
+    """The shape that all images share, or None. A mix of grey and RGB counts as RGB."""
     distinct = set(shapes)
     return max(distinct) if len({shape[1:] for shape in distinct}) == 1 else None

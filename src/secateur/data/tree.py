@@ -1,4 +1,4 @@
-"""The files of a dataset, read where they lie.
+"""A dataset's files behind one interface, read in place from a folder or an archive.
 
 Nothing is ever unpacked under a name that an archive chose, so nothing can land outside a folder.
 """
@@ -17,7 +17,7 @@ from secateur.spec.errors import InvalidDatasetError
 
 
 class Tree(ABC):
-    """Files, each known by its position in `names`, which is sorted."""
+    """A list of files, each addressed by its index in the sorted `names`."""
 
     names: list[str]
     """Relative, with forward slashes, in Unicode's composed form."""
@@ -32,10 +32,10 @@ class Tree(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes whenever any of the files does."""
+        """A hash that changes whenever any of the files does."""
 
     def read(self, file: int) -> bytes:
-        """Safe to call from several threads."""
+        """A file's bytes. Thread-safe."""
         try:
             check_file_size(self.names[file], self.size(file), self.settings)
             return self._read(file)
@@ -85,7 +85,7 @@ class Folder(Tree):
 
 
 def clean_name(path: str) -> str:
-    """One spelling for a path, whichever system wrote it. Refuses one that leaves the dataset."""
+    """Normalise a path from any system, and refuse one that leads outside the dataset."""
     name = path.replace("\\", "/")
     if not name.isascii():
         name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")

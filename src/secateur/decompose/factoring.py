@@ -1,4 +1,4 @@
-"""SVD, Tucker-2 and CP of one weight, through tensorly, as the weights of a chain of layers."""
+"""SVD, Tucker-2 (Kim et al., 2016) and CP (Lebedev et al., 2015), here of a whitened weight."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _TUCKER_ROUNDS, _CP_ROUNDS = 5, 100
 def factorise(
     layer: FactorableLayer, weight: Tensor, whitening: Whitening, ranks: Sequence[int], seed: int
 ) -> tuple[list[Tensor], float]:
-    """The weight of each of `layer.factors(ranks)`, and their relative error when whitened."""
+    """The weights of `layer.factors(ranks)`, and their relative error in whitened coordinates."""
     white = whitening.apply(weight)
     if (norm := white.norm()) == 0:
         return [weight.new_zeros(layer.weight_shape(f)) for f in layer.factors(ranks)], 0.0
@@ -32,7 +32,7 @@ def factorise(
     weights[-1] = weights[-1] * norm
     factors = layer.factors(ranks)
     weights = [w.reshape(layer.weight_shape(f)) for w, f in zip(weights, factors, strict=True)]
-    # Filters of unit length, as in a fresh layer, so that one learning rate suits them all.
+    # Normalise each filter, as in a fresh layer, so that one learning rate suits all factors.
     for place, following in enumerate(factors[1:]):
         length = torch.linalg.vector_norm(
             weights[place], dim=(*range(1, weight.ndim),), keepdim=True
@@ -46,7 +46,7 @@ def factorise(
 def _svd(
     white: Tensor, whitening: Whitening, ranks: Sequence[int], seed: int
 ) -> tuple[list[Tensor], float]:
-    left, values, right = _truncated(white.flatten(1), ranks[0], seed)
+    left, values, right = _truncated_svd(white.flatten(1), ranks[0], seed)
     first = right.reshape(-1, *white.shape[1:])
     for axis in range(1, white.ndim):
         first = whitening.undo(first, axis, axis)
@@ -72,10 +72,10 @@ def _cp(
     (rank,), random = ranks, np.random.default_rng(seed)
     start = [random.standard_normal((size, rank)) / size**0.5 for size in white.shape]
     for axis in (0, 1):
-        left, _, _ = _truncated(white.movedim(axis, 0).flatten(1), rank, seed)
+        left, _, _ = _truncated_svd(white.movedim(axis, 0).flatten(1), rank, seed)
         start[axis][:, : left.shape[1]] = left
     # The ridge keeps components from growing huge and cancelling, which would ruin training.
-    with _frugal_products():
+    with _low_memory_mttkrp():
         _, found = parafac(
             white.double().numpy(),
             rank,
@@ -84,14 +84,14 @@ def _cp(
             l2_reg=1e-3 * rank ** (1 / white.ndim - 1),
             tol=1e-5,
         )
-    rebuilt = _unfolded_product(white.double().numpy(), (None, found), 0)
+    rebuilt = _mttkrp(white.double().numpy(), (None, found), 0)
     square = reduce(np.multiply, (factor.T @ factor for factor in found)).sum()
     outputs, *rest = (whitening.undo(torch.tensor(f).float(), a, 0) for a, f in enumerate(found))
     return [*(factor.T for factor in rest), outputs], 1 - 2 * np.vdot(rebuilt, found[0]) + square
 
 
-def _truncated(matrix: Tensor, rank: int, seed: int) -> list[Tensor]:
-    """Never a full SVD, whose square factors can exhaust the memory."""
+def _truncated_svd(matrix: Tensor, rank: int, seed: int) -> list[Tensor]:
+    """A truncated SVD. A full one has square factors, which can exhaust the memory."""
     exact = min(matrix.shape) <= max(_EXACT_SIDE, 2 * rank)
     parts = tenalg.svd_interface(
         matrix.numpy(),
@@ -103,19 +103,19 @@ def _truncated(matrix: Tensor, rank: int, seed: int) -> list[Tensor]:
 
 
 @contextmanager
-def _frugal_products() -> Iterator[None]:
-    """tensorly's own product holds outputs x inputs x rank numbers: gigabytes, in a wide layer."""
+def _low_memory_mttkrp() -> Iterator[None]:
+    """Swap in our MTTKRP. tensorly's holds outputs x inputs x rank values: gigabytes when wide."""
     name = "unfolding_dot_khatri_rao"
     usual = getattr(tenalg.current_backend(), name)
-    tenalg.register_backend_method(name, _unfolded_product)
+    tenalg.register_backend_method(name, _mttkrp)
     try:
         yield
     finally:
         tenalg.register_backend_method(name, usual)
 
 
-def _unfolded_product(tensor: Any, cp: Any, mode: int) -> Any:
-    """The tensor contracted with every factor but one, (size, rank), a channel axis first."""
+def _mttkrp(tensor: Any, cp: Any, mode: int) -> Any:
+    """MTTKRP: the tensor contracted with every factor but that of `mode`, as (size, rank)."""
     weights, factors = cp
     channel, rank = int(mode == 0), tensor.ndim
     operands: list[Any] = [np.tensordot(tensor, factors[channel], (channel, 0))]

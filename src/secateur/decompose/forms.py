@@ -1,4 +1,4 @@
-"""The shapes of a layer's factors, what they cost, and a graph with them in the layer's place."""
+"""The shapes and costs of a layer's factors, and the graph edit that puts them in its place."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,16 +27,16 @@ class Factor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FactorableLayer:
-    """A convolution or a linear, and the method that suits it."""
+    """A convolution or a linear layer, with the factorisation method that applies to it."""
 
     reader: WeightedLayer
     method: Method
     shape: tuple[int, ...]
-    """Of its weight: (outputs, inputs, *kernel)."""
+    """The weight's shape: (outputs, inputs, *kernel)."""
     sizes: tuple[tuple[int, int], ...]
-    """Each spatial axis, before and after it."""
+    """The (input, output) size of each spatial axis."""
     rows: float
-    """How often one input passes through it, apart from spatial axes: a linear's tokens."""
+    """Applications per input, not counting spatial positions: for a linear, its tokens."""
 
     @classmethod
     def of(cls, model: Model, reader: WeightedLayer, method: Method) -> "FactorableLayer":
@@ -62,7 +62,7 @@ class FactorableLayer:
         return (min(outputs * inputs, outputs * taps, inputs * taps),)
 
     def factors(self, ranks: Sequence[Any] | None) -> list[Factor]:
-        """In running order. With no ranks, the layer itself."""
+        """The factors in execution order, or the layer itself if `ranks` is None."""
         (outputs, inputs), axes = self.shape[:2], tuple(range(len(self.sizes)))
         if ranks is None:
             return [Factor("", inputs, outputs, axes)]
@@ -78,7 +78,7 @@ class FactorableLayer:
         return factor.outputs, factor.inputs, *kernel
 
     def work(self, ranks: Sequence[Any] | None) -> list[Work]:
-        """As `cost.work.itemise` would find it."""
+        """The factors' work, as `cost.work.itemise` would count it, without building them."""
         items: list[Work] = []
         done: set[int] = set()
         for factor in self.factors(ranks):
@@ -107,7 +107,7 @@ def substitute(
     calls: dict[str, list[Node]] = {}
     keys: dict[str, list[str]] = {}
     for layer, (ranks, weights) in factored.items():
-        nodes = calls[layer.reader.node.name] = _calls(layer, layer.factors(ranks), taken)
+        nodes = calls[layer.reader.node.name] = _factor_nodes(layer, layer.factors(ranks), taken)
         keys[layer.reader.weight.name] = names = [node["weight"].name for node in nodes]
         tensors |= zip(names, weights, strict=True)
     roles: dict[str, Role] = {
@@ -119,7 +119,7 @@ def substitute(
     return Model(graph, tensors, model.card, masks, None if factored else model.origin)
 
 
-def _calls(layer: FactorableLayer, factors: Sequence[Factor], taken: set[str]) -> list[Node]:
+def _factor_nodes(layer: FactorableLayer, factors: Sequence[Factor], taken: set[str]) -> list[Node]:
     node, source, calls = layer.reader.node, layer.reader.source, []
     home = layer.reader.weight.name.removesuffix(".weight")
     for factor in factors:

@@ -1,4 +1,4 @@
-"""Choosing ranks: always take the step with the least loss for the cost that it saves."""
+"""Greedy rank selection: repeatedly take the change with the least loss per cost saved."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -36,11 +36,11 @@ class CostLimit:
 
 
 class Menu:
-    """Every form that each layer may take, as the rows of one table. A layer's first is itself."""
+    """All layers' candidate ranks, as rows of a table. A layer's first row leaves it whole."""
 
     def __init__(self, layers: Sequence[FactorableLayer], align: int) -> None:
         self.layers = layers
-        self._ranks = [_worthwhile(layer, align) for layer in layers]  # each (forms, axes)
+        self._ranks = [_candidate_ranks(layer, align) for layer in layers]  # each (forms, axes)
         sizes = np.array([1 + len(ranks) for ranks in self._ranks], np.int64)
         self.whole: Choice = np.cumsum(sizes) - sizes
         self._layer = np.repeat(np.arange(len(layers)), sizes)
@@ -59,7 +59,7 @@ class Menu:
         return self._column(map(_losses, self.layers, self._ranks, whitened))
 
     def choose(self, limits: Sequence[CostLimit], losses: Floats | None) -> Choice:
-        """Within the limits, or as near as can be. With no losses, by the largest savings."""
+        """Choose rows to meet the limits, or come closest. With no losses, go by savings alone."""
         choice = self.whole.copy()
         while True:
             now, saved = choice[self._layer], np.zeros(len(self._layer))
@@ -87,7 +87,7 @@ def _price(layer: FactorableLayer, ranks: Any, costs: CostModel) -> Any:
     return sum(map(costs.price, layer.work(ranks)))
 
 
-def _worthwhile(layer: FactorableLayer, align: int) -> NDArray[np.int64]:
+def _candidate_ranks(layer: FactorableLayer, align: int) -> NDArray[np.int64]:
     def grid(most: int) -> list[int]:
         step = align * ceil(most / align / _GRID)
         return sorted({min(align, most), *range(step, most, step), most})
@@ -99,7 +99,7 @@ def _worthwhile(layer: FactorableLayer, align: int) -> NDArray[np.int64]:
 
 
 def _losses(layer: FactorableLayer, ranks: NDArray[np.int64], white: Tensor) -> Floats:
-    """The squared error that each form leaves."""
+    """The squared whitened error at each row of `ranks`."""
     if layer.method == "svd":
         matrix = white.flatten(1)
         gram = matrix @ matrix.T if len(matrix) < matrix.shape[1] else matrix.T @ matrix
@@ -108,7 +108,7 @@ def _losses(layer: FactorableLayer, ranks: NDArray[np.int64], white: Tensor) -> 
     left = _tucker_losses(white)
     if layer.method == "tucker":
         return left[ranks[:, 0] - 1, ranks[:, 1] - 1]
-    # CP has no spectrum to read. It is taken to do as well as the best Tucker form of its size.
+    # CP has no spectrum, so its error is estimated by that of the best Tucker form of equal size.
     sizes = _price(replace(layer, method="tucker"), np.indices(left.shape) + 1, PARAMS).ravel()
     order = sizes.argsort()
     best = np.minimum.accumulate(left.ravel()[order])
@@ -116,7 +116,7 @@ def _losses(layer: FactorableLayer, ranks: NDArray[np.int64], white: Tensor) -> 
 
 
 def _tucker_losses(white: Tensor) -> Floats:
-    """(inputs, outputs): what a truncated higher-order SVD leaves at each pair of ranks."""
+    """The error of a truncated HOSVD at each pair of ranks, as (inputs, outputs)."""
     core = white.flatten(2)
     for _ in range(2):  # turn the first axis to its principal directions, then swap the two
         rows = core.flatten(1)

@@ -1,4 +1,4 @@
-"""The zip archives that torch writes, and tensors that stay in a file until they are wanted."""
+"""Reading the zip archives that torch writes, and lazy references to the tensors in a file."""
 
 import zipfile
 import zlib
@@ -27,7 +27,7 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a file. Two are equal when they are the same view of the same bytes."""
+    """A tensor that is not read yet. Two are equal if they are the same view of the same bytes."""
 
     storage: Hashable
     dtype: torch.dtype
@@ -75,11 +75,11 @@ class Archive:
         return list(self._members)
 
     def description(self, name: str) -> bytes:
-        """A member that is a pickle, JSON or text."""
+        """Read a small member: a pickle, JSON or text."""
         return self._read(name, f"bytes in {name}", MAX_DESCRIPTION_BYTES)
 
     def storage(self, name: str) -> Tensor:
-        """A member that is raw values. Many tensors may be views of one."""
+        """Read a member of raw tensor data, once, since many tensors may be views of it."""
         if name not in self._storages:
             self._spent += self._member(name).file_size
             check_limit("bytes of tensors, for a file of its size", self._spent, self._allowance)
@@ -94,7 +94,7 @@ class Archive:
     def _read(self, name: str, what: str, limit: int) -> bytes:
         member = self._member(name)
         check_limit(what, member.file_size, limit)
-        # Only for these two does zipfile unpack no more than it is asked for.
+        # zipfile bounds its output only for these two methods; others could be zip bombs.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise InvalidModelError(
                 "it was packed again by another tool; send it as torch wrote it"

@@ -114,7 +114,7 @@ def read_zip_checkpoint(archive: Archive) -> Checkpoint:
 
 @contextmanager
 def open_old_checkpoint(path: Path) -> Iterator[Checkpoint]:
-    """Five pickles in a row, and then each storage as its length and its values."""
+    """Open torch's legacy format: five pickles, then each storage's length and values."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         *_header, (root, references), (keys, _) = (
             _unpickle(cast(IO[bytes], data)) for _ in range(5)
@@ -149,7 +149,7 @@ def _locate_storages(data: mmap.mmap, keys: Any, references: list[Any]) -> dict[
 
 
 def _storage(reference: Any) -> tuple[str, torch.dtype] | None:
-    """The key and type that a persistent id gives. Its device is of no interest."""
+    """The storage key and dtype in a pickle's persistent id. Its device is ignored."""
     match reference:
         case ("storage", Name(kind), str(key), *_):
             return key, _STORAGES.get(kind.rpartition(".")[2], torch.uint8)
@@ -157,7 +157,7 @@ def _storage(reference: Any) -> tuple[str, torch.dtype] | None:
 
 
 class _Search:
-    """Walks the unpickled data once, however its parts refer to each other."""
+    """Collects the tensors in unpickled data, which may have shared parts and cycles."""
 
     def __init__(self, fetch: Callable[[str], Tensor]) -> None:
         self.fetch = fetch

@@ -1,4 +1,4 @@
-"""What kind of file a model file is, going by its content and never by its name."""
+"""Detecting a model file's format from its content, never from its name."""
 
 import re
 from enum import Enum, auto
@@ -11,7 +11,7 @@ _SAVE_WEIGHTS = "save the weights with torch.save(model.state_dict(), path)"
 _SAVE_MODEL = "save the original PyTorch module with secateur.capture(module, example).save(path)"
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
-# What people send by mistake, by how it starts.
+# Files that people send by mistake, by their magic bytes.
 _MISTAKES = {
     rb"version https://git-lfs": (
         "a Git LFS pointer, not the weights; run `git lfs pull` and send the real file"

@@ -1,4 +1,4 @@
-"""Puts a checkpoint's tensors into an architecture: all that it needs, and only from one set."""
+"""Loading a checkpoint into an architecture, strictly, from exactly one of its sets of weights."""
 
 import re
 from collections import Counter, OrderedDict
@@ -15,7 +15,7 @@ from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import MAX_CLASSES, ModelOptions
 
-# Wrappers leave their mark wherever they were applied, as in `features.module.0.weight`.
+# Wrappers add their name to keys at any depth, as in `features.module.0.weight`.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 # Counters that batch norm and the profiler thop keep. No output depends on them.
 _COUNTERS = ("num_batches_tracked", "total_ops", "total_params")
@@ -125,7 +125,7 @@ def _choose(sets: list[WeightSet], checkpoint: Checkpoint, key: str | None) -> W
 def _divide(
     tensors: Mapping[str, StoredTensor], chosen: WeightSet, sets: list[WeightSet]
 ) -> tuple[dict[str, StoredTensor], list[str]]:
-    """The chosen set without its prefix, and the keys of what else its dict holds."""
+    """Split a dict into the chosen set, with its prefix stripped, and the other keys."""
     nested = tuple(
         other.prefix
         for other in sets
@@ -141,7 +141,7 @@ def _divide(
 
 
 def _head_width(module: nn.Module, saved: Mapping[str, StoredTensor], stock: int) -> int:
-    """The checkpoint's size on the last axis where the architecture has its `stock` classes."""
+    """Infer the checkpoint's class count from the last axis where `module` has `stock` classes."""
     shapes = {_plain(key): tensor.shape for key, tensor in saved.items()}
     for key, tensor in reversed(module.state_dict().items()):
         for own, theirs in zip(tensor.shape, shapes.get(_plain(key), ()), strict=False):

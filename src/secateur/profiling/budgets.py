@@ -14,23 +14,23 @@ from secateur.spec.speed import UNITS, Comparison, Metric
 
 Plan = TypeVar("Plan")
 Shares = Mapping[Metric, float]
-"""Of the input model's cost."""
+"""Costs, as shares of the input model's."""
 
 _MARGIN = 0.01  # the least that a plan stays below its budget, since no two timings are alike
 _CLOSE = 0.04  # a plan that is within this of its ceiling is not worth improving
 _TRIES = 6
-_PROOFS = 3
-_NOISY, _HOPELESS = 0.04, 0.12  # errors of a ratio
+_BUILDS = 3
+_NOISY, _HOPELESS = 0.04, 0.12  # relative errors of a reading: measure again, and give up
 
 
 class Planner(Protocol[Plan]):
-    """A method's side of the loop. Its estimates need only grow with the true cost."""
+    """What a compression method offers to `Search`. Estimates need only be monotonic in cost."""
 
     def plan(self, aims: Shares) -> Plan:
         """The best plan whose estimates are within `aims`, or else the cheapest there is."""
 
     def cheapest(self) -> Plan:
-        """A plan that costs as little as any. It should take no time to find."""
+        """A plan of minimal cost. It should be quick to find."""
 
     def estimate(self, plan: Plan, metric: Metric) -> float: ...
 
@@ -41,7 +41,7 @@ class Planner(Protocol[Plan]):
 
 
 class Gauge:
-    """Reads a model against a budget: by the bench, or by a fit of readings that were supplied."""
+    """Checks a model against a budget, by measuring it or by a fit of supplied readings."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Gauge:
         return self.budget.share(reading.metric, reading.before)
 
     def ceiling(self, reading: Comparison) -> float:
-        """The most that a reading may say, for the next one to be within the limit too."""
+        """The limit less a margin for noise, so that a repeated measurement also meets it."""
         if self.limit(reading) >= 1:
             return self.limit(reading)  # which the input itself meets
         return self.limit(reading) / (1 + max(reading.error, _MARGIN) * reading.measured)
@@ -93,26 +93,26 @@ class Gauge:
         reading = self._bench.compare(self.before, after, metric)
         if after.int8 is None and count_params(after) == count_params(self.before):
             return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
-        if reading.error > _NOISY and self._in_doubt(reading):
+        if reading.error > _NOISY and self._too_close_to_call(reading):
             reading = self._bench.compare(self.before, after, metric, THOROUGH)
-        if reading.error > _HOPELESS and self._in_doubt(reading):
+        if reading.error > _HOPELESS and self._too_close_to_call(reading):
             raise NoiseError(
                 f"this machine is too noisy to decide the budget: {reading.rounds} rounds gave "
                 f"{spell(reading)}. Stop its other work, or raise SECATEUR_TIMING_SECONDS"
             )
-        if reading.error > _NOISY and self._in_doubt(reading):
+        if reading.error > _NOISY and self._too_close_to_call(reading):
             self.reporter.warn(
                 f"{metric} is noisy on this machine, so the model is smaller than it might be"
             )
         return reading
 
-    def _in_doubt(self, reading: Comparison) -> bool:
+    def _too_close_to_call(self, reading: Comparison) -> bool:
         return abs(reading.ratio - self.limit(reading)) < 2 * reading.error * reading.ratio
 
 
 @dataclass
 class _Bracket:
-    """Two estimates with what was measured for each, on either side of one metric's ceiling."""
+    """Regula falsi for one metric: an (estimate, measurement) on each side of its ceiling."""
 
     over: tuple[float, float]
     under: tuple[float, float] = (0.0, 0.0)
@@ -126,7 +126,7 @@ class _Bracket:
             self.over, self._misses = min(self.over, (estimate, measured)), self._misses + 1
             if self.under[0] >= estimate:  # noise, or an estimate that misleads: trust the worse
                 self.under = 0.0, 0.0
-        # Interpolation alone creeps up on a flat stretch, so each miss in a row aims lower.
+        # Interpolation converges slowly on a plateau, so each consecutive miss aims lower.
         self._goal = ceiling * (1 - _CLOSE / 3) ** max(1, self._misses**2)
         if ceiling >= self.over[1]:
             self._goal = ceiling
@@ -142,36 +142,36 @@ class _Bracket:
 
 
 class Search(Generic[Plan]):
-    """Closes the loop for one step. `full` is what a plan that changes nothing would measure."""
+    """The search for a plan that measures within budget. `full` is the cost of an empty plan."""
 
     def __init__(self, planner: Planner[Plan], gauge: Gauge, full: Shares | None = None) -> None:
         self._planner, self._gauge = planner, gauge
         self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in gauge.budget.metrics}
 
     def run(self) -> tuple[Plan, Model, list[Comparison]]:
-        """A plan, its finished model, and the measurements of that model, which hold."""
-        for _ in range(_PROOFS):
+        """Return a plan, the model built from it, and that model's readings, all within budget."""
+        for _ in range(_BUILDS):
             plan = self.settle()
             model = self._planner.build(plan)
             if self._gauge.holds(readings := self._gauge.read(model)):
                 return plan, model, readings
-            self._learn(plan, readings)
+            self._record(plan, readings)
         raise self._gauge.refuse(readings)
 
     def settle(self) -> Plan:
-        """The fullest plan whose sketch was measured within the budget."""
+        """The least compressed plan whose sketch was measured within the budget."""
         planner, gauge = self._planner, self._gauge
         best = planner.cheapest()
         readings = gauge.read(planner.sketch(best))
         # A tiny model may be no faster for being cut, and still meet a budget as it is.
         if any(min(r.ratio, self._brackets[r.metric].over[1]) > gauge.limit(r) for r in readings):
             raise gauge.refuse(readings)
-        seen, found = {self._learn(best, readings)} if gauge.holds(readings) else set(), False
+        seen, found = {self._record(best, readings)} if gauge.holds(readings) else set(), False
         for tries in range(1, 2 * _TRIES):
             plan = planner.plan({metric: b.aim for metric, b in self._brackets.items()})
             if self._estimates(plan) in seen:
                 break  # widths go in steps, or another limit is the one that binds
-            seen.add(self._learn(plan, readings := gauge.read(planner.sketch(plan))))
+            seen.add(self._record(plan, readings := gauge.read(planner.sketch(plan))))
             fullness = max(reading.ratio / gauge.ceiling(reading) for reading in readings)
             if fullness <= 1:
                 best, found = plan, True
@@ -182,7 +182,7 @@ class Search(Generic[Plan]):
     def _estimates(self, plan: Plan) -> tuple[float, ...]:
         return tuple(self._planner.estimate(plan, metric) for metric in self._brackets)
 
-    def _learn(self, plan: Plan, readings: list[Comparison]) -> tuple[float, ...]:
+    def _record(self, plan: Plan, readings: list[Comparison]) -> tuple[float, ...]:
         estimates = self._estimates(plan)
         for reading, estimate in zip(readings, estimates, strict=True):
             self._brackets[reading.metric].add(

@@ -1,4 +1,4 @@
-"""Spending a budget: always take the step with the least loss for the cost that it saves."""
+"""Greedy budget allocation: repeatedly remove the units with the least loss per cost saved."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,16 +13,16 @@ from secateur.channels.scope import Bounds
 
 Losses = NDArray[np.float64]
 
-_STRIDES = 32  # a wide group loses this part of its units at a time
+_MOVE_DIVISOR = 32  # a move removes 1/32 of a group's remaining units
 
 
 class Scorer(Protocol):
-    """What it costs in accuracy to remove each unit."""
+    """An importance criterion: the estimated loss from removing each unit."""
 
     losses: Losses
 
     def remove(self, units: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Take `units` away, and say whose losses changed."""
+        """Remove `units`, and return the units whose losses changed."""
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Limit:
 
 
 class Allocation:
-    """A growing set of removed units. Within a group, the unread ones go first."""
+    """The units removed so far. Within a group, those that nothing reads go first."""
 
     def __init__(self, channels: Channels, bounds: Bounds, unread: Units) -> None:
         self.removed: Units = np.zeros(channels.count, bool)
@@ -76,7 +76,7 @@ class Allocation:
         scorer.remove(np.flatnonzero(self.removed))
         moves = np.array([self._next_move(index, scorer) for index in range(len(self._groups))])
         start = None
-        while (worth := self._worth(limits, moves[:, 0])) is not None:
+        while (worth := self._savings(limits, moves[:, 0])) is not None:
             saved, needed, excess = worth
             start = start or excess
             progress(1 - excess / start)
@@ -89,27 +89,27 @@ class Allocation:
             for stale in {index, *self._group_of[scorer.remove(units)]}:
                 moves[stale] = self._next_move(stale, scorer)
 
-    def _worth(
+    def _savings(
         self, limits: Sequence[Limit], sizes: NDArray[np.float64]
     ) -> tuple[Losses, Losses, float] | None:
-        """What each group's next move saves, the units of it that would do, and what is left."""
+        """Each move's useful saving, each group's units needed to fit, and the total excess."""
         saved, needed, left = np.zeros(len(sizes)), np.zeros(len(sizes)), 0.0
         for limit in limits:
             if (excess := limit.excess(self.counts)) > 0:
                 savings = limit.cost.savings(self.counts)
-                # Saving more than is asked for is worth nothing, so a coarse move loses at the end.
+                # Savings beyond the excess do not count, so the last moves are fine ones.
                 saved += np.minimum(savings * sizes, excess) / limit.cost.dense
                 needed = np.maximum(needed, np.ceil(excess / np.maximum(savings, 1e-30)))
                 left += excess / limit.cost.dense
         return (saved, needed, left) if left else None
 
     def _next_move(self, index: int, scorer: Scorer) -> tuple[float, float]:
-        """Its size and its loss."""
-        size = self._move_size(index, max(1, self.counts[index] // _STRIDES))
+        """The number of units in the group's next move, and their summed loss."""
+        size = self._move_size(index, max(1, self.counts[index] // _MOVE_DIVISOR))
         return size, float(scorer.losses[self._cheapest(index, size, scorer)].sum())
 
     def _move_size(self, index: int, wanted: int) -> int:
-        """At least `wanted` units, so as to land on an allowed size; fewer only at the floor."""
+        """Round `wanted` up to reach an allowed width, but never go below the group's floor."""
         count, step = self.counts[index], self._bounds.step[index]
         return int(count - max((count - wanted) // step * step, self._bounds.floor[index]))
 
@@ -125,7 +125,7 @@ class Allocation:
 
 
 def with_scarcity(channels: Channels, losses: Losses) -> Losses:
-    """Scale fixed scores up as their group runs short, which they cannot see for themselves."""
+    """Divide each fixed score by the share of its group still left, so that no layer collapses."""
     scaled = losses.copy()
     for group in channels.groups:
         rank = losses[group].argsort(axis=1, kind="stable").argsort(axis=1)

@@ -1,4 +1,4 @@
-"""Pruning by ECC: train under the budget, then cut what training has let go of."""
+"""Pruning by ECC (Yang, Zhu and Liu, 2019): train under `ecc_caps`, then cut the zeroed units."""
 
 from dataclasses import replace
 
@@ -19,8 +19,8 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
         replace(context, reporter=Span(reporter, "pruning", *bounds))
         for bounds in ((0, 0.05), (0.05, 0.95), (0.95, 1))
     )
-    # Measuring cannot be part of a training step. So a quick plan of some other widths shows
-    # beforehand which estimate measures as the budget.
+    # Latency cannot be measured inside a training step. So a quick magnitude pruning first finds
+    # the estimated cost that corresponds to the measured budget.
     scout = Pruner(model, step.model_copy(update={"method": "magnitude"}), before)
     planner = CutPlanner(scout, budget, before)
     plan = planner.search().settle() if budget.metrics else None

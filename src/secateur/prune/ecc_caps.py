@@ -1,10 +1,10 @@
-"""ECC (Yang, Zhu and Liu, CVPR 2019): weights and caps on their live columns, trained together.
+"""ECC's ADMM updates (Yang, Zhu and Liu, CVPR 2019), as a training hook.
 
-The letters are the paper's. `s` caps each group's live units `φ`, `y` is the multiplier of that
-cap, and `z` is the multiplier of the budget `E(s) ≤ B`. Three things differ. Scores are divided
-by their median and costs by the dense cost, so that one `ρ` suits every model and rate. `B` falls
-on a schedule, and `z` is raised at once to what that takes, so that training ends when it is due.
-And caps belong to groups rather than layers, so that what is zeroed can be cut.
+In the paper's notation, `s` caps each group's live units `φ`, `y` is that cap's dual variable, and
+`z` is the dual of the budget `E(s) ≤ B`. It departs in three ways. Scores are divided by their
+median and costs by the dense cost, so that one `ρ` suits every model and learning rate. `B` falls
+on a schedule, and `z` is solved for by bisection, so that training ends on time. And caps belong to
+groups rather than layers, so that what is zeroed can be cut.
 """  # noqa: RUF002
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Caps(Hook):
 
     def after_step(self, model: Model, optimizer: torch.optim.Optimizer, done: float) -> None:
         if done < _START:
-            return  # Adam's moments say nothing yet
+            return  # Adam's second moments are not reliable yet
         if not self._settled:
             scores = self._score(model, optimizer)
             self._zero_weak(scores)
@@ -61,7 +61,7 @@ class Caps(Hook):
             self._y = (self._y + _RHO * (self._live - self._s // 1) / self._lanes).clip(min=0)
             if progress == 1:
                 self._settle(scores)
-        # Only what is held at zero stays there: until the caps settle, columns may grow back.
+        # Zero the weights without masking them: until the caps settle, columns may grow back.
         for reader, units in self._readers:
             if self._zeroed[units].any():
                 weight = model.tensor(reader.weight.name)
@@ -151,7 +151,7 @@ class Caps(Hook):
 
 
 def _first_writer(channels: Channels, group: NDArray[np.int64]) -> str:
-    """A name for a group. Its first unit tells it from another group of the same layer."""
+    """A name for a group: the first layer that writes it, with its offset there if not 0."""
     unit = group.flat[0]
     for reader in channels.readers:
         if len(places := np.flatnonzero(channels.unit[reader.outputs] == unit)):

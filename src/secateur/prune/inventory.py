@@ -1,4 +1,4 @@
-"""The `analyze` step: what a model is made of, and what pruning could do with it."""
+"""The `analyze` step: a model's layers and channel groups, and how far it can be pruned."""
 
 from collections import defaultdict
 from decimal import ROUND_CEILING
@@ -31,7 +31,7 @@ def analyze(model: Model, step: Analyze, context: Context) -> tuple[Model, Analy
 
 
 def smallest_budget(channels: Channels, bounds: Bounds) -> dict[str, float]:
-    """Rounded up, so that asking for exactly this works."""
+    """The least MACs and parameter shares that pruning can reach, rounded up to be attainable."""
     upward = Rounding(prec=4, rounding=ROUND_CEILING)
     shares = {unit: cost.share(bounds.floor) for unit, cost in costs(channels).items()}
     return {unit: float(upward.create_decimal(str(share))) for unit, share in shares.items()}
@@ -77,7 +77,7 @@ def layer_reports(channels: Channels) -> tuple[LayerReport, ...]:
 
 
 def group_reports(channels: Channels) -> tuple[GroupReport, ...]:
-    """Channels by the layers that write them and, where they are frozen, by the reason."""
+    """Report channels grouped by the layers that write them, and by why they are frozen."""
     labels = channels.labels
     members = _members(channels)
     group_of = np.full(labels.count, -1)

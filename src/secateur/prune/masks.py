@@ -1,4 +1,4 @@
-"""The `mask` step: zero the weakest weights, at once or while the model trains."""
+"""The `mask` step: unstructured, N:M or column sparsity by magnitude, one-shot or gradual."""
 
 import copy
 
@@ -21,7 +21,7 @@ _INCREMENTS = 50
 def mask(model: Model, step: Mask, context: Context) -> tuple[Model, MaskResult]:
     """Add to the model's masks. What an earlier mask holds at zero stays there."""
     masked = copy.deepcopy(model)
-    chosen = _tighten(masked, step, 1.0)
+    chosen = _grow_masks(masked, step, 1.0)
     if not chosen:
         raise InvalidRequestError(
             f"the pattern {step.kind} fits none of the chosen layers; widen `include`, or choose "
@@ -48,7 +48,7 @@ def mask(model: Model, step: Mask, context: Context) -> tuple[Model, MaskResult]
 
 
 class GrowingMask(Hook):
-    """Masks fast at first and then ever more slowly, on Zhu and Gupta's cubic schedule."""
+    """Gradual magnitude pruning on the cubic schedule of Zhu and Gupta (2017), with no regrowth."""
 
     def __init__(self, step: Mask) -> None:
         self._step = step
@@ -58,7 +58,7 @@ class GrowingMask(Hook):
         increment = int(_INCREMENTS * min(1.0, done / self._step.ramp))
         if increment > self._increment:
             self._increment = increment
-            _tighten(model, self._step, 1 - (1 - increment / _INCREMENTS) ** 3)
+            _grow_masks(model, self._step, 1 - (1 - increment / _INCREMENTS) ** 3)
 
     def settled(self, done: float) -> bool:
         return self._increment == _INCREMENTS
@@ -71,8 +71,8 @@ class GrowingMask(Hook):
 
 
 @torch.no_grad()
-def _tighten(model: Model, step: Mask, share: float) -> list[str]:
-    """Mask, in place, that `share` of what the step asks for. Gives the parameters concerned."""
+def _grow_masks(model: Model, step: Mask, share: float) -> list[str]:
+    """Mask in place up to `share` of the target sparsity, and return the weights' names."""
     # The optimiser has just moved masked weights too, and they must rank as the zeros they are.
     _apply(model)
     masks = _choose(model, step, share)
@@ -97,12 +97,12 @@ def _choose(model: Model, step: Mask, share: float) -> dict[str, Tensor]:
     if step.kind == "zeros":
         return {name: weight != 0 for name, weight in weights.items()}
     if step.n_of_m:
-        return _runs(model, weights, *step.n_of_m, share)
+        return _n_of_m(model, weights, *step.n_of_m, share)
     if step.scope == "layer" or not weights:
         return {name: _strongest(weight.abs(), sparsity) for name, weight in weights.items()}
     sizes = [weight.abs().flatten() for weight in weights.values()]
     for size in sizes:
-        size[size.argmax()] = torch.inf  # or a layer of small weights would vanish, and the signal
+        size[size.argmax()] = torch.inf  # keep one, or a whole layer could be zeroed
     keep = _strongest(torch.cat(sizes), sparsity).split([len(size) for size in sizes])
     return {name: k.view(w.shape) for (name, w), k in zip(weights.items(), keep, strict=True)}
 
@@ -115,7 +115,7 @@ def _layers(model: Model, step: Mask) -> list[str]:
 
 
 def _weights(model: Model, step: Mask) -> dict[str, Tensor]:
-    """The chosen layers' weights of two or more dimensions. Position tables and tokens are not."""
+    """The chosen layers' weights of two or more dimensions, less position tables and tokens."""
     used = [node.args.get("weight") for node in model.graph.nodes]
     parameters = model.layers()
     return {
@@ -127,7 +127,7 @@ def _weights(model: Model, step: Mask) -> dict[str, Tensor]:
 
 
 def _strongest(sizes: Tensor, sparsity: float) -> Tensor:
-    """True for all but the smallest share of `sizes`, and for one at least. Ties go by index."""
+    """A mask that drops the smallest `sparsity` share, but keeps at least one. Ties go by index."""
     flat = sizes.flatten()
     count = max(1, len(flat) - round(sparsity * len(flat)))
     least = flat.kthvalue(len(flat) - count + 1).values
@@ -135,10 +135,10 @@ def _strongest(sizes: Tensor, sparsity: float) -> Tensor:
     return (above | (tied & (tied.cumsum(0) <= count - above.sum()))).view(sizes.shape)
 
 
-def _runs(
+def _n_of_m(
     model: Model, weights: dict[str, Tensor], n: int, m: int, share: float
 ) -> dict[str, Tensor]:
-    """N:M along the input channels, which is where sparse tensor cores want it."""
+    """N:M masks (Mishra et al., 2021) along the input channels, as sparse tensor cores need."""
     transposed = [node["weight"] for node in model.graph.nodes if "conv_transpose" in node.kind]
     masks = {}
     for name, weight in weights.items():

@@ -31,7 +31,7 @@ def project(model: Model, step: Project, context: Context) -> tuple[Model, Proje
 
 
 def column_counts(widths: dict[str, int], step: Project) -> dict[str, int]:
-    """How many columns each named layer keeps. Of two patterns, the later one counts."""
+    """How many columns each named layer keeps. Where patterns overlap, the later one wins."""
     counts = {}
     for pattern, keep in step.keep.items():
         for name in select(widths, [pattern], "keep"):

@@ -35,7 +35,7 @@ def get(
     asset_id: str,
     lock: Literal["share", "update"] | None = None,
 ) -> Row[Any]:
-    """Another project's asset is not found, exactly like one that never was."""
+    """Fetch an asset. Another project's is not found, exactly as if it did not exist."""
     query = assets.select().filter_by(id=asset_id, project=project, kind=kind)
     if lock:
         query = query.with_for_update(read=lock == "share")
@@ -74,7 +74,7 @@ def update(
 
 def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
     get(db, project, kind, asset_id)
-    # Its check goes first, which stops it, and takes locks in the order that a worker does.
+    # Delete its check job first: that stops it, and takes locks in the same order as a worker.
     db.execute(jobs.delete().filter_by(id=asset_id))
     row = get(db, project, kind, asset_id, lock="update")
     if user := db.scalar(select(needs.c.job_id).filter_by(asset_id=asset_id).limit(1)):
@@ -84,7 +84,7 @@ def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
 
 
 def permitted_path(path: str, settings: Settings) -> Path:
-    """Where a dataset on this machine's disk really is, if the operator allows it there."""
+    """Resolve a dataset's path on this machine, and refuse one outside the data roots."""
     try:
         real = Path(path).resolve()
     except (OSError, RuntimeError):  # a loop of links

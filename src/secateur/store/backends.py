@@ -50,7 +50,7 @@ class Store:
                 time.sleep(1)
 
     def put(self, prefix: str, source: Path, sha256: str | None = None) -> Blob:
-        """Store a file. It is blob_gc until a transaction keeps it."""
+        """Store a file. It is garbage-collected unless a transaction calls `blob_gc.keep`."""
         with storage_errors(), source.open("rb") as file:
             sha256 = sha256 or hashlib.file_digest(file, "sha256").hexdigest()
             size = source.stat().st_size
@@ -65,13 +65,13 @@ class Store:
         return blob
 
     def give_up(self, blobs: Iterable[Blob]) -> None:
-        """Hasten the collection of those of `blobs` that no transaction kept."""
+        """Make those of `blobs` that no transaction kept due for collection now."""
         if keys := [blob["key"] for blob in blobs]:
             with suppress(StoreError), self.write() as db:
                 blob_gc.give_up(db, keys)
 
     def collect(self) -> None:
-        """Delete the blob_gc that is due."""
+        """Delete the unreferenced blobs that are due."""
         while True:
             with self.read() as db:
                 keys = blob_gc.due(db, limit=100)
@@ -83,6 +83,6 @@ class Store:
                 blob_gc.forget(db, keys)
 
     def wake(self, queue: str) -> None:
-        """Call after the commit. Work whose wake-up is lost is accepted all the same."""
+        """Wake a worker, after the commit. If the message is lost, the sweeper sends another."""
         with suppress(UnavailableError):
             self.broker.wake(queue)

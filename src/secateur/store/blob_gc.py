@@ -1,8 +1,8 @@
-"""Keeping blobs and records in step, whichever process dies between the two.
+"""Garbage collection of blobs, safe against a crash between writing a blob and its record.
 
-A blob is listed as blob_gc before it is written, and struck off by the transaction that records
-it. The transaction that deletes a record lists its blobs again. Only listed blobs are ever
-deleted, so a service pointed at the wrong database cannot empty its bucket.
+A blob is listed as garbage before it is written, and unlisted by the transaction that records it.
+The transaction that deletes a record lists its blobs again. Only listed blobs are ever deleted, so
+a service pointed at the wrong database cannot empty its bucket.
 """
 
 from collections.abc import Iterable
@@ -24,7 +24,7 @@ class Blob(TypedDict):
 
 
 def expect(db: Connection, key: str, seconds: float) -> None:
-    """Announce a blob, to be deleted unless it is kept within `seconds`."""
+    """List a blob about to be written, to be deleted unless it is kept within `seconds`."""
     db.execute(blob_gc.insert().values(key=key, due=now() + seconds))
 
 
@@ -38,7 +38,7 @@ def keep(db: Connection, blobs: Iterable[Blob]) -> None:
 
 
 def give_up(db: Connection, keys: Iterable[str]) -> None:
-    """Let announced blobs go now. Those that were kept meanwhile are not touched."""
+    """Make listed blobs due now. Those that were kept meanwhile are not touched."""
     db.execute(blob_gc.update().where(blob_gc.c.key.in_(list(keys))).values(due=0))
 
 

@@ -29,7 +29,7 @@ class Blobs(Protocol):
         """Stream a range of bytes."""
 
     def path(self, key: str) -> Path | None:
-        """The blob itself, where it is on this machine's disk."""
+        """The blob's path if it is on this machine's disk, or else None."""
 
     def delete(self, key: str) -> None:
         """Remove the blob, if it exists."""

@@ -52,7 +52,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """A connection on which each statement stands alone, and takes no lock."""
+        """An autocommit connection, which takes no locks."""
         try:
             with self.engine.connect() as connection:
                 yield connection
@@ -96,7 +96,7 @@ def _address(url: str) -> URL:
 
 
 def _engine(address: URL, **options: Any) -> Engine:
-    """Drivers run in autocommit, so that a read is one round trip; `write` says BEGIN itself."""
+    """An engine in autocommit, so that a read is one round trip. `write` issues its own BEGIN."""
     return create_engine(
         address,
         isolation_level="AUTOCOMMIT",

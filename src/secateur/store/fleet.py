@@ -17,7 +17,7 @@ _SIZE = select(func.count(), func.coalesce(func.max(workers.c.gpus), 0)).where(_
 
 
 def announce(db: Connection, worker: str, host: str, hardware: Hardware, seconds: float) -> None:
-    """Say that a worker is alive for the next `seconds`."""
+    """Record a heartbeat: the worker counts as alive for the next `seconds`."""
     times = {"seen_at": now(), "alive_until": now() + seconds}
     if not db.execute(workers.update().filter_by(id=worker).values(times)).rowcount:
         db.execute(workers.delete().where(~_ALIVE))
@@ -40,7 +40,7 @@ def size(db: Connection) -> tuple[int, int]:
 
 
 def check_target(db: Connection, job: Job) -> None:
-    """Refuse what none of the workers can measure. While none is online, nobody knows."""
+    """Refuse a target that no live worker can measure. With no worker online, accept any."""
     fleet = [Hardware.model_validate(row.hardware) for row in alive(db)] if job.meters else []
     target, cuda = job.target, job.target.device == "cuda"
     able = [each for each in fleet if each.cores >= target.threads and (each.gpus or not cuda)]
@@ -71,7 +71,7 @@ def seconds_since_made(db: Connection, job_id: str) -> float:
 
 
 def waits(db: Connection, listed: Sequence[Row[Any]]) -> dict[str, str]:
-    """What each queued one among the `listed` jobs waits for, by id."""
+    """What each of the `listed` jobs that is queued waits for, by job id."""
     queued = {job.id: job for job in listed if job.status == "queued"}
     if not queued:
         return {}

@@ -1,4 +1,4 @@
-"""Jobs as their owners see them: submitting, reading, ending and deleting."""
+"""The API's operations on jobs: submitting, reading, ending and deleting."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _GET_MANY = jobs.select().where(jobs.c.id.in_(bindparam("ids")), jobs.c.kind == 
 
 @dataclass(frozen=True)
 class Admission:
-    """Who asks for new work, and on what terms."""
+    """Admission control for one request: the project's queue limit and the idempotency key."""
 
     project: str
     max_queued: int
@@ -136,7 +136,7 @@ def _hold_inputs(db: Connection, project: str, job_id: str, request: JobRequest)
 
 
 def _may_teach(request: JobRequest) -> bool:
-    """Whether some step could want a teacher and names none."""
+    """Whether a step takes a teacher but names none, so that the model's ancestor may serve."""
     return any(getattr(step, "teacher", "") is None for step in request.steps)
 
 
@@ -153,7 +153,7 @@ def not_found(job_id: str) -> NotFoundError:
 
 
 def of_any_project(db: Connection, ids: Iterable[str]) -> Sequence[Row[Any]]:
-    """Those of `ids` that are jobs. The caller must see that each goes to its own project."""
+    """Fetch jobs by id across projects. The caller must check each job's project."""
     return db.execute(_GET_MANY, {"ids": list(filter(is_id, set(ids)))}).all()
 
 
@@ -163,7 +163,7 @@ def page(db: Connection, project: str, window: Window, status: JobStatus | None)
 
 
 def cancel(db: Connection, project: str, job_id: str) -> Row[Any]:
-    """Takes effect here and now. The job's worker learns of it at its next write, which fails."""
+    """Cancel a job at once. Its worker finds out when its next write is fenced off."""
     job = get(db, project, job_id, lock=True)
     if job.status in UNFINISHED:
         end(db, job, "cancelled", "Cancelled")
@@ -178,7 +178,7 @@ def delete(db: Connection, project: str, job_id: str) -> None:
 
 
 def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values: Any) -> None:
-    """Give a job, whose row the caller has locked, its last status, and free what it held."""
+    """Set a job's final status, and release its inputs and snapshot. Its row must be locked."""
     values |= {"status": status, "finished_at": now(), "snapshot": None, "lease_until": None}
     if job.progress and "progress" not in values:
         values["progress"] = {**job.progress, "eta_seconds": None}

@@ -1,4 +1,4 @@
-"""Jobs as workers see them: claiming one, holding its lease, and giving it back."""
+"""The workers' operations on jobs: claiming, renewing the lease, fencing and requeueing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from secateur.store.tables import assets, jobs, needs
 
 MAX_CRASHES = 3
 MAX_LAPSES = 5
-"""In a row, with no snapshot between them: a job that gets anywhere survives any pre-emptions."""
+"""Expired leases in a row. A snapshot resets the count, so a job that progresses survives."""
 
 Setback = Literal["crash", "lapse", "blameless"]
 
@@ -35,10 +35,10 @@ class Lane:
 
     queues: Sequence[str]
     gpus: int | None = None
-    """How many the worker has; None for slots that are not GPUs."""
+    """The worker's number of GPUs; None for slots that are not GPUs."""
     free_gpus: int = 0
     fleet_gpus: int = 0
-    """The most on any live worker. CPU slots leave it the `auto` jobs that it can run."""
+    """The most GPUs on any live worker. CPU slots take only `auto` jobs that need more."""
 
     def suits(self, queue: str) -> ColumnElement[bool]:
         here = jobs.c.queue == queue

@@ -29,7 +29,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def printable(text: str) -> str:
-    """Text that JSON and SQL accept, though it quotes a file name that is not valid Unicode."""
+    """Escape NULs and surrogates, as from an undecodable file name, which JSON and SQL refuse."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 

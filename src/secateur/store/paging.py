@@ -1,4 +1,4 @@
-"""Lists in pages, by id, so that a page costs the same however long the list is."""
+"""Keyset pagination by id, so that a page costs the same however long the list is."""
 
 from dataclasses import dataclass
 from typing import Any

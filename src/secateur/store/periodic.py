@@ -1,4 +1,4 @@
-"""Chores that repeat in the background, and outlast a dependency that is down."""
+"""Periodic background tasks, which survive errors such as an outage of the database."""
 
 import contextvars
 import logging

@@ -15,6 +15,6 @@ def add(db: Connection, job_id: str, content: dict[str, Any]) -> None:
 
 
 def get(db: Connection, project: str, job_id: str) -> dict[str, Any]:
-    """Empty where there are none, or where they are another project's."""
+    """The previews of a job or upload. Empty if there are none, or they are another project's."""
     query = select(previews.c.content).join(jobs).filter_by(id=job_id, project=project)
     return (db.scalar(query) if is_id(job_id) else None) or {}

@@ -58,7 +58,7 @@ class Settings(BaseSettings):
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:
-        """The environment's settings, under those of `overrides` that are not None."""
+        """Read the environment. Those of `overrides` that are not None take precedence."""
         try:
             return cls(**{name: value for name, value in overrides.items() if value is not None})
         except ValidationError as error:

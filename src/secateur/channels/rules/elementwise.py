@@ -1,11 +1,11 @@
-"""Activations, arithmetic, reductions and new tensors; and the rule for having no rule."""
+"""Channel rules for activations, arithmetic, reductions, constants and unknown operators."""
 
 from secateur.channels.tracer import Axes, Rule, Tracer
 from secateur.model.graph import Node, Value
 
 
 def opaque(t: Tracer, node: Node) -> Axes | list[Axes]:
-    """Nothing is known of the operator, so whatever touches it stays whole."""
+    """The fallback for an operator with no rule: pin all of its inputs and outputs."""
     reason = t.blame(node, "has no channel rule")
     for operand in node.operands:
         t.pin(t.axes(operand), reason)
@@ -16,14 +16,14 @@ def opaque(t: Tracer, node: Node) -> Axes | list[Axes]:
 
 
 def pointwise(t: Tracer, node: Node) -> Axes | list[Axes]:
-    """Residual sums, gates and bare per-channel parameters are all just broadcasting."""
+    """Tie axes as broadcasting aligns them, which covers residual sums, gates and scales."""
     if not node.operands:
         return opaque(t, node)
     return results(t, node, t.broadcast(*map(t.axes, node.operands)))
 
 
 def same_as_first(t: Tracer, node: Node) -> Axes:
-    """Any other tensor among the arguments only lends its type."""
+    """The result has the first operand's axes. Other tensors only lend their dtype."""
     return t.axes(node.operand)
 
 

@@ -1,4 +1,4 @@
-"""Normalisation layers, and PReLU, which holds a per-channel tensor as they do."""
+"""Channel rules for normalisation layers, and for PReLU, which also has per-channel weights."""
 
 from secateur.channels.rules.elementwise import family
 from secateur.channels.tracer import Axes, Rule, Tracer

@@ -1,4 +1,4 @@
-"""Convolutions, linears, matrix products and attention: the operators that cost MACs."""
+"""Channel rules for the operators that cost MACs: convolution, matrix products and attention."""
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def convolution(t: Tracer, node: Node) -> Axes | list[Axes]:
 
 
 def _across_groups(t: Tracer, node: Node, columns: Axis) -> Axis:
-    """Labels for a grouped weight's second axis, one run of them for each group."""
+    """Labels for a grouped weight's second axis, repeated or made anew for each group."""
     weight = node["weight"]
     if not t.model.graph.is_private(weight):
         return np.tile(columns, node["groups"])
@@ -85,7 +85,7 @@ def einsum(t: Tracer, node: Node) -> Axes:
 
 
 def attention(t: Tracer, node: Node) -> Axes | list[Axes]:
-    """Heads may go. The width of a head's queries and keys stays, and with it the softmax scale."""
+    """Whole heads can be cut. The query and key width is pinned, so the softmax scale holds."""
     query, key, value = (t.axes(node[name]) for name in ("query", "key", "value"))
     if node["enable_gqa"] and len(key[-3]) != len(query[-3]):
         share = len(query[-3]) // len(key[-3])

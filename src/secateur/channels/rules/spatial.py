@@ -1,4 +1,4 @@
-"""Pooling, resampling, and the operators that trade channels for pixels."""
+"""Channel rules for pooling, resampling, and the operators that trade channels for pixels."""
 
 from math import prod
 
@@ -10,7 +10,7 @@ from secateur.model.graph import Node
 
 
 def positions(t: Tracer, node: Node, rank: int, result_rank: int | None = None) -> Axes:
-    """Pin the operand's last `rank` axes as space, and label the space of the result."""
+    """Pin the operand's last `rank` (spatial) axes, and return pinned ones for the result."""
     reason = t.blame(node, "treats them as positions")
     t.pin(t.axes(node.operand)[-rank:], reason)
     return t.pinned(t.result_shape(node)[-(result_rank or rank) :], reason)

@@ -1,4 +1,4 @@
-"""A folder for each class, or images with no labels at all."""
+"""The class-folder layout (as in torchvision's ImageFolder), and images with no labels."""
 
 from secateur.data.dataset import Contents
 from secateur.data.layouts.paths import Folders, by_split, folders_of
@@ -21,7 +21,7 @@ def read_unlabelled(survey: Survey) -> Contents | None:
 
 
 def class_names(folders: Folders) -> dict[int, str | None]:
-    """The top folder of each image. A split where most images lie loose has no labels."""
+    """Each image's class: its top folder. If most images are in no folder, none has a class."""
     tops = {path[0].lower() for path in folders.values() if path}
     if len(tops) == 1 and tops <= _NEUTRAL:
         folders = {file: path[1:] for file, path in folders.items()}

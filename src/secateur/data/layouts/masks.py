@@ -1,4 +1,4 @@
-"""Images with a mask for each, in folders of any usual names or as Cityscapes has them."""
+"""Segmentation layouts: folders of images and masks under the usual names, and Cityscapes."""
 
 import re
 from collections import Counter
@@ -38,7 +38,7 @@ def read_masks(survey: Survey) -> Contents | None:
 
 
 def read_cityscapes(survey: Survey) -> Contents | None:
-    """Raw ids and train ids alike become the 19 classes that are scored."""
+    """Read Cityscapes, mapping either raw ids or train ids to its 19 evaluated classes."""
     pairs, kind = _pair_cityscapes(survey)
     if pairs is None and survey.options.layout == "cityscapes":
         pairs = _pair(survey)
@@ -78,7 +78,7 @@ def _pair_cityscapes(survey: Survey) -> tuple[Pairs | None, str]:
 
 
 def _pair(survey: Survey) -> Pairs | None:
-    """An image and its mask have the same path, once the words for their roles are taken out."""
+    """Pair images with masks by path, ignoring words such as `images` and `_mask`."""
     keys = {file: _key(name) for name, file in unwrapped(survey.images).items()}
     masks = {key: file for file, (key, is_mask) in keys.items() if is_mask}
     pairs = {
@@ -100,7 +100,7 @@ def _pair(survey: Survey) -> Pairs | None:
 
 
 def _refuse_unpaired(pairs: Pairs, masks: Mapping[str, int], survey: Survey) -> None:
-    """Folders called `images` and `masks` are surely not two classes."""
+    """Refuse `images` and `masks` folders that share no names, or they would become two classes."""
     folders = (PurePosixPath(name.lower()).parent.name for name in pairs)
     if masks and pairs and all(map(_IMAGES.fullmatch, folders)):
         mask = survey.tree.names[next(iter(masks.values()))]
@@ -111,7 +111,7 @@ def _refuse_unpaired(pairs: Pairs, masks: Mapping[str, int], survey: Survey) -> 
 
 
 def _key(name: str) -> tuple[str, bool]:
-    """What an image shares with its mask, and whether this is the mask."""
+    """The key that pairs an image with its mask, and whether this file is the mask."""
     parent, _, stem = name.lower().rpartition(".")[0].rpartition("/")
     place, is_mask = _place(parent)
     stem, marked = _MASK_ENDING.subn("", stem)

@@ -1,4 +1,4 @@
-"""Reading wrappers and splits out of the paths of images."""
+"""Finding the splits in image paths, below any wrapper folders that hold the whole dataset."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -28,7 +28,7 @@ def unwrapped(files: Mapping[str, int]) -> dict[str, int]:
 
 
 def by_split(folders: Folders, remarks: Remarks) -> dict[str, Folders]:
-    """Each split's files, less wrappers and the split's own folder. With no splits, all `train`."""
+    """Group files by split, dropping wrapper and split folders. With no splits, all are `train`."""
     folders, wrapper = _unwrap(folders, remarks)
     if roles := _roles({path[0] for path in folders.values() if path}) or _lone_split(folders):
         return _divide(folders, 0, roles, remarks)
@@ -52,7 +52,7 @@ def _unwrap(folders: Folders, remarks: Remarks) -> tuple[Folders, str | None]:
 
 
 def _roles(names: Collection[str]) -> dict[str, str]:
-    """Which sibling folders are splits. One `train` among `bus` and `car` is a class."""
+    """Map sibling folders to the splits they name. A `train` among `bus` and `car` is a class."""
     for reading in (split_named, split_within):
         roles = {name: role for name in names if (role := reading(name))}
         if len(set(roles.values())) > 1 and 2 * len(roles) >= len(names):
@@ -61,7 +61,7 @@ def _roles(names: Collection[str]) -> dict[str, str]:
 
 
 def _lone_split(folders: Folders) -> dict[str, str]:
-    """A `train` that holds most of the images, and all in class folders, beside an `extra`."""
+    """Find a sole split folder: one that holds most of the images, all in class folders."""
     for name in {path[0] for path in folders.values() if path}:
         if role := split_named(name):
             inside = [path for path in folders.values() if path[:1] == (name,)]

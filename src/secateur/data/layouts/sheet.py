@@ -1,4 +1,4 @@
-"""A CSV file as people and spreadsheets save it, with rows that name images."""
+"""Parsing a CSV file whose rows name images, with its encoding, delimiter and header inferred."""
 
 import codecs
 import csv
@@ -62,16 +62,16 @@ class Row:
 class Sheet:
     name: str
     headings: list[str]
-    """In lower case. Empty if the file has no header."""
+    """The column names, in lower case. Empty if the file has no header."""
     rows: list[Row]
     files: int
     """The column that names the images."""
 
     @classmethod
     def parse(cls, name: str, data: bytes, index: ImageIndex) -> Self | None:
-        """None if no column names the images. Those names also show the delimiter and header."""
+        """Parse a sheet, or return None if no column names the images."""
         text = unicodedata.normalize("NFC", _decode(data)).translate(_INVISIBLE)
-        delimiter = max(_DELIMITERS, key=lambda each: _fitness(text, each, index))
+        delimiter = max(_DELIMITERS, key=lambda each: _delimiter_score(text, each, index))
         try:
             rows = list(_rows(text, delimiter))
         except csv.Error as error:
@@ -96,7 +96,7 @@ def heading(cell: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """The value of 3, 03, 3.0, 3,00 or 3E+00. Not of 3,000, which could be either."""
+    """Parse an integer written as 3, 03, 3.0, 3,00 or 3E+00. 3,000 is ambiguous, and gives None."""
     if not _NUMBER.fullmatch(cell := _plain(cell)):
         return None
     value = Decimal(cell.replace(",", "."))
@@ -130,7 +130,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
             yield Row(reader.line_num, stripped)
 
 
-def _fitness(text: str, delimiter: str, index: ImageIndex) -> int:
+def _delimiter_score(text: str, delimiter: str, index: ImageIndex) -> int:
     """How many rows name an image beside some other value, if cut by this delimiter."""
     if delimiter not in text:
         return 0
@@ -146,7 +146,7 @@ def _fitness(text: str, delimiter: str, index: ImageIndex) -> int:
 
 
 def _file_column(rows: list[Row], index: ImageIndex) -> int | None:
-    """Row numbers and labels can look like the names of images too, so the best column wins."""
+    """The column that best matches the images' names. Row numbers and labels may match too."""
     found: dict[int, set[str]] = defaultdict(set)
     for row in rows:
         for column, cell in enumerate(row.cells):
@@ -162,7 +162,7 @@ def _file_column(rows: list[Row], index: ImageIndex) -> int | None:
 
 
 def _could_be_header(row: Row, files: int) -> bool:
-    """Titles fill one cell, and a row whose image is missing is still a row of data."""
+    """Whether a row may be the header, and not a title or a row whose image is missing."""
     cell = row[files]
     named = bool(cell) and not cell.lower().endswith(SUFFIXES) and whole_number(cell) is None
     return named and (sum(map(bool, row.cells)) > 1 or bool(_FILE_HEADING.fullmatch(heading(cell))))

@@ -1,4 +1,4 @@
-"""Images whose labels, and perhaps splits, stand in CSV files."""
+"""The CSV layout: labels, and perhaps splits, come from tables that name the images."""
 
 import re
 from collections import Counter, defaultdict
@@ -68,7 +68,7 @@ def _read_sheets(
     if stated and heading(stated) not in headings:
         hint = suggest(heading(stated), headings) if headings else "add a header"
         raise InvalidDatasetError(f"{listed(names)} has no column {stated!r}; {hint}")
-    # Where the labels are plain to see elsewhere, other tables hold other facts.
+    # Guess at a label column only where neither a heading nor class folders give the labels.
     guess = not any(map(_headed_as_labels, sheets))
     guess &= not has_folders or survey.options.layout == "csv"
     entries: dict[int, Entry] = {}
@@ -103,12 +103,12 @@ def _remark_on_unused(names: list[str], survey: Survey, has_folders: bool) -> No
 
 
 def _label_column(sheet: Sheet, stated: str | None, *, guess: bool) -> int | None:
-    """With `guess`, a column may be the label just because there is no other."""
+    """The label column, if any. With `guess`, the only spare column counts whatever its heading."""
     if stated:
         return sheet.headings.index(heading(stated)) if heading(stated) in sheet.headings else None
     headed = _headed_as_labels(sheet)
     columns = headed or (_spare_columns(sheet) if guess else [])
-    if len(columns) <= 1 or (headed and _say_the_same(sheet, headed)):
+    if len(columns) <= 1 or (headed and _are_equivalent(sheet, headed)):
         return next(iter(columns), None)
     if not sheet.headings:
         raise InvalidDatasetError(f"{sheet.name} has several columns; add a header with 'label'")
@@ -123,7 +123,7 @@ def _headed_as_labels(sheet: Sheet) -> list[int]:
 
 
 def _spare_columns(sheet: Sheet) -> list[int]:
-    """All but the files, the splits, and the nameless index that pandas writes."""
+    """The columns other than the file, the split, and the unnamed index that pandas writes."""
     columns = [column for column, name in enumerate(sheet.headings) if name]
     if not columns:
         ((width, _),) = Counter(len(row.cells) for row in sheet.rows).most_common(1)
@@ -131,8 +131,8 @@ def _spare_columns(sheet: Sheet) -> list[int]:
     return sorted(set(columns) - {sheet.files, _split_column(sheet)})
 
 
-def _say_the_same(sheet: Sheet, columns: list[int]) -> bool:
-    """As a class's number and its name do."""
+def _are_equivalent(sheet: Sheet, columns: list[int]) -> bool:
+    """Whether the columns map one to one, as a class's number and its name do."""
     combinations = {tuple(row[column] for column in columns) for row in sheet.rows}
     return all(len(set(values)) == len(combinations) for values in zip(*combinations, strict=True))
 
@@ -151,7 +151,7 @@ def _split_column(sheet: Sheet) -> int | None:
 def _entries(
     sheet: Sheet, column: int, index: ImageIndex, split_of: Mapping[int, str], survey: Survey
 ) -> Iterator[tuple[int, Entry]]:
-    """A split is named by a column, else by the image's folder, else by the sheet's name."""
+    """Each row's image and label. The split comes from a column, the folder or the sheet's name."""
     splits, missing = _split_column(sheet), []
     usual = split_within(_stem(sheet.name)) or split_named(PurePosixPath(sheet.name).parent.name)
     for row in sheet.rows:
@@ -197,7 +197,7 @@ def _label(cell: str) -> str:
 
 
 def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
-    """One word among numbers would become a class, and change what every number means."""
+    """Refuse a stray word among numeric labels: as a class it would renumber all the others."""
     words = [label for label in counts if not label.isdecimal()]
     if words and all(counts[word] == 1 for word in words) and 10 * len(words) <= counts.total():
         entry = next(entry for entry in entries if entry.label == words[0])
@@ -205,7 +205,7 @@ def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
 
 
 def _spellings(counts: Counter[str]) -> dict[str, str]:
-    """Typed labels vary in case, and the commonest spelling wins. Single letters stay apart."""
+    """Map each label to its commonest spelling. Single letters stay case-sensitive."""
     usual: dict[str, str] = {}
     return {
         label: usual.setdefault(fold(label) if len(label) > 1 else label, label)

@@ -1,4 +1,4 @@
-"""Scoring by the size of the weights, which needs no data."""
+"""Magnitude importance, with no data. Unlike Li et al. (2017): L2 norms, and of columns too."""
 
 import numpy as np
 from torch import Tensor
@@ -15,10 +15,10 @@ from secateur.reconstruct.graph_patterns import following_norm, norm_affine
 
 
 def score_by_magnitude(channels: Channels) -> FixedScores:
-    """A unit matters as much as the norm of its filters times the norm of its columns.
+    """Score each unit by the norm of its filters times the norm of its columns.
 
-    Layers differ in scale for no reason, so a score only ranks a unit within its group. Groups
-    then shrink alike, except where some of their units are far weaker than the rest.
+    Scales differ arbitrarily between layers, so scores are normalised within each group. Groups
+    then shrink evenly, except where some of their units are far weaker than the rest.
     """
     weights = weights_of(channels.model)
     written, read = np.zeros(channels.count), np.zeros(channels.count)
@@ -36,7 +36,7 @@ def score_by_magnitude(channels: Channels) -> FixedScores:
 
 
 def _filter_norms(channels: Channels, reader: WeightedLayer, weights: Interpreter) -> Tensor:
-    """Squared, and as the next layer sees them: a batch norm may undo or add any scale."""
+    """Squared filter norms, including the scale of a following batch norm."""
     norms = reader.matrix(weights[reader.weight]).square().sum((2, 3)).flatten().double()
     if norm := following_norm(channels.model.graph, reader):
         norms *= norm_affine(norm, weights)[0].square()

@@ -1,7 +1,7 @@
-"""Optimal brain surgeon, by units: the loss that is left once the other weights have adapted.
+"""Optimal Brain Surgeon (Hassibi and Stork, 1993), but layer by layer and over whole units.
 
-With P the inverse of H and Q a unit's columns, removing the unit costs tr(W_Qᵀ P_QQ⁻¹ W_Q).
-The other weights then take W ← W - P_:Q P_QQ⁻¹ W_Q, and P the matching Schur complement.
+With P the inverse of a layer's H and Q a unit's columns, removing it costs tr(W_Qᵀ P_QQ⁻¹ W_Q).
+Then W ← W - P_:Q P_QQ⁻¹ W_Q, and P becomes the matching Schur complement.
 """
 
 from collections import defaultdict
@@ -16,10 +16,10 @@ from secateur.prune.importance.curvature import Curvature
 
 
 class ObsImportance:
-    """Scores each unit from the blocks that read it.
+    """Scores each unit by combining the OBS losses of the blocks that read it.
 
-    The readers of a residual stream all lose the same signal, so their errors add up as
-    amplitudes rather than as independent variances.
+    All readers of a residual stream lose the same signal. Their errors are correlated, so the
+    square roots of their losses are added, and the sum is squared.
     """
 
     def __init__(self, blocks: Sequence[Curvature], count: int) -> None:
@@ -46,7 +46,7 @@ class ObsImportance:
 
 
 class ObsBlock:
-    """One block, as it is after the removals so far."""
+    """The weights and inverse Hessian of one block, updated after each removal."""
 
     def __init__(self, block: Curvature) -> None:
         self._inverse, self._weights = block.inverse.clone(), block.weights.clone()
