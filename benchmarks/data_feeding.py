@@ -17,7 +17,8 @@ import torch
 import torch.nn.functional as F
 
 from secateur import load_dataset, load_model
-from secateur.data.feed import Batch, Feed
+from secateur.data.batch import Batch
+from secateur.data.feed import Feed
 from secateur.memory import reusing_memory
 
 DATA = Path(os.environ.get("SECATEUR_TEST_DATA", Path(__file__).parents[2] / "shared"))

@@ -14,7 +14,7 @@ import torch
 from benchmarks.bench import plots, tables
 from benchmarks.bench.ledger import Ledger, MissingError
 from benchmarks.bench.suite import FULL, QUICK, Suite
-from secateur.runtimes.targets import hardware_name
+from secateur.runtimes import runtime_of
 from secateur.spec.speed import Target
 
 PARTS = {part.__name__: part for part in (tables.untrained, tables.trained, tables.costs)}
@@ -37,7 +37,8 @@ def main() -> None:
 
     suite = Suite(size, Ledger(folder, runs=True))
     sections = [
-        f"{hardware_name(Target(device=device))}, {threads} thread(s), torch {torch.__version__}"
+        f"{runtime_of(Target(device=device)).hardware}, "
+        f"{threads} thread(s), torch {torch.__version__}"
     ]
     sections += ["\n".join(PARTS[name](suite)) for name in arguments.parts]
     (folder / "results.md").write_text("\n\n".join(sections) + "\n")

@@ -13,7 +13,8 @@ from torch_pruning import importance
 import secateur
 from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.cost.macs import count_macs
-from secateur.data.feed import Batch, Feed
+from secateur.data.batch import Batch
+from secateur.data.feed import Feed
 
 CRITERIA = {
     "magnitude": importance.GroupMagnitudeImportance,
@@ -68,8 +69,8 @@ class Peer:
 
     def _cut(self, setting: Setting, ratio: float) -> nn.Module:
         if setting.criterion == "taylor" and self._module.conv1.weight.grad is None:
-            for images, labels in self._batches:
-                F.cross_entropy(self._module(images), labels).backward()
+            for batch in self._batches:
+                F.cross_entropy(self._module(batch.images), batch.labels).backward()
         module = deepcopy(self._module)
         for copy, original in zip(module.parameters(), self._module.parameters(), strict=True):
             copy.grad = original.grad

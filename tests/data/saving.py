@@ -77,6 +77,10 @@ def whole(split, **options):
     return next(split.batches(len(split), **options))
 
 
+def unpack(batch):
+    return batch.images, batch.labels
+
+
 def levels(images):
     return (images.flatten(1)[:, 0] * 255).round().long().tolist()
 
@@ -90,7 +94,7 @@ def seen(dataset):
     """For each split of flat images, the class name that reaches a model with each grey level."""
     feed, found = feed_of(dataset), {}
     for name in dataset.summary.splits:
-        images, labels = whole(feed.split(name))
+        images, labels = unpack(whole(feed.split(name)))
         names = [None] * len(images) if labels is None else [feed.card.classes[y] for y in labels]
         found[name] = dict(zip(levels(images), names, strict=True))
     return found

@@ -7,7 +7,7 @@ import torch
 from secateur.data.feed import IGNORE
 from secateur.data.loading import load_dataset
 from secateur.spec.errors import InvalidDatasetError, MismatchError
-from tests.data.saving import as_bytes, feed_of, noise, whole, zipped
+from tests.data.saving import as_bytes, feed_of, noise, unpack, whole, zipped
 
 X, Y = noise(6, 8, 8, 3), np.array([0, 1, 2, 2, 1, 0])
 
@@ -42,7 +42,7 @@ def report(dataset, input_size=(3, 8, 8), **fields):
 )
 def test_ways_to_save_the_same_arrays(tmp_path, content):
     (tmp_path / "upload").write_bytes(content)
-    images, labels = report(load_dataset(tmp_path / "upload", test_share=1))
+    images, labels = unpack(report(load_dataset(tmp_path / "upload", test_share=1)))
     np.testing.assert_array_equal(as_bytes(images), X)
     assert labels.tolist() == Y.tolist()
 

@@ -6,7 +6,7 @@ from secateur.data.feed import Feed
 from secateur.data.loading import load_dataset
 from secateur.spec.classes import imagenet
 from secateur.spec.errors import MismatchError
-from tests.data.saving import card, flat, whole, zipped
+from tests.data.saving import card, flat, unpack, whole, zipped
 
 NUMBERS = [str(number) for number in range(12)]
 # Imagenette's folders, and two classes that are both called "crane".
@@ -27,7 +27,7 @@ def outputs(names, model):
 def test_the_models_names_decide_the_order_of_numbered_folders(tmp_path):
     dataset = load_dataset(zipped(tmp_path, {f"test/{n}/0.png": flat(int(n)) for n in NUMBERS}))
     feed = Feed(dataset, card(12, classes=sorted(NUMBERS)))
-    images, labels = whole(feed.report)
+    images, labels = unpack(whole(feed.report))
     assert (images[:, 0, 0, 0] * 255).round().tolist() == [0, 1, 10, 11, *range(2, 10)]
     assert (labels.tolist(), feed.notes) == (list(range(12)), ())
 

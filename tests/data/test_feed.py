@@ -26,6 +26,7 @@ from tests.data.saving import (
     levels,
     noise,
     seen,
+    unpack,
     whole,
     zipped,
 )
@@ -85,7 +86,7 @@ def test_a_dataset_for_scoring_alone_cannot_be_trained_on():
 def test_subsets_are_seeded_and_passes_are_shuffled_and_complete():
     split = feed_of(numbered(test=50), (1,)).report
     assert members(split.subset(9, 1)) == members(split.subset(9, 1)) != members(split.subset(9, 2))
-    order = torch.cat([images for images, _ in split.batches(8, seed=3)]).flatten().tolist()
+    order = torch.cat([batch.images for batch in split.batches(8, seed=3)]).flatten().tolist()
     assert order != sorted(order) == list(range(50))
 
 
@@ -218,7 +219,7 @@ def test_cifar10_reaches_a_model_exactly_as_its_files_have_it(shared):
     path = shared / "data/cifar10.zip"
     feed = feed_of(load_dataset(path), (3, 32, 32))
     assert [len(split) for split in (feed.train, feed.holdout, feed.report)] == [19200, 800, 10000]
-    images, labels = next(feed.report.batches(100, start=99))
+    images, labels = unpack(next(feed.report.batches(100, start=99)))
     with zipfile.ZipFile(path) as archive:
         names = sorted(name for name in archive.namelist() if name.startswith("test/truck/"))
         expected = [np.asarray(Image.open(archive.open(name))) for name in names[-100:]]

@@ -59,7 +59,7 @@ def test_formats_are_converted(tmp_path, name):
     data, expected = FILES[name]
     dataset = load_dataset(zipped(tmp_path, {f"test/{name}": data}))
     assert dataset.summary.shape[1:] == (16, 24)
-    images, _ = whole(feed_of(dataset, (3, 16, 24)).report)
+    images = whole(feed_of(dataset, (3, 16, 24)).report).images
     np.testing.assert_allclose(as_bytes(images)[0].astype(int), expected, atol=5)
 
 
@@ -94,7 +94,7 @@ def test_mixed_sizes_are_scored_as_torchvision_prepares_them(tmp_path, size, res
 
 def test_images_that_all_have_the_models_size_are_not_cropped(tmp_path):
     dataset = load_dataset(zipped(tmp_path, {"a.png": encode(COLOR)}))
-    images, _ = whole(feed_of(dataset, (3, 16, 24), crop=0.875).report)
+    images = whole(feed_of(dataset, (3, 16, 24), crop=0.875).report).images
     np.testing.assert_array_equal(as_bytes(images)[0], COLOR)
 
 

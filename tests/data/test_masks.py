@@ -7,7 +7,7 @@ from secateur.data.feed import IGNORE, Feed
 from secateur.data.loading import load_dataset
 from secateur.spec.datasets import Augmentation
 from secateur.spec.errors import InvalidDatasetError, MismatchError
-from tests.data.saving import card, encode, feed_of, flat, noise, whole, zipped
+from tests.data.saving import card, encode, feed_of, flat, noise, unpack, whole, zipped
 
 MASK = noise(8, 8) % 3
 
@@ -137,7 +137,7 @@ def test_image_and_mask_are_augmented_together(tmp_path, stored, size, augment):
     files |= {f"test/masks/{i}.png": encode(mask) for i, mask in enumerate(masks)}
     source = zipped(tmp_path, files) if stored == "files" else {"x_test": images, "y_test": masks}
     split = feed_of(load_dataset(source), (3, size, size)).report
-    changed, labels = whole(split, augment=augment)
+    changed, labels = unpack(whole(split, augment=augment))
     plain = changed.amax(dim=1) > 0.9  # Away from the blur between two classes.
     assert plain.float().mean() > 0.6
     assert torch.equal(changed.argmax(dim=1)[plain], labels[plain])

@@ -18,7 +18,18 @@ from secateur.data import downloads
 from secateur.data.loading import load_dataset
 from secateur.spec.datasets import Source
 from secateur.spec.errors import InvalidDatasetError
-from tests.data.saving import as_bytes, feed_of, flat, folder, noise, seen, tarred, whole, zipped
+from tests.data.saving import (
+    as_bytes,
+    feed_of,
+    flat,
+    folder,
+    noise,
+    seen,
+    tarred,
+    unpack,
+    whole,
+    zipped,
+)
 
 X, Y = noise(4, 32, 32, 3), [3, 0, 9, 3]
 PLANES = X.transpose(0, 3, 1, 2).reshape(4, -1)
@@ -39,7 +50,7 @@ MNIST = {
 
 def assert_holds(dataset, images, names):
     feed = feed_of(dataset, (images.shape[3], 32, 32))
-    found, labels = whole(feed.report)
+    found, labels = unpack(whole(feed.report))
     np.testing.assert_array_equal(as_bytes(found), images)
     assert [feed.card.classes[label] for label in labels] == [names[label] for label in Y]
 

@@ -15,7 +15,6 @@ from secateur import capture, load_model
 from secateur.model.module import Model
 from secateur.model.origin import narrow
 from secateur.runtimes import export
-from secateur.runtimes import onnx_export as runtimes
 from secateur.spec.errors import ExportError, InvalidRequestError
 from tests.model.nets import Net, assert_same, convnet, inputs, transformer, two_headed
 
@@ -136,8 +135,8 @@ def test_masked_weights_are_refused_where_they_are_not_exact(tmp_path):
 
 def test_a_file_that_computes_something_else_replaces_nothing(tmp_path, monkeypatch):
     (tmp_path / "model.pt2").write_bytes(b"earlier")
-    other = runtimes.export_program(capture(convnet(seed=1), inputs()))
-    monkeypatch.setattr(runtimes, "export_program", lambda model: other)
+    other = export.export_program(capture(convnet(seed=1), inputs()))
+    monkeypatch.setattr(export, "export_program", lambda model: other)
     with pytest.raises(ExportError, match="off by"):
         capture(convnet(), inputs()).save(tmp_path / "model.pt2")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]

@@ -20,7 +20,7 @@ from benchmarks.fuzz_readers import (
 )
 from secateur import load_model, pickles
 from secateur.formats.encoding import EncodedGraph, decode_graph, encode_graph
-from secateur.model.graph import Batch, Device, Graph, Node, Stored, Value
+from secateur.model.graph import Device, Graph, Node, Stored, Value, batch_term
 from secateur.spec.errors import InvalidModelError
 
 
@@ -153,7 +153,7 @@ HUGE = ("expand.default", {"self": INPUT, "size": [2**20, -1, -1, -1, -1]})
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: header(lambda h: h.update(version=2, new=1)), "version 2.*upgrade"),
+        (lambda: header(lambda h: h.update(version=3, new=1)), "version 3.*upgrade"),
         (lambda: header(lambda h: h["graph"].update(output=nested(40))), "32 levels of nesting"),
         (lambda: with_header(sound_files()["model"], lambda _: "[" * 10**5), "malformed"),
         (lambda: with_nodes(*[("relu.default", {"self": INPUT})] * 50_001), "at most 50000"),
@@ -264,7 +264,7 @@ def test_plain_data_reads_as_pickle_reads_it(data, protocol):
         PLAIN
         | st.builds(Value, st.text(), st.none() | st.integers(0, 9))
         | st.builds(Stored, st.text())
-        | st.builds(Batch, st.integers(), st.integers())
+        | st.builds(batch_term, st.just("input"), st.integers(), st.integers())
         | st.sampled_from([Device.INPUT, torch.int64, torch.strided, torch.channels_last])
     )
 )

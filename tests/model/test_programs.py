@@ -93,12 +93,10 @@ def test_input_size_chooses_among_free_sides_only(path):
         load_model(path, input_size=(1, 8, 8))
 
 
-def test_two_inputs_are_refused(path):
-    torch.export.save(
-        torch.export.export(nn.Bilinear(2, 2, 2), (torch.ones(2, 2), torch.ones(2, 2))), path
-    )
-    with pytest.raises(InvalidModelError, match="one floating-point tensor"):
-        load_model(path)
+def test_two_inputs_keep_their_names(path):
+    net, (left, right) = nn.Bilinear(2, 2, 2), torch.randn(2, 3, 2)
+    torch.export.save(torch.export.export(net, (left, right)), path)
+    torch.testing.assert_close(load_model(path)(input2=right, input1=left), net(left, right))
 
 
 def test_control_flow_is_refused_by_name(path):

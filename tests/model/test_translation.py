@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from secateur import capture
-from secateur.runtimes import onnx_export as runtimes
+from secateur.runtimes.onnx_export import serialise, translate_onnx
+from secateur.runtimes.ort import load_onnx
 from tests.model.nets import Net, inputs, transformer, two_headed
 
 
@@ -67,15 +68,15 @@ NETS = {
 def test_rules_compute_what_torch_does(tmp_path, name):
     net = NETS[name]()
     model = capture(net, inputs())
-    runtimes.write_onnx(runtimes.translate_onnx(model), model, tmp_path / "m.onnx")
+    (tmp_path / "m.onnx").write_bytes(serialise(translate_onnx(model), model))
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     for batch in (1, 17):
         expected = net(inputs(batch))
         expected = list(expected) if isinstance(expected, tuple) else [expected]
-        actual = runtimes.load_onnx(tmp_path / "m.onnx")(inputs(batch))
+        actual = load_onnx((tmp_path / "m.onnx").read_bytes())(inputs(batch))
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_an_operator_with_no_rule_is_declined():
     with pytest.raises(NotImplementedError):
-        runtimes.translate_onnx(capture(two_headed(), inputs()))
+        translate_onnx(capture(two_headed(), inputs()))

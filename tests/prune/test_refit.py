@@ -145,9 +145,10 @@ def test_passes_that_do_harm_are_taken_back(data, monkeypatch):
     torch.testing.assert_close(pruned.state_dict(), refitted.state_dict(), atol=0, rtol=0)
 
 
-def test_stretches_end_between_residual_blocks_and_around_the_head():
+def test_blocks_end_between_residual_blocks_and_around_the_head():
     model = secateur.load_model(architecture="cifar_resnet20")
-    ends = [model.graph.by_name[name] for name in block_reconstruction.block_ends(analyse(model))]
+    names = block_reconstruction.block_ends(model, analyse(model).readers, lambda _: True)
+    ends = [model.graph.by_name[name] for name in names]
     assert [(node.scope, node.kind) for node in ends] == [
         *((f"layer{block}", "relu") for block in ("1.1", "2.0", "2.2", "3.1")),
         ("", "flatten"),

@@ -1,4 +1,4 @@
-"""Measured budgets, int8 and activation_caches over HTTP."""
+"""Measured budgets, int8 and frontiers over HTTP."""
 
 import onnxruntime
 import pytest

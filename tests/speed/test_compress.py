@@ -3,8 +3,9 @@ import pytest
 
 import secateur
 from secateur.data.feed import Feed
-from secateur.evaluation.paired import _paired_interval, set_aside
+from secateur.evaluation.paired import set_aside
 from secateur.spec.errors import BudgetError, InvalidRequestError
+from secateur.tasks.classification import paired_interval
 from tests.speed.rig import run, trained
 from tests.train.lab import colours, pictures, regions, segmenter
 
@@ -32,10 +33,8 @@ def test_the_paired_interval_covers_the_true_drop():
     random, covered = np.random.default_rng(0), []
     for _ in range(400):
         fate = random.choice(4, 300, p=[0.85, 0.03, 0.01, 0.11])  # kept, lost, gained, never right
-        before, after = (
-            np.isin(fate, right).astype(int)[:, None, None] for right in ([0, 1], [0, 2])
-        )
-        low, high = _paired_interval(before, after, 0.95)
+        before, after = (np.isin(fate, right) for right in ([0, 1], [0, 2]))
+        low, high = paired_interval(before, after, 0.95)
         covered.append(low <= 0.02 <= high)
     assert 0.92 < np.mean(covered) < 0.99
 

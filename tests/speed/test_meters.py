@@ -208,7 +208,7 @@ def test_an_energy_budget_closes_on_counter_files(tmp_path, monkeypatch):
 
     spent = [0]
 
-    def prepare(model, target, rough=False):
+    def load(bench, model, rough=False):
         def call():
             spent[0] += sum(parameter.numel() for parameter in model.parameters())
             zone(tmp_path / "powercap", "intel-rapl:0", "package-0", spent[0] % 10**6, 10**6)
@@ -216,7 +216,7 @@ def test_an_energy_budget_closes_on_counter_files(tmp_path, monkeypatch):
         return call
 
     zone(tmp_path / "powercap", "intel-rapl:0", "package-0", 0)
-    monkeypatch.setattr(bench, "prepare", prepare)
+    monkeypatch.setattr(bench.Bench, "load", load)
     monkeypatch.setenv("SECATEUR_ENERGY_SECONDS", "1e-9")
     result = run("prune", wide(), budget={"energy": 0.5}, align=4)
     assert result.after.energy_mj == pytest.approx(result.after.params / 1000)

@@ -27,7 +27,8 @@ def test_after_describes_the_int8_file_and_the_model_stays_float(tmp_path):
     result = run("quantize", trained(), colours())
     path = deliver(result.model, tmp_path).files["model.int8.onnx"]
     onnx.checker.check_model(path, full_check=True)
-    images, labels = next(Feed(colours(), trained().card).report.batches(50))
+    batch = next(Feed(colours(), trained().card).report.batches(50))
+    images, labels = batch.images, batch.labels
     logits = torch.tensor(
         onnxruntime.InferenceSession(path).run(None, {"input": images.numpy()})[0]
     )

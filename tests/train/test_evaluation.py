@@ -8,12 +8,14 @@ from sklearn import metrics
 from torch import nn
 from torch.nn import functional
 
+from secateur.data.batch import Batch
 from secateur.data.feed import IGNORE
 from secateur.data.loading import load_dataset
 from secateur.evaluation.measures import evaluate, measure
 from secateur.loading.models import capture
 from secateur.spec.evaluation import Evaluate
-from secateur.tasks.confusion import ConfusionMatrix
+from secateur.spec.models import Card
+from secateur.tasks.segmentation import MeanIoU
 from tests.train.lab import classifier, context_for, expert, regions, segmenter
 
 
@@ -78,7 +80,8 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
     context = context_for(model, regions())
     _, result = evaluate(model, Evaluate(), context)
 
-    images, masks = next(context.feed.report.batches(100))
+    batch = next(context.feed.report.batches(100))
+    images, masks = batch.images, batch.labels
     with torch.no_grad():
         logits = functional.interpolate(model(images), (16, 16), mode="bilinear")
     logits, labels = logits.movedim(1, -1)[masks != IGNORE], masks[masks != IGNORE]
@@ -94,12 +97,12 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
 
 
 def test_iou_is_taken_over_the_whole_split_and_not_averaged_over_batches():
-    tally = ConfusionMatrix()
+    metric = MeanIoU()
     for predicted, labels in [([0, 0, 0, 1], [0, 0, 1, 1]), ([0, 1, 1, 1], [1, IGNORE, IGNORE, 1])]:
         logits = functional.one_hot(torch.tensor([[predicted]]), 3).movedim(-1, 1).float()
-        tally.add(logits, torch.tensor([[labels]]))
-    assert tally.confusion([0, 1]) == ((2, 0), (2, 2))
-    assert tally.score == (2 / 4 + 2 / 4) / 2
+        metric.add(logits, Batch((logits,), torch.tensor([[labels]])))
+    assert metric.breakdown(Card(input_size=(1,)))["confusion"] == [[2, 0, 0], [2, 2, 0], [0, 0, 0]]
+    assert metric.score == (2 / 4 + 2 / 4) / 2
 
 
 def test_a_subset_follows_the_seed_on_any_split():
@@ -118,7 +121,7 @@ def test_a_subset_follows_the_seed_on_any_split():
 def test_agreement_runs_the_reference_only_once():
     reference, model, seen = copy.deepcopy(expert()), classifier(), []
     context = context_for(reference)
-    images, _ = next(context.feed.report.batches(100))
+    images = next(context.feed.report.batches(100)).images
     expected = (model(images).argmax(1) == reference(images).argmax(1)).double().mean().item()
     reference.head.register_forward_hook(lambda _, __, output: seen.append(len(output)))
 

@@ -43,7 +43,8 @@ def test_the_loop_takes_the_steps_that_plain_torch_takes(name, kind, options):
     plain = copy.deepcopy(model)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()]
     optimizer = kind(groups, lr=0.01, **options)
-    images, labels = next(context.feed.train.batches(128))
+    batch = next(context.feed.train.batches(128))
+    images, labels = batch.images, batch.labels
     losses, norms = [], []
     for _ in range(3):
         optimizer.zero_grad()
@@ -130,7 +131,7 @@ def test_class_weights_by_name_and_by_frequency():
         unset = {"teacher": None, "teacher_weight": 0, "hook": Hook(), "damage": None}
         return plan_training(model, Train(**options), context, **unset).loss.class_weights
 
-    _, masks = next(context.feed.train.batches(100))
+    masks = next(context.feed.train.batches(100)).labels
     shares = [(masks == label).sum() / (masks >= 0).sum() for label in range(4)]
     assert weights().tolist() == pytest.approx([1 / math.log(1.02 + s) for s in shares], 1e-5)
     assert weights(class_weights={"b": 5}).tolist() == [1, 5, 1, 1]

@@ -6,13 +6,15 @@ import pytest
 import torch
 from torch.nn import functional
 
+from secateur.data.batch import Batch
 from secateur.evaluation.measures import evaluate
-from secateur.evaluation.teacher import Teacher, class_columns
+from secateur.evaluation.teacher import Teacher
 from secateur.pipeline.preflight import preflight
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.jobs import Job
 from secateur.spec.models import Card
+from secateur.tasks.class_scores import class_columns
 from tests.train.lab import (
     classifier,
     colours,
@@ -121,7 +123,9 @@ def test_a_teacher_sees_its_own_size_and_normalisation_and_answers_in_the_studen
     pixels = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     larger = functional.interpolate(pixels, (16, 16), mode="bilinear")
     expected = teacher((larger - 0.1) / 2)[:, [3, 1, 2]]
-    taught = Teacher(teacher.train(), student.card, torch.device("cpu"))((pixels - 0.5) / 0.25)
+    taught = Teacher(teacher.train(), student.card, torch.device("cpu"))(
+        Batch(((pixels - 0.5) / 0.25,))
+    )
     assert torch.allclose(taught, expected, atol=1e-6)
 
 

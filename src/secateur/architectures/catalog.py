@@ -14,7 +14,7 @@ from secateur.architectures import erfnet, small
 from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.architectures.convnet import ConvNet, ConvNetOptions
 from secateur.architectures.mobilenet import MobileNetV1
-from secateur.loading.cards import from_timm
+from secateur.architectures.timm_card import from_timm
 from secateur.model.limits import MAX_TENSOR_BYTES, check_limit
 from secateur.spec.base import suggest
 from secateur.spec.classes import imagenet

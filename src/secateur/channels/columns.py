@@ -37,7 +37,7 @@ def weights_of(model: Model) -> Interpreter:
     """The values that do not depend on the input, such as standardised weights."""
     graph, tensors = model.graph, model.tensors()
     device = next((tensor.device for tensor in tensors.values()), torch.device("cpu"))
-    env = Interpreter({}, tensors.__getitem__, 1, device)
+    env = Interpreter({}, tensors.__getitem__, model.shapes.input_shapes, device)
     for node in graph.nodes:
         if node.name not in graph.activations:
             env.values[node.name] = env.call(node)

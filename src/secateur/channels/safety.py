@@ -8,10 +8,11 @@ import torch
 
 from secateur.channels.analysis import Channels, Group, Units
 from secateur.channels.cutting import cut
+from secateur.channels.gates import gate_hooks
 from secateur.channels.scope import Frozen
 from secateur.model.comparison import difference, outputs
-from secateur.prune.importance.taylor import gated_readers
-from secateur.reconstruct.calibration import watch
+from secateur.model.execution import run_with_hooks
+from secateur.model.inputs import examples
 
 _BATCH = 3  # not the batch size that the analysis saw
 
@@ -40,8 +41,8 @@ def _bisect(
 def _try_cut(channels: Channels, removed: Units) -> str | None:
     """The cut model must run, and equal the dense one with those channels switched off."""
     model, exact = channels.model, removed & channels.exact
-    inputs, gates = model.example(_BATCH), torch.from_numpy(~exact).float()
-    gated = partial(watch, model, model.tensors(), watchers=gated_readers(channels, gates))
+    inputs, gates = examples(model.card, _BATCH), torch.from_numpy(~exact).float()
+    gated = partial(run_with_hooks, model.graph, model.tensor, hooks=gate_hooks(channels, gates))
     expected = outputs(gated, inputs)
     try:
         fault = difference(expected, outputs(cut(channels, exact), inputs))

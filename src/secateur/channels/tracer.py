@@ -5,7 +5,7 @@ from typing import Any
 
 from secateur.channels.labels import Axis, Labels
 from secateur.channels.weighted_layers import WeightedLayer
-from secateur.model.graph import INPUT, Batch, Node, Stored, Value
+from secateur.model.graph import Node, Size, Stored, Value
 from secateur.model.module import Model
 
 Axes = tuple[Axis, ...]
@@ -35,8 +35,9 @@ class Tracer:
         self.pooled: list[Axis] = []
         """Axes that a statistic runs over, so that removing even an unread channel shows."""
 
-        self.values[INPUT] = self.fresh(self.shape(Value(INPUT)))
-        self.pin(self.axes(Value(INPUT)), "they are tied to the model's input")
+        for name in model.graph.inputs:
+            shape = self.shape(Value(name))
+            self.values[name] = self.pinned(shape, "they are tied to the model's input")
 
     def shape(self, ref: Value | Stored) -> tuple[int, ...]:
         return tuple(self.model.shapes[ref].shape)
@@ -85,9 +86,9 @@ class Tracer:
     def resize(self, node: Node, argument: str, axes: Sequence[Axis]) -> None:
         """The argument lists the lengths of `axes`."""
 
-        def length(size: int | Batch, axis: Axis, kept: Kept) -> int | Batch:
-            if isinstance(size, Batch):
-                return Batch(size.scale * kept(axis) // len(axis), size.offset)
+        def length(size: int | Size, axis: Axis, kept: Kept) -> int | Size:
+            if isinstance(size, Size):
+                return size.scaled(kept(axis), len(axis) or 1)
             return size if size == -1 else kept(axis)
 
         sizes = list(zip(node[argument], axes, strict=True))

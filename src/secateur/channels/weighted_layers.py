@@ -1,18 +1,16 @@
 """Convolutions and linears seen alike: as matrices that multiply patches of their input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from secateur.channels.labels import Axis
 from secateur.cost.macs import PRODUCTS
-from secateur.model.graph import Graph, Node, Stored, Value
+from secateur.model.graph import Node, Stored, Value
 from secateur.model.layers import CONVOLUTIONS
 
 Sizes = tuple[int, ...]
@@ -66,12 +64,6 @@ class WeightedLayer:
     @property
     def channel_axis(self) -> int:
         return 1 if self.convolves else -1
-
-    def narrowed(self, graph: Graph, stays: NDArray[np.bool_]) -> "WeightedLayer":
-        """The same call in a cut graph, given a flag for each label."""
-        inputs, *result = (axis[stays[axis]] for axis in (self.inputs, *self.result))
-        node = graph.by_name[self.node.name]
-        return replace(self, node=node, inputs=inputs, result=tuple(result))
 
     def matrix(self, weight: Tensor) -> Tensor:
         """The weight as (groups, outputs, taps, inputs), with outputs and inputs of one group."""

@@ -13,6 +13,7 @@ from secateur.decompose.decomposer import decompose
 from secateur.evaluation.paired import PairedEvaluator
 from secateur.model.module import Model
 from secateur.prune.pruner import Pruner
+from secateur.quantize.int8 import as_delivered
 from secateur.quantize.quantizer import Quantizer
 from secateur.span import Span
 from secateur.spec.compression import Candidate, Compress
@@ -107,7 +108,8 @@ class CandidateBuilder:
 
     def enter(self, draft: Draft) -> Entry:
         """Score and time a candidate."""
-        model, verdict, ratio = draft.model, self.evaluator.verdict(draft.model), 1.0
+        model, ratio = draft.model, 1.0
+        scored = self.evaluator.compare(as_delivered(model))
         if model is not self.dense:
             ratio = self.context.bench.compare(self.dense, model, "latency").ratio
         candidate = Candidate(
@@ -116,13 +118,13 @@ class CandidateBuilder:
             params=count_params(model),
             latency_ms=self._dense_ms * ratio,
             speedup=1 / ratio,
-            **verdict._asdict(),
+            **scored._asdict(),
         )
-        self.reporter.point(len(self.entries), speedup=1 / ratio, drop=verdict.drop)
+        self.reporter.point(len(self.entries), speedup=1 / ratio, drop=scored.drop)
         self.reporter.log(
             f"{' + '.join(draft.recipe) or 'the input'}: {1 / ratio:.2f} times as fast, "
             f"{candidate.macs / max(1, count_macs(self.dense)):.2f} of the MACs, "
-            f"drop {verdict.drop:.4f}"
+            f"drop {scored.drop:.4f}"
         )
         self.entries.append(Entry(model, candidate))
         return self.entries[-1]

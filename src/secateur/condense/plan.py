@@ -115,7 +115,7 @@ def loops(count: int) -> tuple[int, int]:
 
 def _check_data(dataset: Dataset, wanted: int) -> None:
     summary, train = dataset.summary, dataset.splits.get("train")
-    if summary.task == "segmentation":
+    if dataset.legend is not None:
         problem = "it has segmentation masks; give images with one class each"
     elif train is None:
         problem = "it has no 'train' split; add one, or give the images with no split folder"

@@ -108,7 +108,7 @@ def _is_expert(model: Model, context: Context) -> bool:
     """Whether the job's model can be the expert: it is trained, and scores above chance."""
     if is_untrained(model, context):
         return False
-    if model.card.task is None or chance_score(model, context) is not None:
+    if model.card.num_classes is None or chance_score(model, context) is not None:
         context.reporter.warn(
             "the model cannot tell these classes apart, so an expert is trained in its place; "
             "if it should, check its `mean`, `std` and `classes`"

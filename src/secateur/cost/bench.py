@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from secateur.cost.energy import millijoules, open_counter
 from secateur.cost.latency import Stopwatch
+from secateur.model.inputs import examples
 from secateur.model.module import Model
-from secateur.runtimes.targets import Call, check_target, prepare, torch_threads
+from secateur.runtimes import runtime_of
+from secateur.runtimes.base import Call
 from secateur.settings import read_settings
 from secateur.spec.events import Reporter
 from secateur.spec.speed import Comparison, Metric, Target
@@ -22,11 +24,12 @@ Meter = Callable[[], float]
 
 @dataclass(frozen=True)
 class TimingPolicy:
-    """When a comparison may stop."""
+    """How long two models are timed for."""
 
     rounds: dict[Metric, int]
-    """The fewest."""
+    """The fewest rounds."""
     error: float
+    """The relative error of the ratio at which timing may stop."""
     patience: float
     """The most time that it may take to get there, as a multiple of `timing_seconds`."""
 
@@ -43,13 +46,14 @@ class Bench:
 
     def __init__(self, target: Target | None = None, reporter: Reporter | None = None) -> None:
         self.target, self._reporter = target or Target(), reporter or Reporter()
+        self.runtime = runtime_of(self.target)
         self._reference: tuple[Model, bool, Call] | None = None
         self._latest: dict[Metric, tuple[Model, Model, Comparison]] = {}
 
     def check(self, metrics: Collection[Metric]) -> None:
         """Refuse a target or a meter that this machine lacks."""
         if metrics:
-            check_target(self.target)
+            self.runtime.check()
         if "energy" in metrics:
             with open_counter(self.target):
                 pass
@@ -60,13 +64,25 @@ class Bench:
         self._reporter.progress("measuring", 0)
         rough = policy is ROUGH
         if self._reference is None or self._reference[:2] != (before, rough):
-            self._reference = before, rough, prepare(before, self.target, rough=rough)
-        calls = self._reference[2], prepare(after, self.target, rough=rough)
-        with self._reporter.timing(), _meters(calls, metric, self.target) as meters:
+            self._reference = before, rough, self.load(before, rough=rough)
+        calls = self._reference[2], self.load(after, rough=rough)
+        with (
+            self._reporter.timing(),
+            self.runtime.timing(),
+            _meters(calls, metric, self.target) as meters,
+        ):
             comparison = take_turns(meters, metric, policy)
         if not rough:
             self._latest[metric] = before, after, comparison
         return comparison
+
+    def load(self, model: Model, *, rough: bool = False) -> Call:
+        """The model's deployed file, ready to time. `rough` skips the check of its outputs."""
+        inputs = examples(model.card, self.target.batch)
+        if rough:
+            with suppress(Exception):  # a quick file that does not load: the checked one may
+                return self.runtime.load(self.runtime.compile(model, checked=False), inputs)
+        return self.runtime.load(self.runtime.compile(model, checked=True), inputs)
 
     def recall(self, before: Model, after: Model, metric: Metric) -> Comparison:
         """The measurement that has just decided a budget, or else a new one."""
@@ -108,10 +124,9 @@ def summarise(rounds: Sequence[Sequence[float]], metric: Metric) -> Comparison:
 
 @contextmanager
 def _meters(calls: Sequence[Call], metric: Metric, target: Target) -> Iterator[list[Meter]]:
-    with torch_threads(target):
-        if metric == "latency":
-            yield [Stopwatch(call, target) for call in calls]
-        else:
-            with open_counter(target) as counter:
-                window = read_settings().energy_seconds
-                yield [partial(millijoules, counter, window, call) for call in calls]
+    if metric == "latency":
+        yield [Stopwatch(call, target) for call in calls]
+    else:
+        with open_counter(target) as counter:
+            window = read_settings().energy_seconds
+            yield [partial(millijoules, counter, window, call) for call in calls]

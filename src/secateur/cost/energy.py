@@ -8,7 +8,7 @@ from pathlib import Path
 import pynvml
 import torch
 
-from secateur.runtimes.targets import Call
+from secateur.runtimes.base import Call
 from secateur.settings import read_settings
 from secateur.spec.errors import MeterError
 from secateur.spec.speed import ENERGY_METERS, Target

@@ -3,7 +3,7 @@
 import time
 from math import ceil
 
-from secateur.runtimes.targets import Call
+from secateur.runtimes.base import Call
 from secateur.spec.speed import Target
 
 _LEAST_MS = 1.0  # quicker calls are timed several at once

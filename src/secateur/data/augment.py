@@ -43,7 +43,7 @@ class AugmentationPolicy:
     @classmethod
     def choose(cls, wanted: Augmentation, samples: Samples, card: Card) -> Self:
         classes = card.classes or ()
-        masks = card.task == "segmentation"
+        masks = card.task_info.dense
         symbols = 2 * sum(bool(_SYMBOL.fullmatch(name)) for name in classes) >= len(classes)
         flip = (masks or not symbols) and not any(_DIRECTION.search(name) for name in classes)
         channels, height, width = samples.shape or card.input_size

@@ -1,15 +1,16 @@
 """A dataset bound to a model: the roles of its splits, and batches that the model can take."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from secateur.data.augment import AugmentationPolicy
+from secateur.data.batch import Batch
 from secateur.data.classes import match
 from secateur.data.dataset import IGNORE, Dataset, Legend
 from secateur.data.distortions import Distortion, Draw
@@ -22,7 +23,8 @@ from secateur.data.frame import (
     convert,
     normalize,
 )
-from secateur.data.samples import Ints, Samples
+from secateur.data.named_inputs import match_arrays, takes_images
+from secateur.data.samples import Array, Ints, Samples
 from secateur.data.splits import hold_out, split_named
 from secateur.data.threads import read_ahead
 from secateur.spec.base import suggest
@@ -31,21 +33,15 @@ from secateur.spec.distortions import Augment
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card, Task
 
-__all__ = ["IGNORE", "Batch", "Feed", "Split", "convert"]
+__all__ = ["IGNORE", "Feed", "Split", "convert"]
 
 # A pretrained model loses these images from its training, so they are few.
 HOLDOUT_SHARE = 0.04
 HOLDOUT_RANGE = 32, 1000
 
 
-class Batch(NamedTuple):
-    images: Tensor
-    """(N, *card.input_size), normalised."""
-    labels: Tensor | None
-    """(N,) or (N, H, W): indices of the model's outputs, or `IGNORE`."""
-
-
-Loaded = tuple[Tensor, Tensor | None, Floats]
+Loaded = tuple[Ints, Tensor, Tensor | None, Floats]
+"""The samples' indices, their main inputs and labels as stored, and their random draws."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +56,8 @@ class Split:
     outputs: Tensor | None
     """The model's output for each class of the dataset. None where there are no labels to use."""
     legend: Legend | None
+    arrays: Mapping[int, Array] = field(default_factory=dict)
+    """By their place, the inputs that are not read as images."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -67,6 +65,11 @@ class Split:
     @property
     def labelled(self) -> bool:
         return self.outputs is not None
+
+    @property
+    def has_images(self) -> bool:
+        """Whether the model's main input is an image."""
+        return self.samples.are_images and len(self.card.input_size) == 3
 
     def subset(self, count: int, seed: int) -> Self:
         """At most `count` samples, drawn at random."""
@@ -118,7 +121,11 @@ class Split:
                 random = np.random.default_rng([seed or 0, number, 2])
                 draw = Draw.new(augment, random, batch_size, mirror=self.mirrorable)
                 images = draw[rank::world](images)
-            yield Batch(images, labels)
+            yield self._assemble(images, labels, loaded[0])
+
+    def take(self, positions: Tensor) -> Batch:
+        """One plain batch of the samples at these positions."""
+        return next(replace(self, indices=self.indices[positions.numpy()]).batches(len(positions)))
 
     @cached_property
     def mirrorable(self) -> bool:
@@ -137,7 +144,7 @@ class Split:
     def _policy(self, augment: Augment) -> AugmentationPolicy | None:
         if isinstance(augment, Distortion):
             return None
-        if augment is False or self.frame is None or len(self.card.input_size) != 3:
+        if augment is False or not self.has_images:
             return None
         wanted = Augmentation() if augment is True else augment
         return AugmentationPolicy.choose(wanted, self.samples, self.card)
@@ -145,18 +152,18 @@ class Split:
     def _load(self, indices: Ints, draws: Floats, policy: AugmentationPolicy | None) -> Loaded:
         """The part that waits for files and decoders, and so may run in a thread."""
         if len(indices) == 0:
-            images, labels, _ = self._load(self.indices[:1], draws, None)
-            return images[:0], None if labels is None else labels[:0], draws
+            _, images, labels, _ = self._load(self.indices[:1], draws, None)
+            return indices, images[:0], None if labels is None else labels[:0], draws
         crops = policy.crops(draws) if policy else None
         images, labels = self.samples.read(indices, self.frame, crops)
         if self.samples.labels is not None:
             labels = torch.from_numpy(self.samples.labels[indices])
-        return images, labels, draws
+        return indices, images, labels, draws
 
     def _finish(
         self, loaded: Loaded, policy: AugmentationPolicy | None, device: torch.device | str
-    ) -> Batch:
-        images, values, draws = loaded
+    ) -> tuple[Tensor, Tensor | None]:
+        _, images, values, draws = loaded
         images = as_float(images.to(device))
         labels = None
         if self.outputs is not None and values is not None:
@@ -165,10 +172,24 @@ class Split:
             images, _ = policy.apply(images, None, draws)
         elif policy:
             images, labels = policy.apply(images, labels, draws)
+        if self.card.main_input in self.arrays:
+            return images, labels
         images = images.reshape(len(images), *self.card.input_size)
         if not self.samples.normalized:
             images = normalize(images, self.card)
-        return Batch(images.contiguous(), labels)
+        return images.contiguous(), labels
+
+    def _assemble(self, images: Tensor, labels: Tensor | None, indices: Ints) -> Batch:
+        inputs, mask = [], None
+        for place, spec in enumerate(self.card.signature):
+            tensor = images
+            if place in self.arrays:
+                given = self.arrays[place][indices].astype(spec.dtype)
+                tensor = torch.from_numpy(given).to(images.device)
+            if spec.mask and mask is None:
+                mask = tensor.bool() == (spec.mask == "real")
+            inputs.append(tensor)
+        return Batch(tuple(inputs), labels, mask, self.card.main_input)
 
 
 class Feed:
@@ -177,7 +198,7 @@ class Feed:
     def __init__(self, dataset: Dataset, card: Card, seed: int = 0) -> None:
         self.dataset, self.card, self.seed = dataset, card, seed
         self.notes: tuple[str, ...] = ()
-        self.task: Task | None = dataset.summary.task if card.task else None
+        self.task: Task | None = dataset.summary.task if card.task_info.labels else None
         self._outputs = self._match_classes()
         self._choose_normalization()
         self._splits = {name: self._view(name) for name in dataset.splits}
@@ -236,7 +257,7 @@ class Feed:
             if summary.task is not None:
                 self.notes += ("The model's output is not class scores, so labels go unused.",)
             return None
-        if summary.task != card.task:
+        if summary.task != card.task_info.labels:
             raise MismatchError(
                 f"the model does {card.task}, and the dataset is labelled for {summary.task}; "
                 "to use only its images, load it with layout='unlabelled'"
@@ -262,8 +283,10 @@ class Feed:
     def _view(self, name: str) -> Split:
         samples = self.dataset.splits[name]
         outputs = self._outputs if samples.labelled else None
-        indices, frame = np.arange(len(samples)), _frame(samples, self.card)
-        return Split(name, samples, indices, self.card, frame, outputs, self.dataset.legend)
+        indices, card = np.arange(len(samples)), self.card
+        arrays = match_arrays(samples, card)
+        frame = _frame(samples, card) if takes_images(samples, card) else None
+        return Split(name, samples, indices, card, frame, outputs, self.dataset.legend, arrays)
 
 
 def _frame(samples: Samples, card: Card) -> Frame | None:
@@ -272,6 +295,6 @@ def _frame(samples: Samples, card: Card) -> Frame | None:
         check_channels(shape[0] if shape else 3, card.input_size[0])
         # A crop would leave pixels of a mask unscored, or cut images that are prepared already.
         prepared = shape is not None and shape[1:] == card.input_size[1:]
-        return Frame.of(card, crop=card.task != "segmentation" and not prepared)
+        return Frame.of(card, crop=not card.task_info.dense and not prepared)
     check_reshape(shape, card.input_size)
     return Frame(shape[0], shape[1], shape[2]) if shape and samples.are_images else None

@@ -8,17 +8,25 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from secateur.data.frame import convert
+from secateur.spec.models import Card
+
+THUMBNAIL, SCENE = 128, 320  # pixels across
 _CRISP_SIDE = 64  # images up to this size are saved losslessly
 
 
 def picture(image: Tensor, side: int) -> str:
     """A (C, H, W) image as a data URL, at most `side` pixels across."""
-    pixels = _rgb(image).mul(255).round().byte().permute(1, 2, 0).numpy()
-    drawn = Image.fromarray(pixels)
+    drawn = Image.fromarray(_rgb(image).mul(255).round().byte().permute(1, 2, 0).numpy())
     drawn.thumbnail((side, side), Image.Resampling.LANCZOS)
     kind = "png" if max(drawn.size) <= _CRISP_SIDE else "jpeg"
     drawn.save(file := io.BytesIO(), kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def pixels(images: Tensor, card: Card) -> Tensor:
+    """A model's normalised inputs, back in 0..1."""
+    return convert(images, card, card.model_copy(update={"mean": None, "std": None}))
 
 
 def overlay(image: Tensor, mask: Tensor, side: int) -> str:

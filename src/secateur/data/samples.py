@@ -1,6 +1,7 @@
 """Inputs with their labels: image files that are decoded on demand, or arrays in memory."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -33,6 +34,10 @@ class Samples(ABC):
     """Of every sample, or None where sizes are mixed. Three axes make it an image."""
     normalized: bool = False
     """Whether the values are a model's inputs already."""
+    named: Mapping[str, Array] = field(default_factory=dict)
+    """Every input array as it was given, for a model that takes several, or whole numbers."""
+    name: str = ""
+    """The one of them that `inputs` was made from."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -49,6 +54,7 @@ class Samples(ABC):
         return replace(
             self,
             inputs=self.inputs[indices],
+            named={name: array[indices] for name, array in self.named.items()},
             labels=None if self.labels is None else self.labels[indices],
             masks=None if self.masks is None else self.masks[indices],
             pixels=None if self.pixels is None else self.pixels[indices],

@@ -22,7 +22,8 @@ from secateur.profiling.budgets import Gauge, Search, Shares
 from secateur.profiling.fitting import CostModel, Floats
 from secateur.profiling.profiler import Profiler
 from secateur.reconstruct.calibration import Calibration
-from secateur.reconstruct.reconstruction import repair
+from secateur.reconstruct.correspondence import Correspondence
+from secateur.reconstruct.reconstruction import reconstruct
 from secateur.span import Span
 from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
 from secateur.spec.errors import BudgetError, InvalidRequestError
@@ -122,9 +123,10 @@ class Decomposer:
         model = substitute(self.model, factored)
         self.done = [_describe(model, layer, ranks[layer], errors[layer]) for layer in ranks]
         if ranks and self._calibration:
-            none = np.zeros(self._channels.count, bool)
             span = Span(reporter, "repairing", 0.5, 1)
-            repair(model, self._channels, none, self._calibration, self._step.passes, span)
+            reconstruct(
+                model, self.model, Correspondence(), self._calibration, self._step.passes, span
+            )
         return model
 
     @cached_property

@@ -1,8 +1,9 @@
-"""Coordinates in which the plain error of a layer's weight is the harm that it does.
+"""Whitening a weight, so that its plain squared error is the loss that the error causes.
 
 A change D costs about tr(G D H Dᵀ), as in pruning. With H taken as a product over the input
 channels and each axis of the kernel, every axis of the weight has a covariance of its own, and
-multiplying each by its root leaves an ordinary low-rank problem.
+multiplying each by its root leaves an ordinary low-rank problem. SVD-LLM (Wang et al., 2024)
+whitens by the inputs alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +14,10 @@ import torch
 from torch import Tensor
 
 from secateur.decompose.forms import FactorableLayer
-from secateur.model.execution import Interpreter
-from secateur.model.graph import Node
 from secateur.model.module import Model
-from secateur.reconstruct.calibration import Calibration, probe, watch
-from secateur.reconstruct.refit import intercept_of
+from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.regression import sample_rows
+from secateur.reconstruct.statistics import Observation, observe_layers
 
 _WIDEST = 4096  # of a longer axis only the variances are kept
 _ROWS = 2**15
@@ -53,34 +52,26 @@ class Whitening:
         return flat.reshape(rows.shape).movedim(0, at)
 
 
-class _Collector:
-    """Watches one layer, forward and backward."""
+class _Moments:
+    """Accumulates the covariance of each axis of one layer's weight."""
 
-    def __init__(
-        self, layer: FactorableLayer, centred: bool, images: int, random: torch.Generator
-    ) -> None:
-        self._layer, self._centred, self._images, self._random = layer, centred, images, random
+    def __init__(self, layer: FactorableLayer, images: int, random: torch.Generator) -> None:
+        self._layer, self._images, self._random = layer, images, random
         self._moments: dict[int, Tensor] = {}  # sums of products, by the weight's axis
         self._values = 0
 
-    def __call__(self, env: Interpreter, node: Node) -> Tensor:
-        output, reader = env.call(node), self._layer.reader
-        if not output.requires_grad:
-            output = output.requires_grad_().clone()
-        available = output.numel() // len(reader.outputs)
-        at = sample_rows(available, ceil(_ROWS * env.batch / self._images), self._random)
-        weight = (available / len(at) / self._images) ** 0.5
-        output.register_hook(lambda gradient: self._add(0, reader.rows(gradient)[at] * weight))
-        with torch.no_grad():
-            at_few = at[:: max(1, len(self._layer.sizes) * 2)]  # a patch holds many taps
-            patches = reader.patches(env[reader.source], env[reader.weight], output.shape, at_few)
-            patches = patches[0].mT.reshape(-1, *self._layer.shape[1:])  # (rows, inputs, *kernel)
-            if self._centred and len(patches) > 8:
-                patches = patches - patches.mean(0)
-            for axis in range(1, patches.ndim):
-                self._add(axis, patches.movedim(axis, -1).flatten(0, -2))
-            self._values += patches.numel()
-        return output
+    def __call__(self, seen: Observation) -> None:
+        gradients = seen.layer.rows(seen.gradient)
+        available = len(gradients) if seen.real is None else int(seen.real.sum())
+        at = sample_rows(len(gradients), ceil(_ROWS * seen.share), self._random, seen.real)
+        self._add(0, gradients[at] * (available / max(1, len(at)) / self._images) ** 0.5)
+        patches = seen.patches(at[:: max(1, len(self._layer.sizes) * 2)])  # each holds many taps
+        patches = patches[0].mT.reshape(-1, *self._layer.shape[1:])  # (rows, inputs, *kernel)
+        if seen.centred and len(patches) > 8:
+            patches = patches - patches.mean(0)
+        for axis in range(1, patches.ndim):
+            self._add(axis, patches.movedim(axis, -1).flatten(0, -2))
+        self._values += patches.numel()
 
     def _add(self, axis: int, rows: Tensor) -> None:
         moment = rows.T @ rows if rows.shape[1] <= _WIDEST else rows.square().sum(0)
@@ -93,7 +84,7 @@ class _Collector:
             variance = moment if moment.ndim == 1 else moment.diagonal()
             variance += _DAMPING * variance.mean() + 1e-24
             # The gradients and the channels carry the scale; the kernel's axes only correlate.
-            moment /= (1.0, self._values / size, variance.mean().item())[min(axis, 2)]
+            moment /= (1.0, self._values / size or 1.0, variance.mean().item())[min(axis, 2)]
             root = moment.sqrt() if moment.ndim == 1 else torch.linalg.cholesky(moment, upper=True)
             roots.append(root.float())
         return Whitening(roots)
@@ -105,16 +96,8 @@ def measure_whitening(
     calibration: Calibration,
     progress: Callable[[float], None],
 ) -> dict[FactorableLayer, Whitening]:
-    random, tensors = calibration.generator(), calibration.tensors(model)
-    collectors = {
-        # Where the refit has an intercept to set, the inputs' mean costs nothing.
-        layer: _Collector(
-            layer, bool(intercept_of(model.graph, layer.reader)), len(calibration), random
-        )
-        for layer in layers
-    }
-    watchers = {layer.reader.node.name: collector for layer, collector in collectors.items()}
-    for images in calibration.batches(progress) if layers else ():
-        with torch.enable_grad():
-            probe(model, watch(model, tensors, images, watchers), random).backward()
-    return {layer: collector.whitening() for layer, collector in collectors.items()}
+    random = calibration.generator()
+    moments = {layer: _Moments(layer, len(calibration), random) for layer in layers}
+    observers = [(layer.reader, observer) for layer, observer in moments.items()]
+    observe_layers(model, observers, calibration, random, progress)
+    return {layer: observer.whitening() for layer, observer in moments.items()}

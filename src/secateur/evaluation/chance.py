@@ -1,23 +1,23 @@
-"""Whether a model knows anything: of this data, or at all."""
+"""Detecting a model that scores at chance, or has never been trained."""
 
 import math
+from dataclasses import replace
 
 from secateur.context import Context
 from secateur.evaluation.inference import positions
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
 from secateur.span import Span
-from secateur.tasks.confusion import ConfusionMatrix
+from secateur.tasks import task_of
 
 _FEWEST_IMAGES = 16
 _MOST_IMAGES, _MOST_PIXELS = 512, 2**23
 
 
 def chance_score(model: Model, context: Context) -> float | None:
-    """The model's mean recall over the classes, where that is no better than guessing.
+    """The share that the model gets right, where that is no better than guessing.
 
-    None where it is better, or where there are too few labelled images to tell. Mean
-    recall, since always naming the commonest class can give a high accuracy.
+    None where it is better, or where there are too few labelled samples to tell.
     """
     feed = context.feed
     if feed is None:
@@ -27,25 +27,22 @@ def chance_score(model: Model, context: Context) -> float | None:
         return None
     most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
     answer = Teacher(model, feed.card, context.device)
-    span, tally, seen = Span(context.reporter, "checking"), ConfusionMatrix(), 0
+    span, metric, seen = Span(context.reporter, "checking"), task_of(feed.card).metric(), 0
     for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
         assert batch.labels is not None
         span.report(0)
         labels = batch.labels.where(batch.labels < 0, batch.labels - feed.card.class_offset)
-        tally.add(answer(batch.images), labels)
-        seen += len(labels)
-        recalls = tally.recalls()
+        metric.add(answer(batch), replace(batch, labels=labels))
+        seen += len(batch)
+        score, chance = metric.against_chance() or (0.0, 0.0)
         # Most models show within a batch or two that they are far from guessing.
-        if len(recalls) > 1 and seen > _FEWEST_IMAGES and recalls.mean() > 0.6 + 0.4 / len(recalls):
+        if seen > _FEWEST_IMAGES and score > 0.6 + 0.4 * chance:
             return None
         if seen >= most:
             break
-    if len(recalls) < 2:
-        return None
-    chance = 1 / len(recalls)
     noise = math.sqrt(chance * (1 - chance) / seen)
     margin = min(max(chance, 3 * noise), 0.2 * (1 - chance))
-    return float(recalls.mean()) if recalls.mean() < chance + margin else None
+    return score if score < chance + margin else None
 
 
 def is_untrained(model: Model, context: Context) -> bool:

@@ -3,28 +3,32 @@
 import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch.utils._pytree import tree_map
 
-from secateur.data.feed import Batch, Split
+from secateur.data.batch import Batch
+from secateur.data.feed import Split
 from secateur.memory import is_out_of_memory
+from secateur.model.graph import map_leaves
+from secateur.model.inputs import channels_last
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.models import Card
 
 
 def positions(card: Card) -> int:
-    """The pixels, or time steps, of one input."""
+    """The pixels, or time steps, of one input. A token counts as much as a 16x16 patch does."""
+    if card.signature[card.main_input].dtype != "float32":
+        return 256 * math.prod(card.input_size)
     return math.prod(card.input_size[1:])
 
 
-def resized(logits: Tensor, size: torch.Size) -> Tensor:
-    """A segmenter's (N, C, h, w) logits at `size`; a classifier's as they are."""
-    if logits.shape[2:] == size:
-        return logits
-    return functional.interpolate(logits, size, mode="bilinear", align_corners=False)
+def in_float32(output: Any) -> Any:
+    return map_leaves(
+        lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x, output
+    )
 
 
 class Predictor:
@@ -36,25 +40,30 @@ class Predictor:
         self._most = 2**31  # images in one pass; falls when memory runs out
 
     @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        """Float32 logits. Only under the caller's autocast are they computed in less."""
+    def __call__(self, batch: Batch) -> Any:
+        """The output in float32. Only under the caller's autocast is it computed in less."""
         while True:
             try:
-                return torch.cat([self._logits(part) for part in images.split(self._most)])
+                starts = range(0, len(batch), self._most)
+                parts = [self._run(batch[start : start + self._most]) for start in starts]
+                return (
+                    tree_map(lambda *x: None if x[0] is None else torch.cat(x), *parts)
+                    if parts[1:]
+                    else parts[0]
+                )
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error) or min(self._most, len(images)) == 1:
+                if not is_out_of_memory(error) or min(self._most, len(batch)) == 1:
                     raise
-                self._most = min(self._most, len(images)) // 2
+                self._most = min(self._most, len(batch)) // 2
 
-    def _logits(self, images: Tensor) -> Tensor:
-        if images.ndim == 4:
-            images = images.contiguous(memory_format=torch.channels_last)
-        return self.model.logits(images).float()
+    def _run(self, batch: Batch) -> Any:
+        inputs = tuple(tensor.to(self.device) for tensor in batch.inputs)
+        return in_float32(self.model(*channels_last(inputs)))
 
     def sweep(
         self, split: Split, progress: Span, augment_seed: int | None = None
-    ) -> Iterator[tuple[Batch, Tensor]]:
-        """Each batch of a split with its logits; augmented if there is a seed to do it with."""
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Each batch of a split with its output; augmented if there is a seed to do it with."""
         # A CPU is fastest when a batch stays in its cache, a GPU when it is kept full.
         budget = 2**17 if self.device.type == "cpu" else 2**23
         size = max(1, min(512, budget // positions(self.model.card)))
@@ -64,5 +73,5 @@ class Predictor:
             progress.report(index * size / len(split))
             # By default cuDNN computes float32 convolutions with a 10-bit mantissa.
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                logits = self(batch.images)
-            yield batch, logits
+                output = self(batch)
+            yield batch, output

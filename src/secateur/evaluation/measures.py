@@ -2,12 +2,10 @@
 
 import math
 import zlib
-from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
 
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
@@ -18,26 +16,16 @@ from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
-from secateur.spec.models import Card
-from secateur.tasks.confusion import ConfusionMatrix
+from secateur.tasks import task_of
+from secateur.tasks.base import Evaluation
+from secateur.tasks.metric import Metric
 
 _MOST_ANSWERS = 2**24
-_MOST_IDLE_CLASSES = 256
-_MOST_CONFUSED_CLASSES = 1024
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    """What one pass of a model over a split leaves."""
-
-    tally: ConfusionMatrix
-    answers: Tensor
-    """The predicted classes in order; of a large segmentation split, every k-th pixel's."""
-    checksum: int
-
-
-# A job asks for its input model's marks several times: before, in `evaluate`, and for agreement.
-_marks: WeakKeyDictionary[Split, WeakKeyDictionary[Model, Evaluation]] = WeakKeyDictionary()
+# A job asks for its input model's several times: before, in `evaluate`, and for agreement.
+_known: WeakKeyDictionary[Split, WeakKeyDictionary[Model, tuple[int, Evaluation]]] = (
+    WeakKeyDictionary()
+)
 
 
 def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, EvaluateResult]:
@@ -49,16 +37,11 @@ def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, Eva
     if not split.labelled:
         context.reporter.warn(f"the split {split.name!r} has no labels, so it gives no scores")
     span = Span(context.reporter, "evaluating", end=1)
-    tally = mark(model, split, context.device, span).tally
+    metric = evaluation_of(model, split, context.device, span).metric
     measures = _measure(
         model, split, context.source, context.device, Span(context.reporter, "evaluating", 1, 1)
     )
-    names = _class_names(feed.card, tally)
-    return model, EvaluateResult(
-        **dict(measures),
-        per_class=tally.per_class(names),
-        confusion=tally.confusion([*names]) if 0 < len(names) <= _MOST_CONFUSED_CLASSES else None,
-    )
+    return model, EvaluateResult(**dict(measures), **metric.breakdown(feed.card))
 
 
 def measure(
@@ -73,22 +56,23 @@ def measure(
     return _measure(model, split, reference, device, Span(reporter, "scoring", end=1))
 
 
-def mark(model: Model, split: Split, device: torch.device, span: Span) -> Evaluation:
+def evaluation_of(model: Model, split: Split, device: torch.device, span: Span) -> Evaluation:
     """Run a model over a split, unless it has been run there with these very weights."""
-    known = _marks.setdefault(split, WeakKeyDictionary())
-    weights = checksum(model)
-    if model in known and known[model].checksum == weights:
-        return known[model]
-    tally, answers = ConfusionMatrix(), []
+    known, weights = _known.setdefault(split, WeakKeyDictionary()), checksum(model)
+    if model in known and known[model][0] == weights:
+        return known[model][1]
+    task = task_of(split.card)
+    metric, answers = task.metric(), []
     with reusing_memory():
-        for batch, logits in Predictor(model, device).sweep(split, span):
+        for batch, output in Predictor(model, device).sweep(split, span):
             if batch.labels is not None:
-                tally.add(logits, batch.labels)
-            classes = logits.argmax(1).reshape(len(logits), -1)
-            stride = math.ceil(len(split) * classes.shape[1] / _MOST_ANSWERS)
-            answers.append(classes[:, ::stride].flatten().int().cpu())
-    known[model] = Evaluation(tally, torch.cat(answers), weights)
-    return known[model]
+                metric.add(output, batch)
+            if (decided := task.decide(output)) is not None:
+                decided = decided.reshape(len(batch), -1)
+                stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
+                answers.append(decided[:, ::stride].int().cpu())
+    known[model] = weights, Evaluation(metric, torch.cat(answers) if answers else None)
+    return known[model][1]
 
 
 def checksum(model: Model) -> int:
@@ -111,12 +95,13 @@ def _measure(
     model: Model, split: Split | None, reference: Model | None, device: torch.device, span: Span
 ) -> Measures:
     fields: dict[str, Any] = {}
-    if split is not None and model.card.task is not None:
-        marks = mark(model, split, device, span)
-        fields = {"split": split.name, "images": len(split), **_scores(marks.tally)}
-        if reference is not None:
-            same = marks.answers == mark(reference, split, device, span).answers
-            fields["agreement"] = int(same.sum()) / len(same)
+    if split is not None:
+        ours = evaluation_of(model, split, device, span)
+        fields = {"split": split.name, "images": len(split), **_scores(ours.metric)}
+        if reference is not None and ours.answers is not None:
+            theirs = evaluation_of(reference, split, device, span).answers
+            same = torch.as_tensor(ours.answers == theirs)
+            fields["agreement"] = int(same.sum()) / same.numel()
     return Measures(
         macs=count_macs(model),
         params=count_params(model),
@@ -125,19 +110,9 @@ def _measure(
     )
 
 
-def _scores(tally: ConfusionMatrix) -> dict[str, Any]:
-    if not tally.counted:
+def _scores(metric: Metric) -> dict[str, Any]:
+    if not metric.counted:
         return {}
-    shared = {
-        "loss": tally.loss if math.isfinite(tally.loss) else None,
-        "interval": tally.interval(),
-    }
-    if tally.segments:
-        return {"miou": tally.score, "pixel_accuracy": tally.accuracy, **shared}
-    return {"top1": tally.accuracy, "top5": tally.top5, **shared}
-
-
-def _class_names(card: Card, tally: ConfusionMatrix) -> dict[int, str]:
-    listed = range(tally.classes) if tally.classes <= _MOST_IDLE_CLASSES else tally.occurring()
-    names = dict(enumerate(("background",) * card.class_offset + (card.classes or ())))
-    return {index: names.get(index, str(index)) for index in listed}
+    loss = metric.loss if math.isfinite(metric.loss or 0) else None
+    headline = {"metric": metric.name, "score": metric.score, "interval": metric.interval()}
+    return {**headline, "loss": loss, **metric.details()}

@@ -1,24 +1,19 @@
-"""How much accuracy a model has lost, image for image, and how sure that is."""
+"""A model's drop in score from a reference on the same samples, with its paired interval."""
 
 from dataclasses import replace
-from statistics import NormalDist
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from secateur.context import Context
-from secateur.data.feed import IGNORE, Feed, Split
+from secateur.data.feed import Feed, Split
 from secateur.data.splits import hold_out
-from secateur.evaluation.inference import Predictor, resized
+from secateur.evaluation.inference import Predictor
 from secateur.model.module import Model
-from secateur.quantize.int8 import as_delivered
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
-
-_RESAMPLES = 1000
+from secateur.tasks import task_of
+from secateur.tasks.metric import Metric
 
 
 class PairedScore(NamedTuple):
@@ -50,67 +45,26 @@ class PairedEvaluator:
     def __init__(self, reference: Model, split: Split, confidence: float, context: Context) -> None:
         self.split, self.confidence = split, confidence
         self._reference, self._context = reference, context
-        self._answers: list[Tensor] = []
-        self._before = self._marks(reference)
+        self._task = task_of(split.card)
+        self._labels: list[Tensor] = []  # the reference's answers, where they stand for labels
+        self._before = self._metric(reference)
 
-    def verdict(self, model: Model) -> PairedScore:
-        before, score = self._before, _score(self._before.sum(0))
+    def compare(self, model: Model) -> PairedScore:
+        before = self._before
         if model is self._reference:
-            return PairedScore(score, 0.0, (0.0, 0.0))
-        after = self._marks(as_delivered(model))
-        interval = _paired_interval if model.card.task == "classification" else _paired_bootstrap
+            return PairedScore(before.score, 0.0, (0.0, 0.0))
+        after = self._metric(model)
         # Rounded, or a drop of exactly 5 images in 500 could exceed 0.01.
-        drop = round(score - _score(after.sum(0)), 12)
-        return PairedScore(_score(after.sum(0)), drop, interval(before, after, self.confidence))
+        drop = round(before.score - after.score, 12)
+        return PairedScore(after.score, drop, before.drop_interval(after, self.confidence))
 
-    def _marks(self, model: Model) -> NDArray[np.int64]:
-        """(images, 3, classes): hits, labels and predictions. A classifier's have one class."""
-        marks, span = [], Span(self._context.reporter, "judging")
+    def _metric(self, model: Model) -> Metric:
+        metric, span = self._task.metric(), Span(self._context.reporter, "judging")
         sweep = Predictor(model, self._context.device).sweep(self.split, span)
-        for index, ((_, labels), logits) in enumerate(sweep):
-            if labels is None:
-                self._answers += [logits.argmax(1).short()] * (model is self._reference)
-                labels = self._answers[index].long()
-            answers = resized(logits, labels.shape[1:]).argmax(1)
-            if labels.ndim == 1:
-                hits = (answers == labels).long()
-                marks += list(torch.stack([hits, *[torch.ones_like(hits)] * 2], 1)[..., None].cpu())
-            else:
-                marks += [
-                    _margins(*pair, logits.shape[1]) for pair in zip(labels, answers, strict=True)
-                ]
-        return torch.stack(marks).numpy()
-
-
-def _margins(labels: Tensor, answers: Tensor, classes: int) -> Tensor:
-    counted = labels != IGNORE
-    sets = labels[labels == answers], labels[counted], answers[counted]
-    return torch.stack([pixels.bincount(minlength=classes) for pixels in sets]).cpu()
-
-
-def _score(marks: NDArray[np.int64]) -> float:
-    """From marks summed over images: accuracy, or the mean IoU of the classes that occur."""
-    hits, labelled, predicted = marks[:, marks[1] > 0]
-    union = labelled if marks.shape[1] == 1 else labelled + predicted - hits
-    return float(np.mean(hits / union)) if len(hits) else 0.0
-
-
-def _paired_interval(
-    before: NDArray[np.int64], after: NDArray[np.int64], confidence: float
-) -> tuple[float, float]:
-    """Agresti and Min's, which keeps some width even where no answer has changed."""
-    change, images = before[:, 0, 0] - after[:, 0, 0], len(before) + 2
-    lost, gained = np.sum(change > 0) + 0.5, np.sum(change < 0) + 0.5
-    deviation = np.sqrt(lost + gained - (lost - gained) ** 2 / images) / images
-    half = NormalDist().inv_cdf((1 + confidence) / 2) * deviation
-    return max(-1.0, (lost - gained) / images - half), min(1.0, (lost - gained) / images + half)
-
-
-def _paired_bootstrap(
-    before: NDArray[np.int64], after: NDArray[np.int64], confidence: float
-) -> tuple[float, float]:
-    """The pixels of one image are far from independent, so whole images are drawn."""
-    draws = np.random.default_rng(0).integers(len(before), size=(_RESAMPLES, len(before)))
-    drops = [_score(before[draw].sum(0)) - _score(after[draw].sum(0)) for draw in draws]
-    low, high = np.quantile(drops, [(1 - confidence) / 2, (1 + confidence) / 2])
-    return float(low), float(high)
+        for index, (batch, output) in enumerate(sweep):
+            if batch.labels is None:
+                if model is self._reference:
+                    self._labels.append(self._task.as_labels(output, batch).cpu())
+                batch = replace(batch, labels=self._labels[index].to(self._context.device))
+            metric.add(output, batch)
+        return metric

@@ -7,9 +7,20 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field
 
 from secateur.model import operators
-from secateur.model.graph import Batch, Device, Graph, Node, Role, Stored, Value
-from secateur.model.limits import MAX_NESTING, MAX_NODES, check_limit
+from secateur.model.graph import (
+    SIZE_ARITHMETIC,
+    Device,
+    Graph,
+    Node,
+    Role,
+    Size,
+    Stored,
+    Value,
+    batch_term,
+)
+from secateur.model.limits import MAX_NESTING, MAX_NODES, MAX_SIZE_TERMS, check_limit
 from secateur.spec.errors import InvalidModelError
+from secateur.spec.models import INPUT
 
 _TORCH_CONSTANTS = {
     str(value).removeprefix("torch."): value
@@ -36,6 +47,8 @@ class EncodedGraph(Strict):
     output: Any
     roles: dict[str, Role]
     aliases: dict[str, str] = {}
+    inputs: tuple[str, ...] = (INPUT,)
+    """Version 1 has no such field, and one input."""
 
 
 def encode_graph(graph: Graph) -> EncodedGraph:
@@ -50,7 +63,11 @@ def encode_graph(graph: Graph) -> EncodedGraph:
     ]
     output = _encode(graph.output)
     return EncodedGraph(
-        nodes=nodes, output=output, roles=dict(graph.roles), aliases=dict(graph.aliases)
+        nodes=nodes,
+        output=output,
+        roles=dict(graph.roles),
+        aliases=dict(graph.aliases),
+        inputs=graph.inputs,
     )
 
 
@@ -60,7 +77,9 @@ def decode_graph(encoded: EncodedGraph) -> Graph:
         args = {name: _decode(value) for name, value in node.args.items()}
         # Binding fills in the arguments that a later torch may have added.
         nodes.append(Node(node.name, node.op, operators.bind(node.op, kwargs=args), node.scope))
-    return Graph(tuple(nodes), _decode(encoded.output), encoded.roles, encoded.aliases)
+    return Graph(
+        tuple(nodes), _decode(encoded.output), encoded.roles, encoded.aliases, encoded.inputs
+    )
 
 
 def _encode(value: Any) -> Any:
@@ -75,8 +94,8 @@ def _encode(value: Any) -> Any:
             return {"value": name if item is None else [name, item]}
         case Stored(name):
             return {"tensor": name}
-        case Batch(scale, offset):
-            return {"batch": [scale, offset]}
+        case Size(op, args):
+            return {"size": [op, *map(_encode, args)]}
         case Device():
             return {"device": value.value}
         case torch.dtype() | torch.layout() | torch.memory_format():
@@ -103,8 +122,15 @@ def _decode(value: Any, depth: int = 0) -> Any:
             return Value(name, item)
         case [("tensor", str(name))]:
             return Stored(name)
-        case [("batch", [int(scale), int(offset)])]:
-            return Batch(scale, offset)
+        case [("batch", [int(scale), int(offset)])]:  # how version 1 spells every size
+            return batch_term(INPUT, scale, offset)
+        case [("size", ["dim", str(name), int(axis)])]:
+            return Size("dim", (name, axis))
+        case [("size", [str(op), left, right])] if op in SIZE_ARITHMETIC:
+            size = Size(op, tuple(_decode([left, right], depth)))
+            check_limit("terms in a size", size.terms, MAX_SIZE_TERMS)
+            if all(isinstance(arg, int | Size) for arg in size.args):
+                return size
         case [("device", "input")]:
             return Device.INPUT
         case [("torch", str(name))] if name in _TORCH_CONSTANTS:

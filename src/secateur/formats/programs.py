@@ -4,16 +4,18 @@
 """
 
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic_core import from_json
 from torch import Tensor
 
 from secateur.formats.archives import DAMAGED, Archive, StoredTensor, open_archive
 from secateur.formats.serialised import DTYPES, read_nodes, read_output
-from secateur.loading.cards import CARD_FILE, with_notes
-from secateur.model.graph import INPUT, Graph, Node, Role, Stored, Value
+from secateur.model.graph import Graph, Node, Role, Stored, Value
+from secateur.model.inputs import placeholders
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
 from secateur.model.module import Model
 from secateur.model.origin import Origin
@@ -25,17 +27,18 @@ from secateur.model.validation import (
     with_safe_scopes,
 )
 from secateur.spec.errors import InvalidModelError
-from secateur.spec.models import Card
+from secateur.spec.models import CARD_FILE, INPUT, MAX_INPUT_VALUES, MAX_INPUTS, Card
 from secateur.tracing.canonical import canonicalise
 from secateur.tracing.free_batch import free_batch
 from secateur.tracing.recomposition import recompose
+from secateur.tracing.signature import describe_inputs, sequence_axes, with_vocabularies
 
 SCHEMA = 8
 """The major version of torch's export schema that is understood."""
 
 _OTHER_FORMAT = (
-    "it is in the export format of another torch; export it again with torch 2.14, or save "
-    "the module with secateur.capture(module, example).save('model.safetensors')"
+    "it is in the export format of another torch; export it again with torch 2.11 or later, or "
+    "save the module with secateur.capture(module, example).save('model.safetensors')"
 )
 
 
@@ -47,31 +50,31 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
         if program["schema_version"]["major"] != SCHEMA:
             raise InvalidModelError(_OTHER_FORMAT)
         module = program["graph_module"]
-        fixed_batch, size = _input(module, input_size)
-        card = _card(archive, size)
+        fixed_batch, card = _card(archive, module, input_size)
         stored = _payloads(archive, "weights", name) | _payloads(archive, "constants", name)
-        raw = with_safe_scopes(_graph(module, stored))
+        raw = with_safe_scopes(_graph(module, stored, card))
         check_graph(raw)
         check_limit("bytes of tensors", sum(stored[k].nbytes for k in raw.roles), MAX_TENSOR_BYTES)
         tensors = {key: _as_float32(stored[key].read()) for key in raw.roles}
 
-        graph = canonicalise(recompose(raw, tensors), tensors, size, fixed_batch or 2)
+        graph = canonicalise(recompose(raw, tensors), tensors, placeholders(card, fixed_batch or 2))
         if fixed_batch:
-            graph = _freed(graph, tensors, size, fixed_batch)
-            card = with_notes(card, [f"Freed the fixed batch size of {fixed_batch}."])
+            graph = _freed(graph, tensors, card, fixed_batch)
+            card = card.with_notes([f"Freed the fixed batch size of {fixed_batch}."])
         dropped = {
             key: stored[key].shape
             for key, role in raw.roles.items()
             if key not in graph.roles and role != "constant"
         }
         tensors = {key: tensors[key] for key in graph.roles}
+        card = card.model_copy(update={"inputs": with_vocabularies(card.inputs, graph, tensors)})
         model = Model(graph, tensors, card, origin=Origin(graph, dropped))
         check_activations(model.graph, model.shapes)
     return model
 
 
-def _freed(graph: Graph, tensors: dict[str, Tensor], size: tuple[int, ...], batch: int) -> Graph:
-    if freed := free_batch(graph, tensors, size, batch):
+def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card, batch: int) -> Graph:
+    if freed := free_batch(graph, tensors, card, batch):
         return freed
     raise InvalidModelError(
         f"its batch size is fixed at {batch}, and cannot be freed safely; export it from an "
@@ -80,11 +83,22 @@ def _freed(graph: Graph, tensors: dict[str, Tensor], size: tuple[int, ...], batc
     )
 
 
-def _card(archive: Archive, size: tuple[int, ...]) -> Card:
-    """A program that Secateur exported carries its card."""
+def _card(archive: Archive, module: Any, wanted: tuple[int, ...] | None) -> tuple[int | None, Card]:
+    """The batch size if it is fixed, and the card. A program that Secateur exported carries one."""
     member = f"extra/{CARD_FILE}"
     fields = _json(archive, member) if member in archive.names else {}
-    return Card(**fields | {"input_size": size})
+    metas = _inputs(module)
+    batch = next(iter(metas.values()))["sizes"][0].get("as_int")
+    if fields.get("inputs"):
+        return batch, Card(**fields)
+    examples = {
+        name: _example(meta, wanted if len(metas) == 1 else None) for name, meta in metas.items()
+    }
+    free = {
+        name: {axis: dim for axis, dim in axes.items() if "as_expr" in metas[name]["sizes"][axis]}
+        for name, axes in sequence_axes(examples).items()
+    }
+    return batch, Card(**fields | describe_inputs(examples, free, keywords=False))
 
 
 def _json(archive: Archive, member: str) -> Any:
@@ -109,26 +123,30 @@ def _program_name(archive: Archive) -> str:
     return names[0]
 
 
-def _input(module: Any, wanted: tuple[int, ...] | None) -> tuple[int | None, tuple[int, ...]]:
-    """The batch size if it is fixed, and the size of one input."""
+def _inputs(module: Any) -> dict[str, Any]:
+    """The type and the sizes of each tensor that the program takes."""
     specs = module["signature"]["input_specs"]
-    inputs = [spec["user_input"]["arg"] for spec in specs if "user_input" in spec]
-    metas = [
-        module["graph"]["tensor_values"][arg["as_tensor"]["name"]]
-        for arg in inputs
-        if "as_tensor" in arg
-    ]
-    if len(metas) != 1 or not DTYPES[metas[0]["dtype"]].is_floating_point:
+    arguments = (spec["user_input"]["arg"] for spec in specs if "user_input" in spec)
+    names = [argument["as_tensor"]["name"] for argument in arguments if "as_tensor" in argument]
+    metas = [module["graph"]["tensor_values"][name] for name in names]
+    check_limit("inputs", len(metas), MAX_INPUTS)
+    if not any(meta["sizes"][1:] for meta in metas) or not all(meta["sizes"] for meta in metas):
         raise InvalidModelError(
-            "its program must take one floating-point tensor whose first axis is the batch; "
-            "wrap the model in a module that does, and export that"
+            "its program must take tensors whose first axis is the batch; wrap the model in a "
+            "module that does, and export that"
         )
-    batch, *sizes = metas[0]["sizes"]
+    return dict(zip(names if names[1:] else [INPUT], metas, strict=True))
+
+
+def _example(meta: Any, wanted: tuple[int, ...] | None) -> Tensor:
+    """Zeros in the shape of one sample, which take no memory."""
+    sizes = meta["sizes"][1:]
     # A free size is an expression, which is never parsed, with the example's size as its hint.
     own = [size.get("as_int") or size["as_expr"]["hint"]["as_int"] for size in sizes]
     if wanted and len(wanted) == len(own):
         own = [size.get("as_int") or side for size, side in zip(sizes, wanted, strict=True)]
-    return batch.get("as_int"), tuple(own)
+    check_limit("values in one input", prod(own), MAX_INPUT_VALUES)
+    return _as_float32(torch.zeros((), dtype=DTYPES[meta["dtype"]])).expand(1, *own)
 
 
 def _payloads(archive: Archive, folder: str, name: str) -> dict[str, StoredTensor]:
@@ -153,14 +171,17 @@ def _payloads(archive: Archive, folder: str, name: str) -> dict[str, StoredTenso
     return stored
 
 
-def _graph(module: Any, stored: dict[str, StoredTensor]) -> Graph:
+def _graph(module: Any, stored: dict[str, StoredTensor], card: Card) -> Graph:
     roles: dict[str, Role] = {}
     aliases: dict[str, str] = {}
     first: dict[StoredTensor, str] = {}
     inputs: list[Any] = []
+    names = tuple(each.name for each in card.signature)
+    given = map(Value, names)
     for spec in module["signature"]["input_specs"]:
         if "user_input" in spec or "constant_input" in spec:
-            inputs.append(Value(INPUT))  # only the one tensor among these is ever read
+            is_tensor = "as_tensor" in spec.get("user_input", {}).get("arg", ())
+            inputs.append(next(given) if is_tensor else None)  # the others are never read
             continue
         key, role = _tensor_input(spec)
         if first.setdefault(stored[key], key) == key:
@@ -178,7 +199,7 @@ def _graph(module: Any, stored: dict[str, StoredTensor]) -> Graph:
             "model.eval() before torch.export.export"
         )
     structure = from_json(module["module_call_graph"][0]["signature"]["out_spec"])[1]
-    return Graph(tuple(nodes), read_output(structure, results), roles, aliases)
+    return Graph(tuple(nodes), read_output(structure, results), roles, aliases, names)
 
 
 def _tensor_input(spec: Any) -> tuple[str, Role]:

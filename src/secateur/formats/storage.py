@@ -13,8 +13,9 @@ from torch import Tensor
 from secateur.formats.archives import StoredTensor
 from secateur.formats.encoding import EncodedGraph, Strict, decode_graph, encode_graph
 from secateur.model.graph import Graph
+from secateur.model.inputs import placeholders
 from secateur.model.limits import MAX_DIMENSIONS, MAX_TENSOR_BYTES, check_limit
-from secateur.model.module import Model
+from secateur.model.module import SHAPE_BATCH, Model
 from secateur.model.origin import Origin
 from secateur.model.validation import check_activations, check_graph, check_keys, malformed
 from secateur.spec.base import describe
@@ -23,7 +24,7 @@ from secateur.spec.models import Card
 from secateur.tracing.canonical import canonicalise
 
 METADATA_KEY = "secateur"
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -92,9 +93,11 @@ def read_model(stored: Mapping[str, StoredTensor], text: str) -> Model:
 
     with malformed("graph"):
         graph = _checked(header.graph)
+        if graph.inputs != tuple(each.name for each in header.card.signature):
+            raise InvalidModelError("its card and its graph name other inputs; save it again")
         tensors = {name: take(name) for name in graph.roles}
         # Secateur writes canonical graphs, but a file may hold dead code or overwrite a weight.
-        graph = canonicalise(graph, tensors, header.card.input_size)
+        graph = canonicalise(graph, tensors, placeholders(header.card, SHAPE_BATCH))
         tensors = {name: tensors[name] for name in graph.roles}
         masks = {name: take(_mask_key(name)) for name in header.masks}
         _check_masks(masks, tensors)

@@ -1,35 +1,20 @@
 """Fills in a model's card from its outputs, its source's metadata and the user's options."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from secateur.model.graph import main_output
-from secateur.model.module import SHAPE_BATCH, Model
-from secateur.spec.classes import imagenet
+from secateur.architectures.timm_card import from_timm
+from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.models import Card, ModelOptions, Task
-
-CARD_FILE = "card.json"
-"""The name under which a .pt2 or an ONNX file carries the card."""
+from secateur.spec.models import Card, ModelOptions
+from secateur.tasks import infer_task, task_of
 
 _UNNORMALISED = "No `mean` and `std` are known, so the model is given pixels from 0 to 1."
 
 
-def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The card's fields that a timm `pretrained_cfg` gives."""
-    names = imagenet().values() if config.get("num_classes") == len(imagenet()) else ()
-    return {
-        "mean": config.get("mean"),
-        "std": config.get("std"),
-        "crop": min(config.get("crop_pct") or 1.0, 1.0),
-        "interpolation": "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
-        "classes": tuple(map(str, config.get("label_names") or names)) or None,
-    }
-
-
-def from_module(module: nn.Module, input_size: Iterable[int]) -> Card:
+def from_module(module: nn.Module, input_size: tuple[int, ...]) -> Card:
     """What a live module says of itself, where it is ours, timm's or Hugging Face's."""
     fields: dict[str, Any] = {}
     if isinstance(module, Model):
@@ -42,13 +27,14 @@ def from_module(module: nn.Module, input_size: Iterable[int]) -> Card:
         names = [str(labels[index]) for index in sorted(labels, key=int)]
         if names and names[0] != "LABEL_0":
             fields = {"classes": names}
-    return Card(**fields | {"input_size": tuple(input_size)})
+    return Card(**fields | {"input_size": input_size})
 
 
 def complete(model: Model, options: ModelOptions) -> Card:
     """The model's card with the options applied, less the defaults that do not fit the model."""
     card = model.card
-    task, width = _task(model)
+    task = infer_task(model, options.task or card.task)
+    width = task_of(card.model_copy(update={"task": task})).count_classes(model)
     if options.num_classes not in (None, width):
         raise InvalidRequestError(
             f"num_classes: it is {options.num_classes}, but the model has {width or 'no'} class "
@@ -78,19 +64,6 @@ def complete(model: Model, options: ModelOptions) -> Card:
     return card.model_copy(
         update=fields | {"classes": options.classes or known, "notes": tuple(notes)}
     )
-
-
-def with_notes(card: Card, notes: Iterable[str]) -> Card:
-    return card.model_copy(update={"notes": tuple(dict.fromkeys([*card.notes, *notes]))})
-
-
-def _task(model: Model) -> tuple[Task | None, int | None]:
-    shape = model.shapes[main_output(model.graph.output)].shape
-    if len(shape) == 2 and shape[0] == SHAPE_BATCH:
-        return "classification", shape[1]
-    if len(shape) == 4 and shape[0] == SHAPE_BATCH and len(model.card.input_size) == 3:
-        return "segmentation", shape[1]
-    return None, None
 
 
 def _normalisation(card: Card, options: ModelOptions) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from secateur.model import operators
 from secateur.model.comparison import difference, outputs
-from secateur.model.graph import Graph, Node, Stored, Value, main_output, map_leaves
+from secateur.model.graph import Node, Stored, Value, main_output, map_leaves
+from secateur.model.inputs import examples
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
 from secateur.spec.base import suggest
@@ -29,7 +30,7 @@ def keep_classes(model: Model, names: Sequence[str]) -> Model:
     shape = model.shapes[main_output(model.graph.output)].shape
     scores = [value for value in model.graph.outputs if model.shapes[value].shape == shape]
 
-    inputs = model.example()
+    inputs = examples(model.card, 2)
     expected = [
         tensor[:, rows] if value in scores else tensor
         for value, tensor in zip(model.graph.outputs, outputs(model, inputs), strict=True)
@@ -109,7 +110,6 @@ def _select_outputs(model: Model, scores: list[Value], rows: Tensor, card: Card)
     output = map_leaves(
         lambda leaf: Value(picks[leaf].name) if leaf in picks else leaf, graph.output
     )
-    graph = Graph(
-        (*graph.nodes, *picks.values()), output, {**graph.roles, key: "constant"}, graph.aliases
-    )
+    nodes, roles = (*graph.nodes, *picks.values()), {**graph.roles, key: "constant"}
+    graph = replace(graph, nodes=nodes, output=output, roles=roles)
     return Model(graph, model.tensors() | {key: rows}, card, model.masks, model.origin)

@@ -24,26 +24,33 @@ from secateur.formats.weights import fill, listing
 from secateur.loading import cards
 from secateur.loading.heads import keep_classes
 from secateur.model.comparison import difference, outputs
+from secateur.model.inputs import examples, trials, with_batch
 from secateur.model.module import Model
 from secateur.model.validation import check_activations, check_graph, check_values, malformed
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
+from secateur.tracing.signature import Example, main_size
 from secateur.tracing.trace import evaluation_copy, trace
 
 
-def capture(module: nn.Module, example: Tensor, **options: Any) -> Model:
+def capture(module: nn.Module, example: Any, **options: Any) -> Model:
     """Turn any module into a `Model`, given a batch of its inputs. Neither is changed.
 
+    The example is a tensor, a tuple of arguments, or a dict of keyword arguments.
     The options are those of `load_model`, less `architecture`, `pretrained` and `weights_key`.
     """
     for name in ("architecture", "pretrained", "weights_key"):
         if options.get(name):
             raise InvalidRequestError(f"{name}: it is an option of load_model, not of capture")
     parsed = ModelOptions.parse(options)
-    _check_arguments(module, example)
-    _check_input_size(parsed, tuple(example.shape[1:]))
-    card = cards.from_module(module, example.shape[1:])
-    model = _finish(_capture(module, example.detach().cpu().float(), card), parsed)
+    if isinstance(module, torch.jit.ScriptModule) or not isinstance(module, nn.Module):
+        raise InvalidRequestError(
+            f"module: capture takes a plain nn.Module, not a {type(module).__name__}"
+        )
+    call = Example.of(module, example)
+    size = main_size(call.tensors.values())
+    _check_input_size(parsed, size)
+    model = _finish(_capture(module, call, cards.from_module(module, size)), parsed)
     if model.card.weights == "given":
         model.card = model.card.model_copy(update={"weights": "captured"})
     return model
@@ -87,10 +94,10 @@ def _admit(model: Model, options: ModelOptions) -> Model:
     _check_input_size(options, model.card.input_size)
     check_values(model.tensors(), model.graph)
     with malformed("graph"):  # shapes alone do not show a wrong type or an index out of range
-        outputs(model, model.example())
+        outputs(model, examples(model.card, 2))
     given = [name for name in ("architecture", "weights_key") if getattr(options, name)]
     notes = [f"Ignored `{name}`, since the file holds a whole model." for name in given]
-    model.card = cards.with_notes(model.card, notes)
+    model.card = model.card.with_notes(notes)
     return model
 
 
@@ -120,16 +127,17 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
     if checkpoint is None and not options.pretrained:  # the data will supply these
         blank = {"weights": "random", "mean": None, "std": None, "classes": None}
         card = card.model_copy(update=blank)
-    return _capture(module, example, cards.with_notes(card, notes))
+    return _capture(module, Example.of(module, example), card.with_notes(notes))
 
 
-def _capture(module: nn.Module, example: Tensor, card: Card) -> Model:
-    traced = trace(module, example)
+def _capture(module: nn.Module, example: Example, card: Card) -> Model:
+    traced = trace(module, example, card)
+    card = traced.card
     check_graph(traced.graph)
     check_values(traced.tensors, traced.graph)
     if dropped := traced.origin.dropped:
         unused = listing(dict.fromkeys(key.rpartition(".")[0] or key for key in dropped))
-        card = cards.with_notes(card, [f"Dropped what does not run in eval mode: {unused}."])
+        card = card.with_notes([f"Dropped what does not run in eval mode: {unused}."])
     masks = module.masks if isinstance(module, Model) else None
     model = Model(traced.graph, traced.tensors, card, masks, traced.origin)
     check_activations(model.graph, model.shapes)
@@ -138,11 +146,28 @@ def _capture(module: nn.Module, example: Tensor, card: Card) -> Model:
     return model
 
 
-def _check_capture(module: nn.Module, model: Model, example: Tensor) -> None:
-    inputs = example[torch.arange(3) % len(example)]  # tracing saw a batch of two
+def _check_capture(module: nn.Module, model: Model, example: Example) -> None:
+    reference = evaluation_copy(module)
+
+    def call(*inputs: Tensor) -> Any:
+        args, kwargs = example.call_with(inputs)
+        return reference(*args, **kwargs)
+
+    # Tracing saw a batch of two, at one length.
+    checks = [
+        with_batch(tuple(example.tensors.values()), 3),
+        *trials(model.card)[1:] * bool(model.card.dims),
+    ]
     try:
-        problem = difference(outputs(evaluation_copy(module), inputs), outputs(model, inputs))
+        problems = (difference(outputs(call, inputs), outputs(model, inputs)) for inputs in checks)
+        problem = next(filter(None, problems), None)
     except Exception as error:  # the user's forward may raise anything
+        try:
+            call(*example.tensors.values())
+        except Exception:
+            raise InvalidRequestError(
+                f"example: the module does not run on it ({error!s:.200}); give its real inputs"
+            ) from error
         problem = f"a batch of three raises {error!r:.200}"
     if problem:
         raise InvalidModelError(
@@ -161,21 +186,6 @@ def _seeded() -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         yield
-
-
-def _check_arguments(module: object, example: object) -> None:
-    if isinstance(module, torch.jit.ScriptModule) or not isinstance(module, nn.Module):
-        raise InvalidRequestError(
-            f"module: capture takes a plain nn.Module, not a {type(module).__name__}"
-        )
-    if not (isinstance(example, Tensor) and example.is_floating_point() and example.ndim > 1):
-        raise InvalidRequestError(
-            "example: give one floating-point tensor whose first axis is the batch, such as "
-            "torch.randn(2, 3, 224, 224)"
-        )
-    if not example.numel():
-        raise InvalidRequestError("example: it is empty; give at least one input")
-    ModelOptions.parse({"input_size": example.shape[1:]})
 
 
 def _check_input_size(options: ModelOptions, actual: tuple[int, ...]) -> None:

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from secateur.model.graph import leaves
+from secateur.model.inputs import Inputs
 
 TOLERANCE = 1e-3
 """As a share of the largest output. Runtimes sum in other orders, and fold norms into convs."""
 
 
-def outputs(function: Callable[[Tensor], Any], inputs: Tensor) -> list[Tensor]:
+def outputs(function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
     """The tensors that a model returns, leaving the inputs and the random state as they were."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # some models draw numbers even in eval mode
-        return [leaf for leaf in leaves(function(inputs.clone())) if isinstance(leaf, Tensor)]
+        output = function(*(tensor.clone() for tensor in inputs))
+        return [leaf for leaf in leaves(output) if isinstance(leaf, Tensor)]
 
 
 def difference(expected: list[Tensor], actual: list[Tensor]) -> str | None:

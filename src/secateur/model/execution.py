@@ -9,23 +9,41 @@ import torch
 from torch import Tensor
 
 from secateur.model import operators
-from secateur.model.graph import INPUT, Batch, Device, Graph, Node, Stored, Value, map_leaves
+from secateur.model.graph import Device, Graph, Node, Size, Stored, Value, map_leaves
+from secateur.model.inputs import Inputs
 from secateur.model.limits import MAX_PIECES, check_limit
 from secateur.spec.errors import InvalidModelError
+
+Hook = Callable[["Interpreter", Node], Any]
+"""Runs one node in place of `Interpreter.call`."""
 
 
 @dataclass
 class Interpreter:
-    """The state of one batch on its way through a graph."""
+    """One batch on its way through a graph: the values so far, and how to compute more."""
 
     values: dict[str, Any]
     stored: Callable[[str], Tensor]
-    batch: int
+    input_shapes: Mapping[str, Sequence[int]]
     device: torch.device
+    mask: Tensor | None = None
+    """(batch, sequence): True at the positions that are not padding."""
 
     @classmethod
-    def start(cls, inputs: Tensor, stored: Callable[[str], Tensor]) -> "Interpreter":
-        return cls({INPUT: inputs}, stored, inputs.shape[0], inputs.device)
+    def start(
+        cls,
+        graph: Graph,
+        inputs: Inputs,
+        stored: Callable[[str], Tensor],
+        mask: Tensor | None = None,
+    ) -> "Interpreter":
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        shapes = {name: tensor.shape for name, tensor in values.items()}
+        return cls(values, stored, shapes, inputs[0].device, mask)
+
+    @property
+    def batch(self) -> int:
+        return next(iter(self.input_shapes.values()))[0]
 
     def __getitem__(self, argument: Any) -> Any:
         """What an argument, or a tree of them, stands for in this batch."""
@@ -39,10 +57,13 @@ class Interpreter:
             **{name: self[node.args[name]] for name in keywords if node.args[name] is not None},
         )
 
-    def run(self, graph: Graph, nodes: Iterable[Node]) -> None:
-        """Call a stretch of the graph's nodes, and keep only the values that are still needed."""
+    def run(
+        self, graph: Graph, nodes: Iterable[Node], hooks: Mapping[str, Hook] | None = None
+    ) -> None:
+        """Call some of the graph's nodes, and keep only the values that are still needed."""
+        hooks = hooks or {}
         for node in nodes:
-            self.values[node.name] = self.call(node)
+            self.values[node.name] = hooks.get(node.name, Interpreter.call)(self, node)
             for expired in graph.expiring[node.name]:
                 del self.values[expired]
 
@@ -52,11 +73,24 @@ class Interpreter:
                 return self.values[name] if item is None else self.values[name][item]
             case Stored(name):
                 return self.stored(name)
-            case Batch(scale, offset):
-                return scale * self.batch + offset
+            case Size():
+                return leaf.at(self.input_shapes)
             case Device():
                 return self.device
         return leaf
+
+
+def run_with_hooks(
+    graph: Graph,
+    stored: Callable[[str], Tensor],
+    *inputs: Tensor,
+    hooks: Mapping[str, Hook] | None = None,
+    mask: Tensor | None = None,
+) -> Any:
+    """The graph's output. A node that has a hook under its name is run by that."""
+    env = Interpreter.start(graph, inputs, stored, mask)
+    env.run(graph, graph.nodes, hooks)
+    return env[graph.output]
 
 
 @cache
@@ -73,13 +107,12 @@ def _signature(op: str) -> tuple[Callable[..., Any], list[str], list[str]]:
 def infer_shapes(
     graph: Graph,
     tensors: Mapping[str, Tensor],
-    input_size: Sequence[int],
-    batch: int,
-    call: Callable[[Interpreter, Node], Any] = Interpreter.call,
+    inputs: Inputs,
+    call: Hook = Interpreter.call,
 ) -> Interpreter:
     """Every value of the graph as a meta tensor, which has a shape and costs no memory."""
     meta = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors.items()}
-    env = Interpreter.start(torch.empty(batch, *input_size, device="meta"), meta.__getitem__)
+    env = Interpreter.start(graph, tuple(x.to("meta") for x in inputs), meta.__getitem__)
     for node in graph.nodes:
         try:
             _check_cheap(env, node)
@@ -88,11 +121,15 @@ def infer_shapes(
             raise
         except Exception as error:  # kernels raise every kind of error
             raise InvalidModelError(
-                f"the model does not run on inputs of shape {(batch, *input_size)}: "
+                f"the model does not run on inputs of shape {spell_shapes(inputs)}: "
                 f"aten.{node.op} in {node.scope or 'its forward'} says "
                 f"{str(error).partition(chr(10))[0]!r:.300}"
             ) from error
     return env
+
+
+def spell_shapes(inputs: Inputs) -> str:
+    return ", ".join(str(tuple(tensor.shape)) for tensor in inputs)
 
 
 def _check_cheap(env: Interpreter, node: Node) -> None:

@@ -1,14 +1,23 @@
 """The declarative graph: ATen calls in running order, with no code and no tensors."""
 
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from math import gcd
 from typing import Any, Literal, TypeGuard
 
-INPUT = "input"
-"""The name under which nodes refer to the model's input."""
+import torch
+
+from secateur.spec.models import INPUT
+
+SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")},
+    "sym_min": torch.sym_min,
+    "sym_max": torch.sym_max,
+}
 
 Role = Literal["parameter", "buffer", "constant"]
 """A constant is a tensor that `state_dict` leaves out."""
@@ -16,7 +25,7 @@ Role = Literal["parameter", "buffer", "constant"]
 
 @dataclass(frozen=True)
 class Value:
-    """The result of an earlier node, or one item of it where the node gives several."""
+    """An input or an earlier node's result, or one item of it where the node gives several."""
 
     name: str
     item: int | None = None
@@ -30,11 +39,38 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """A size that follows the input's batch: `scale * batch + offset`."""
+class Size:
+    """A size that follows the inputs' shapes, as an expression.
 
-    scale: int = 1
-    offset: int = 0
+    `Size("dim", ("input_ids", 1))` is the length of an input's axis. Any other `op` is a key of
+    `SIZE_ARITHMETIC`, applied to two numbers or sizes.
+    """
+
+    op: str
+    args: tuple[Any, Any]
+
+    def at(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """Its value for inputs of these shapes."""
+        if self.op == "dim":
+            return shapes[self.args[0]][self.args[1]]
+        left, right = (arg.at(shapes) if isinstance(arg, Size) else arg for arg in self.args)
+        return SIZE_ARITHMETIC[self.op](left, right)
+
+    def scaled(self, times: int, over: int = 1) -> "Size":
+        """This size times a fraction that keeps it whole."""
+        common = gcd(times, over)
+        size = self if times == common else Size("mul", (self, times // common))
+        return size if over == common else Size("floordiv", (size, over // common))
+
+    @cached_property
+    def terms(self) -> int:
+        return 1 + sum(arg.terms for arg in self.args if isinstance(arg, Size))
+
+
+def batch_term(name: str, scale: int = 1, offset: int = 0) -> Size:
+    """`scale * batch + offset`, with the batch read from the named input."""
+    size = Size("dim", (name, 0)).scaled(scale)
+    return Size("add", (size, offset)) if offset else size
 
 
 class Device(Enum):
@@ -48,7 +84,7 @@ class Node:
     """One call of an ATen operator.
 
     An argument is None, a bool, number or string, a torch dtype, layout or memory format,
-    a `Value`, `Stored`, `Batch` or `Device`, or a list of these.
+    a `Value`, `Stored`, `Size` or `Device`, or a list of these.
     """
 
     name: str
@@ -95,6 +131,8 @@ class Graph:
     """The model's tensors, in `state_dict` order."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Further `state_dict` keys of shared tensors, each with the key that `roles` uses."""
+    inputs: tuple[str, ...] = (INPUT,)
+    """The names under which nodes refer to the model's inputs."""
 
     @cached_property
     def outputs(self) -> list[Value]:
@@ -111,8 +149,8 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[str, list[Node]]:
-        """For the input and each node, the nodes that read it."""
-        users: dict[str, list[Node]] = {INPUT: []}
+        """For each input and node, the nodes that read it."""
+        users: dict[str, list[Node]] = {name: [] for name in self.inputs}
         for node in self.nodes:
             users[node.name] = []
             for source in node.sources:
@@ -121,8 +159,8 @@ class Graph:
 
     @cached_property
     def activations(self) -> frozenset[str]:
-        """The values that depend on the input, as opposed to weights computed on the fly."""
-        found = {INPUT}
+        """The values that depend on an input, as opposed to weights computed on the fly."""
+        found = set(self.inputs)
         for node in self.nodes:
             if not found.isdisjoint(node.sources):
                 found.add(node.name)
@@ -141,7 +179,7 @@ class Graph:
         expiring: dict[str, list[str]] = {node.name: [] for node in self.nodes}
         returned = {value.name for value in self.outputs}
         for name, users in self.users.items():
-            if name not in returned and (users or name != INPUT):
+            if name not in returned and (users or name not in self.inputs):
                 expiring[users[-1].name if users else name].append(name)
         return expiring
 

@@ -14,6 +14,8 @@ MAX_DESCRIPTION_BYTES = 64 * 2**20
 """A file's pickle, JSON or header: everything but the tensors' values."""
 MAX_NESTING = 32
 MAX_NODES = 50_000
+MAX_SIZE_TERMS = 30
+"""The operations in the expression of one size."""
 MAX_PIECES = 2**16
 """The tensors that one operator, such as `split`, may give."""
 MAX_ACTIVATION_BYTES = 8 * 2**30

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from secateur.model import operators
-from secateur.model.execution import Interpreter, infer_shapes
+from secateur.model.execution import Interpreter, infer_shapes, run_with_hooks
 from secateur.model.graph import Graph, Node, Stored, main_output
+from secateur.model.inputs import bind, examples, placeholders
 from secateur.model.layers import lift
 from secateur.model.origin import Origin
 from secateur.spec.models import Card
@@ -59,7 +60,7 @@ class Model(nn.Module):
         """None where the model can no longer be expressed in its source's shapes."""
         self.int8: bytes | None = None
         """The ONNX file that a `quantize` step made from these weights."""
-        self.shapes = infer_shapes(graph, tensors, card.input_size, SHAPE_BATCH)
+        self.shapes = infer_shapes(graph, tensors, placeholders(card, SHAPE_BATCH))
         layers, self._lifted = lift(graph, self.shapes)
         self._homes = {name: _split(name) for name in [*graph.roles, *graph.aliases]}
         with torch.device("meta"):
@@ -67,13 +68,10 @@ class Model(nn.Module):
         self._assemble(built, tensors)
         self.eval()
 
-    def forward(self, inputs: Tensor) -> Any:
-        env = Interpreter.start(inputs, self.tensor)
-        for node in self.graph.nodes:
-            env.values[node.name] = self._call(node, env)
-            for name in self.graph.expiring[node.name]:
-                del env.values[name]
-        output = env[self.graph.output]
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = bind(self.graph.inputs, args, kwargs)
+        layers = dict.fromkeys(self._lifted, self._call_layer)
+        output = run_with_hooks(self.graph, self.tensor, *inputs, hooks=layers)
         # An exported file must load without this module's classes.
         if isinstance(output, dict) and not torch.compiler.is_exporting():
             return Outputs(output)
@@ -81,18 +79,23 @@ class Model(nn.Module):
 
     main_output = staticmethod(main_output)
 
-    def logits(self, inputs: Tensor) -> Tensor:
+    def logits(self, inputs: Any) -> Tensor:
         """The output that is scored, whatever else the model returns."""
         return main_output(self(inputs))
 
-    def example(self, batch: int = 2) -> Tensor:
-        """A random input, the same every time."""
-        generator = torch.Generator().manual_seed(0)
-        return torch.randn(batch, *self.card.input_size, generator=generator)
+    def example(self, batch: int = 2) -> Any:
+        """A random input, the same every time; for a model with several, a dict of them."""
+        inputs = examples(self.card, batch)
+        return inputs[0] if len(inputs) == 1 else dict(zip(self.graph.inputs, inputs, strict=True))
 
     def save(self, path: str | Path) -> Path:
         """Write `.safetensors`, `.pt2`, `.onnx`, `.int8.onnx` or a masked `.pt`, and check it."""
         return Model.writer(self, Path(path))
+
+    @property
+    def output_shape(self) -> torch.Size:
+        """Of the main output, at a batch of `SHAPE_BATCH`."""
+        return self.shapes[main_output(self.graph.output)].shape
 
     def tensor(self, name: str) -> Tensor:
         """A parameter, buffer or constant, by its key."""
@@ -123,10 +126,8 @@ class Model(nn.Module):
             return weight.name.removesuffix(".weight")
         return node.scope or node.name
 
-    def _call(self, node: Node, env: Interpreter) -> Any:
-        if path := self._lifted.get(node.name):
-            return self._find(path.split("."))(env[node.operand])
-        return env.call(node)
+    def _call_layer(self, env: Interpreter, node: Node) -> Any:
+        return self._find(self._lifted[node.name].split("."))(env[node.operand])
 
     def _find(self, path: list[str]) -> nn.Module:
         # Through `_modules`, since a user's child may be called `card`, `layers` or `save`.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from secateur.model.graph import Batch, Device, Node, Stored, Value
+from secateur.model.graph import Device, Node, Size, Stored, Value
 from secateur.spec.errors import InvalidModelError
 
 _REFUSED = re.compile(
@@ -27,10 +27,10 @@ _PRIVATE = re.compile(r"__\w+__|_(to_copy|upsample_\w+|weight_norm|adaptive_avg_
 _WORD = re.compile(r"[\w ,.>-]{0,128}", re.ASCII)
 
 _TYPES: dict[str, tuple[type, ...]] = {
-    "Tensor": (Value, Stored, int, float, Batch),  # ATen wraps numbers, as in add.Tensor(x, 1)
-    "int": (int, Batch),
+    "Tensor": (Value, Stored, int, float, Size),  # ATen wraps numbers, as in add.Tensor(x, 1)
+    "int": (int, Size),
     "float": (int, float),
-    "number": (int, float, Batch),
+    "number": (int, float, Size),
     "bool": (bool,),
     "str": (str,),
     "ScalarType": (torch.dtype,),

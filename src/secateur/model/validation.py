@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
+from keyword import iskeyword
 
 import torch
 from torch import Tensor, nn
 
 from secateur.model.execution import Interpreter
-from secateur.model.graph import INPUT, Graph, Stored, Value, leaves
+from secateur.model.graph import Graph, Stored, Value, leaves
 from secateur.model.limits import (
     MAX_ACTIVATION_BYTES,
     MAX_NAME_LENGTH,
@@ -48,7 +49,9 @@ def check_graph(graph: Graph) -> None:
     for alias, name in graph.aliases.items():
         if name not in graph.roles or alias in graph.roles:
             raise InvalidModelError(f"{alias!r} is not a second name of one of its tensors")
-    defined = {INPUT}
+    defined = set(graph.inputs)
+    if len(defined) < len(graph.inputs) or not all(map(_is_parameter, defined)):
+        raise InvalidModelError("its inputs need distinct names that Python allows for arguments")
 
     def check_references(references: Iterable[Value | Stored], user: str) -> None:
         for ref in references:
@@ -96,7 +99,7 @@ def check_activations(graph: Graph, shapes: Interpreter) -> None:
     def size(name: str) -> int:
         return sum(t.nbytes for t in leaves(shapes.values[name]) if torch.is_tensor(t))
 
-    alive = size(INPUT)
+    alive = sum(map(size, graph.inputs))
     for node in graph.nodes:
         alive += size(node.name)
         check_limit(f"bytes of activations, at {node.name!r}", alive, MAX_ACTIVATION_BYTES)
@@ -112,6 +115,10 @@ def with_safe_scopes(graph: Graph) -> Graph:
         return ".".join(takewhile(_is_name, scope[:MAX_NAME_LENGTH].split(".")[:MAX_NESTING]))
 
     return replace(graph, nodes=tuple(replace(n, scope=safe(n.scope)) for n in graph.nodes))
+
+
+def _is_parameter(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not iskeyword(name) and name != "self"
 
 
 def _is_name(name: str) -> bool:

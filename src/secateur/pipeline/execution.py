@@ -5,60 +5,35 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from secateur.compress.step import compress
 from secateur.condense.originals import condensed
-from secateur.condense.step import condense, headline, stand_in
+from secateur.condense.step import headline, stand_in
 from secateur.context import Context
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
-from secateur.decompose.decomposer import decompose
-from secateur.evaluation.measures import evaluate, measure
+from secateur.evaluation.measures import measure
 from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
 from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
 from secateur.pipeline.resume import State
+from secateur.pipeline.steps import STEPS
 from secateur.pipeline.timing import measure_speed, with_speed
-from secateur.profiling.profiler import profile
-from secateur.prune.inventory import analyze
-from secateur.prune.masks import mask
-from secateur.prune.projection import project
-from secateur.prune.steps import prune
 from secateur.quantize.int8 import as_delivered
-from secateur.quantize.quantizer import quantize
 from secateur.report import previews
 from secateur.report.page import Report
 from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
-from secateur.spec.condensation import Condense, CondenseResult
+from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import EvaluateResult, Measures
 from secateur.spec.events import Event
-from secateur.spec.jobs import Job, Outcome, StepResult
+from secateur.spec.jobs import Job, Outcome
 from secateur.spec.previews import Previews
-from secateur.train.steps import distill, train
-
-STEPS: dict[str, Callable[[Model, Any, Context], tuple[Model, Any]]] = {
-    "evaluate": evaluate,
-    "analyze": analyze,
-    "prune": prune,
-    "project": project,
-    "mask": mask,
-    "train": train,
-    "distill": distill,
-    "profile": profile,
-    "decompose": decompose,
-    "quantize": quantize,
-    "compress": compress,
-}
-
-_UNTAUGHT = ("prune", "project", "decompose", "quantize")  # these leave random weights random
 
 
 def execute(
@@ -127,13 +102,11 @@ class _Execution:
         if small := self._condensed():
             context = replace(context, feed=Feed(small, context.data.card, context.seed))
 
-        result: StepResult
-        if isinstance(step, Condense):
-            state.tiles, result = condense(state.model, step, context)
-        else:
-            model, result = STEPS[step.type](state.model, step, context)
-            if step.changes_model:
-                self._adopt(model, step.type)
+        made, result = STEPS[step.type].run(state.model, step, context)
+        if isinstance(made, torch.Tensor):
+            state.tiles = made
+        elif step.changes_model:
+            self._adopt(made, step)
         state.results.append(result.model_copy(update={"seconds": time.perf_counter() - start}))
         self.reporter.finish_step()
 
@@ -157,12 +130,12 @@ class _Execution:
             _ancestor=(state.ancestor or context.source) if state.compressed else None,
         )
 
-    def _adopt(self, model: Model, made_by: str) -> None:
+    def _adopt(self, model: Model, step: StepSpec) -> None:
         """Make a step's model the current one, and keep track of where it came from."""
         state = self.state
-        untrained = state.model.card.weights == "random" and made_by in _UNTAUGHT
+        untrained = state.model.card.weights == "random" and not step.learns
         model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
-        if made_by != "train" and not state.compressed:
+        if step.compresses and not state.compressed:
             state.compressed = True
             if state.ancestor is None and state.model is not self.context.source:
                 state.ancestor = state.model  # trained by this job, and about to be left behind

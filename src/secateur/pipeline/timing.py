@@ -2,7 +2,6 @@
 
 from secateur.context import Context
 from secateur.model.module import Model
-from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.settings import read_settings
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Job, Outcome
@@ -22,8 +21,8 @@ def measure_speed(job: Job, model: Model, context: Context) -> Speed | None:
         return None
     return Speed(
         target=job.target,
-        hardware=hardware_name(job.target),
-        runtime=runtime_name(job.target),
+        hardware=bench.runtime.hardware,
+        runtime=bench.runtime.name,
         speedup=1 / latency.ratio,
         latency=latency,
         energy=energy,

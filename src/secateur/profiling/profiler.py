@@ -22,7 +22,6 @@ from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
 from secateur.profiling.fitting import CostModel, CostSamples
 from secateur.profiling.samples import Sampler, parse_name, shape_key
-from secateur.runtimes.targets import hardware_name, runtime_name
 from secateur.settings import read_settings
 from secateur.spec.base import Record
 from secateur.spec.errors import InvalidRequestError
@@ -67,7 +66,7 @@ def profile(model: Model, step: Profile, context: Context) -> tuple[Model, Profi
         hardware, align = None, _supplied_align(step)
         made = [profiler.fit_readings(step, metric) for metric in step.supplied]
     else:
-        hardware, align = hardware_name(context.bench.target), profiler.align(step.align)
+        hardware, align = context.bench.runtime.hardware, profiler.align(step.align)
         made = [profiler.measure(step.metric, align, step.samples)]
     fits = tuple(each.fit for each in made if each.fit)
     if not fits:
@@ -185,9 +184,9 @@ class Profiler:
         return Profiled(costs=model, samples=samples, fit=fit)
 
     def _path(self, what: str) -> Path:
-        target = self._context.bench.target
-        key = _FORMAT, what, shape_key(self._model), target, hardware_name(target)
-        name = hashlib.sha256(f"{key} {runtime_name(target)}".encode()).hexdigest()[:32]
+        runtime = self._context.bench.runtime
+        key = _FORMAT, what, shape_key(self._model), runtime.target, runtime.hardware
+        name = hashlib.sha256(f"{key} {runtime.name}".encode()).hexdigest()[:32]
         return read_settings().cache_root / "profiles" / f"{name}.json"
 
     def _recall(self, what: str, kind: type[Kept]) -> Kept | None:

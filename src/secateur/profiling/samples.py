@@ -30,7 +30,7 @@ def leaving(channels: Channels, counts: Counts) -> Units:
 def shape_key(model: Model) -> str:
     """The same for any two models that cost the same to run."""
     shapes = [tuple(tensor.shape) for tensor in model.tensors().values()]
-    text = f"{encode_graph(model.graph).model_dump_json()} {shapes} {model.card.input_size}"
+    text = f"{encode_graph(model.graph).model_dump_json()} {shapes} {model.shapes.input_shapes}"
     return hashlib.sha256(text.encode()).hexdigest()
 
 

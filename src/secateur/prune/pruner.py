@@ -25,7 +25,8 @@ from secateur.prune.importance.obs import ObsImportance
 from secateur.prune.importance.taylor import score_by_taylor
 from secateur.prune.inventory import group_reports, smallest_budget
 from secateur.reconstruct.calibration import Calibration
-from secateur.reconstruct.reconstruction import repair
+from secateur.reconstruct.correspondence import Correspondence
+from secateur.reconstruct.reconstruction import reconstruct
 from secateur.span import Span
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Prune, PruneResult, Width
@@ -112,7 +113,8 @@ class Pruner:
         harmless = unread(channels) & channels.exact
         if self._calibration and (removed & ~harmless).any():
             span = Span(self._context.reporter, "repairing", 0.3, 1)
-            repair(pruned, channels, removed, self._calibration, self._step.passes, span)
+            kept = Correspondence.of_cut(channels, removed)
+            reconstruct(pruned, channels.model, kept, self._calibration, self._step.passes, span)
         return pruned
 
     def describe(self, removed: Units, channels: Channels | None = None) -> PruneResult:

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from secateur.model.graph import INPUT, map_leaves
+from secateur.model.graph import map_leaves
 from secateur.model.module import Model
-from secateur.runtimes.targets import open_session
+from secateur.runtimes.ort import load_onnx
 
 
 def with_int8(model: Model, file: bytes) -> Model:
@@ -27,13 +26,12 @@ class OnnxModel(Model):
 
     def __init__(self, model: Model, file: bytes) -> None:
         super().__init__(model.graph, model.tensors(), model.card)
-        self._session = open_session(file, torch.get_num_threads())
+        self._run = load_onnx(file)
 
-    def forward(self, inputs: Tensor) -> Any:
-        results = iter(self._session.run(None, {INPUT: inputs.cpu().contiguous().numpy()}))
+    def forward(self, /, *inputs: Tensor) -> Any:
+        results = iter(self._run(*inputs))
         return map_leaves(
-            lambda leaf: leaf and torch.from_numpy(next(results)).to(inputs.device),
-            self.graph.output,
+            lambda leaf: leaf and next(results).to(inputs[0].device), self.graph.output
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "OnnxModel":

@@ -14,12 +14,12 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType,
 from torch import Tensor
 
 from secateur.cost.macs import PRODUCTS
+from secateur.data.batch import Batch
 from secateur.host import cpu_info
-from secateur.model.graph import INPUT
+from secateur.model.inputs import real_positions
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
-from secateur.runtimes.export import onnx_bytes
-from secateur.runtimes.targets import open_session
+from secateur.runtimes.ort import feeds, onnx_file, open_session
 
 Ranges = Mapping[str, tuple[float, float]]
 """The least and the greatest value that each tensor is to hold."""
@@ -38,7 +38,7 @@ class FloatGraph:
     """A model as ONNX, with its batch norms folded into the layers before them."""
 
     def __init__(self, model: Model, *, checked: bool = True) -> None:
-        proto = onnx.load_from_string(file := onnx_bytes(model, checked=checked))
+        proto = onnx.load_from_string(file := onnx_file(model, checked=checked))
         self.size = len(file)
         names = _name_layers(model, proto)
         self._proto = onnx.shape_inference.infer_shapes(_fold(proto))
@@ -51,20 +51,22 @@ class FloatGraph:
         nodes = self._int8_nodes(self.layers)
         self.tensors = sorted({t for n in nodes for t in (*n.input, *n.output) if t} - stored)
 
-    def calibrate(self, batches: Iterable[Tensor]) -> Ranges:
-        if not (inner := [name for name in self.tensors if name != INPUT]):
+    def calibrate(self, batches: Iterable[Batch]) -> Ranges:
+        given = {each.name for each in self._proto.graph.input}
+        if not (inner := [name for name in self.tensors if name not in given]):
             return {}
         proto = onnx.ModelProto()
         proto.CopyFrom(self._proto)
         shown = {output.name for output in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in inner if n not in shown)
-        session = open_session(proto.SerializeToString(), torch.get_num_threads())
+        session = open_session(proto.SerializeToString())
         extremes = defaultdict(list)
-        for images in batches:
-            for image in images.cpu().contiguous().numpy()[:, None]:
-                values = [image, *session.run(inner, {INPUT: image})]
-                for name, value in zip([INPUT, *inner], values, strict=True):
-                    extremes[name].append((-value.min(), value.max()))
+        for sample in (batch[row : row + 1] for batch in batches for row in range(len(batch))):
+            values = feeds(session, sample.inputs)
+            values |= zip(inner, session.run(inner, values), strict=True)
+            for name in self.tensors:
+                value = _without_padding(torch.as_tensor(values[name]), sample)
+                extremes[name].append((-value.min().item(), value.max().item()))
         reach = {name: np.quantile(seen, _EXTREME, axis=0) for name, seen in extremes.items()}
         return {name: (-low, high) for name, (low, high) in reach.items()}
 
@@ -105,6 +107,14 @@ class FloatGraph:
         return chosen
 
 
+def _without_padding(value: Tensor, sample: Batch) -> Tensor:
+    if sample.mask is None or value.ndim < 2 or not sample.mask.any():
+        return value
+    channels = -1 if sample.mask.shape[1] in value.shape[:2] else 1
+    real = real_positions(sample.mask, value.shape, (2 * len(value), *value.shape[1:]), channels)
+    return value if real is None else value.masked_select(real)
+
+
 def _weighted_nodes(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     stored = {tensor.name for tensor in proto.graph.initializer}
     return [n for n in proto.graph.node if n.op_type in _WEIGHTED and n.input[1] in stored]
@@ -130,8 +140,7 @@ def _fold(proto: onnx.ModelProto) -> onnx.ModelProto:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        open_session(proto.SerializeToString(), threads=1, options=options)
         folded = onnx.load(path)
     # It lists every domain that it knows, which other runtimes would refuse.
     del folded.opset_import[:]

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from secateur.context import Context
+from secateur.data.batch import Batch
 from secateur.evaluation.inference import positions
+from secateur.model.inputs import examples
 from secateur.model.module import Model
 from secateur.quantize.int8 import OnnxModel, with_int8
 from secateur.quantize.qdq import FloatGraph
@@ -15,6 +17,8 @@ from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.quantization import Quantize, QuantizeResult
+from secateur.tasks import task_of
+from secateur.tasks.outputs import Outputs
 
 _TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**23
 _BATCHES = 8  # of the trial images; the first one alone ranks the layers
@@ -49,7 +53,9 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
 def sketch_int8(model: Model) -> Model:
     """As fast as the model's int8 file would be, with no calibration and so no use otherwise."""
     graph = FloatGraph(model, checked=False)
-    return with_int8(model, graph.quantize(graph.layers, graph.calibrate([model.example(1)])))
+    return with_int8(
+        model, graph.quantize(graph.layers, graph.calibrate([Batch(examples(model.card, 1))]))
+    )
 
 
 class Quantizer:
@@ -57,6 +63,7 @@ class Quantizer:
 
     def __init__(self, model: Model, context: Context, images: int = Quantize().images) -> None:
         self.graph, self._model, self._context = FloatGraph(model), model, context
+        self._task = task_of(model.card)
         self._ranges = self.graph.calibrate(self._calibration(images))
 
     def convert(self, floats: Collection[str] = ()) -> Model:
@@ -64,22 +71,16 @@ class Quantizer:
         return with_int8(self._model, self.graph.quantize(layers, self._ranges))
 
     def expected_drop(self, quantized: Model) -> float:
-        """The accuracy that int8 would lose if the float model's probabilities were true.
+        """The score that int8 would lose if the float model's outputs were the truth.
 
-        That needs no labels, and holds on images that the model has learnt by heart. Outputs other
-        than class scores are judged by their relative squared error.
+        That needs no labels, and holds on samples that the model has learnt by heart.
         """
         assert quantized.int8
-        running, drops = OnnxModel(self._model, quantized.int8), []
-        for images, wanted in self._trial:
-            got = running.logits(images)
-            if self._model.card.task is None or wanted.shape[1] == 1:
-                drops.append(_relative_error(got, wanted))
-            else:
-                odds = wanted.softmax(1)
-                lost = odds.amax(1, keepdim=True) - odds.gather(1, got.argmax(1, keepdim=True))
-                drops.append(float(lost.mean()))
-        return sum(drops) / len(drops)
+        rounded = OnnxModel(self._model, quantized.int8)
+        drops = [
+            self._task.expected_drop(rounded(*b.inputs), wanted, b) for b, wanted in self._trial
+        ]
+        return float(torch.cat(drops).mean())
 
     def spare(self, floats: Sequence[str], tolerance: float) -> tuple[Model, list[str], float]:
         """The model with few enough layers in int8, those in float, and its expected drop."""
@@ -95,33 +96,32 @@ class Quantizer:
 
     def _by_sensitivity(self, layers: Sequence[str]) -> list[str]:
         """By the error that each causes when it alone is in int8, the worst first."""
-        (images, wanted), errors = self._trial[0], {}
+        (batch, wanted), errors = self._trial[0], {}
         span = Span(self._context.reporter, "ranking layers", 0.4, 0.9)
         for layer in layers:
-            running = OnnxModel(self._model, self.graph.quantize([layer], self._ranges))
-            errors[layer] = _relative_error(running.logits(images), wanted)
+            rounded = OnnxModel(self._model, self.graph.quantize([layer], self._ranges))
+            errors[layer] = float(
+                Outputs(self._model.card)
+                .expected_drop(rounded(*batch.inputs), wanted, batch)
+                .mean()
+            )
             span.report(len(errors) / len(layers))
         return sorted(layers, key=errors.__getitem__, reverse=True)
 
-    def _calibration(self, count: int) -> Iterator[Tensor]:
+    def _calibration(self, count: int) -> Iterator[Batch]:
         split = self._context.data.train.subset(count, self._context.seed)
         span = Span(self._context.reporter, "calibrating", 0, 0.3)
-        for done, (images, _) in enumerate(split.batches(8)):
+        for done, batch in enumerate(split.batches(8)):
             span.report(8 * done / len(split))
-            yield images
+            yield batch
 
     @cached_property
-    def _trial(self) -> list[tuple[Tensor, Tensor]]:
+    def _trial(self) -> list[tuple[Batch, Any]]:
         """Batches of augmented training images, with the float model's outputs."""
         least, most = _TRIAL_IMAGES
         count = max(least, min(most, _TRIAL_PIXELS // positions(self._model.card)))
         seed = self._context.seed + 1
         split = self._context.data.train.subset(count, seed)
-        running = OnnxModel(self._model, self.graph.quantize([], {}))
+        exact = OnnxModel(self._model, self.graph.quantize([], {}))
         batches = split.batches(-(-len(split) // _BATCHES), seed=seed, augment=True)
-        return [(images, running.logits(images)) for images, _ in batches]
-
-
-def _relative_error(got: Tensor, wanted: Tensor) -> float:
-    error = torch.dist(got.float(), wanted.float()) / wanted.float().norm().clamp(min=1e-20)
-    return float(error.square().nan_to_num(nan=torch.inf))
+        return [(batch, exact(*batch.inputs)) for batch in batches]

@@ -1,7 +1,8 @@
-"""All the calibration images, held part of the way through a model."""
+"""The activations of the whole calibration set at one point of a graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from secateur.model.execution import Interpreter
-from secateur.model.graph import INPUT, Graph, Node, leaves
+from secateur.model.graph import Graph, Node, leaves
 from secateur.model.module import Model
 from secateur.reconstruct.calibration import Calibration, usual_images
 
@@ -18,7 +19,7 @@ _RESIDENT_BYTES = 2**30
 
 
 class ActivationCache:
-    """Moves one layer at a time, so that refitting a whole model costs one pass.
+    """Advances one layer at a time, so that refitting a whole model costs one pass.
 
     The batches beyond the first `resident` images, or beyond a gibibyte, wait in `folder`.
     """
@@ -31,24 +32,25 @@ class ActivationCache:
         resident: int,
         folder: Path,
     ) -> None:
-        self._graph, self.tensors, self._device = graph, tensors, calibration.device
+        self._graph, self.tensors = graph, tensors
         self._resident, self._folder = resident, folder
         self._place = {node.name: place for place, node in enumerate(graph.nodes)}
         self._done = self._held_bytes = 0
-        self._sizes: list[int] = []
+        self._starts: list[Interpreter] = []  # each batch's shapes and mask, without its values
         self._held: dict[int, dict[str, Any]] = {}
         folder.mkdir()
-        for index, images in enumerate(calibration.batches()):
-            self._sizes.append(len(images))
-            self._put(index, {INPUT: images})
+        for index, batch in enumerate(calibration.batches()):
+            env = Interpreter.start(graph, batch.inputs, tensors.__getitem__, batch.mask)
+            self._starts.append(replace(env, values={}))
+            self._put(index, env.values)
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._starts)
 
     def __getitem__(self, index: int) -> Interpreter:
-        """One batch, where it stands. Running the env further leaves the cache as it is."""
+        """One batch's interpreter. Running it further leaves the cache as it is."""
         values = self._held.get(index) or torch.load(self._folder / str(index), weights_only=True)
-        return Interpreter(dict(values), self.tensors.__getitem__, self._sizes[index], self._device)
+        return replace(self._starts[index], values=dict(values))
 
     def ahead(self, name: str) -> Sequence[Node]:
         """The nodes from here through the named one."""
@@ -67,7 +69,7 @@ class ActivationCache:
 
     def _put(self, index: int, values: dict[str, Any]) -> None:
         self._held_bytes += sum(tensor.nbytes for tensor in leaves(values))
-        if index * self._sizes[0] < self._resident and self._held_bytes <= _RESIDENT_BYTES:
+        if index * self._starts[0].batch < self._resident and self._held_bytes <= _RESIDENT_BYTES:
             self._held[index] = values
         else:
             torch.save(values, self._folder / str(index))
@@ -75,20 +77,27 @@ class ActivationCache:
 
 @contextmanager
 def activation_caches(
-    pruned: Model,
-    dense: Model,
+    student: Model,
+    teacher: Model,
     calibration: Calibration,
-    reorder: Callable[[Graph], Graph] = lambda graph: graph,
+    graphs: tuple[Graph, Graph] | None = None,
 ) -> Iterator[tuple[ActivationCache, ActivationCache]]:
-    """One for each model. What is done to the first one's `tensors` ends up in `pruned`."""
-    resident = usual_images(dense)
+    """One for each model, or for `graphs` that order their nodes otherwise.
+
+    Changes to the first one's `tensors` end up in `student`.
+    """
+    sides = zip((student, teacher), graphs or (student.graph, teacher.graph), strict=True)
     with TemporaryDirectory(prefix="secateur-refit-") as folder:
-        student, teacher = (
+        ours, theirs = (
             ActivationCache(
-                reorder(m.graph), calibration.tensors(m), calibration, resident, Path(folder, n)
+                graph,
+                calibration.tensors(model),
+                calibration,
+                usual_images(teacher),
+                Path(folder, str(side)),
             )
-            for n, m in (("pruned", pruned), ("dense", dense))
+            for side, (model, graph) in enumerate(sides)
         )
-        yield student, teacher
-    for name, tensor in pruned.tensors().items():
-        tensor.copy_(student.tensors[name])
+        yield ours, theirs
+    for name, tensor in student.tensors().items():
+        tensor.copy_(ours.tensors[name])

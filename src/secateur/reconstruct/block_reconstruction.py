@@ -1,69 +1,81 @@
-"""Adjusting a few layers at a time together, first to last.
+"""Block-wise reconstruction, as BRECQ (Li et al., 2021) does for quantisation.
 
-A refit solves one layer at a time, so a narrowed layer goes on computing the channels that it
-computed before. Here it finds the few features that serve the layers after it best. There is no
-closed form through the activations between them, so this takes a few passes of Adam over the
-calibration images. Each stretch aims at the dense model's value at its own end, and sees no label.
+A layer-wise refit leaves a narrowed layer computing the channels that it computed before. Fitting
+a few layers together lets it find the features that serve the later ones best. There is no closed
+form through the activations between them, so this takes a few passes of Adam. Each block aims at
+the teacher's value at its own end, by plain squared error, and sees no label.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from secateur.channels.analysis import Channels, Units
-from secateur.channels.tracer import Axes
+from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model import operators
-from secateur.model.graph import INPUT, Graph, Node, Value
+from secateur.model.graph import Node, Stored, Value
+from secateur.model.inputs import real_positions
 from secateur.model.module import Model
-from secateur.model.origin import Selection, narrow
 from secateur.reconstruct.activation_cache import ActivationCache, activation_caches
 from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.correspondence import Correspondence
 
-_LAYERS = 4  # in a stretch. Longer ones converge too slowly, and shorter ones see too little
+_LAYERS = 4  # in a block. Longer ones converge too slowly, and shorter ones see too little
 _BATCH = 16
 _RATE = 0.03  # of each tensor's root mean square
 _WARMUP = 16
 _HELD = 16  # one batch in this many is not learnt from, and judges the result
 
 
-def refine(
-    pruned: Model,
-    channels: Channels,
-    removed: Units,
+def reconstruct_blocks(
+    student: Model,
+    teacher: Model,
+    correspondence: Correspondence,
+    layers: Sequence[WeightedLayer],
     calibration: Calibration,
     passes: int,
     progress: Callable[[float], None],
 ) -> None:
-    """Improve, in place, a model that has been refitted to `channels.model`."""
-    dense, stays = channels.model, ~removed[channels.unit]
-    # An operator that writes in place would spoil a stretch's inputs for the second pass.
-    if not passes or len(calibration) <= _BATCH or any(map(operators.mutates, dense.graph.nodes)):
+    """Improve, in place, a student that has been refitted."""
+    # An operator that writes in place would spoil a block's inputs for the second pass.
+    if not passes or len(calibration) <= _BATCH or any(map(operators.mutates, teacher.graph.nodes)):
         return
     calibration = replace(calibration, batch_size=min(calibration.batch_size, _BATCH))
-    graph, ends, generator = pruned.graph, list(block_ends(channels)), calibration.generator()
-    with activation_caches(pruned, dense, calibration) as (student, teacher):
+    matches = partial(correspondence.matches, student=student, teacher=teacher)
+    ends, generator = list(block_ends(student, layers, matches)), calibration.generator()
+    with activation_caches(student, teacher, calibration) as (inputs, targets):
         for done, end in enumerate(ends):
-            deque(teacher.advance(end, inclusive=True), 0)
-            flags = [stays[axis] for axis in cast(Axes, channels.values[end])]
-            kept = {dim: torch.from_numpy(flag) for dim, flag in enumerate(flags) if not flag.all()}
-            stretch = BlockReconstruction(graph, student.ahead(end), student, teacher, kept)
-            for share in stretch.fit(pruned.masks, passes, generator):
+            deque(targets.advance(end, inclusive=True), 0)
+            block = BlockReconstruction(student, inputs.ahead(end), inputs, targets, correspondence)
+            for share in block.fit(student.masks, passes, generator):
                 progress((done + share) / len(ends))
-            deque(student.advance(end, inclusive=True), 0)
+            deque(inputs.advance(end, inclusive=True), 0)
 
 
-def block_ends(channels: Channels) -> Iterator[str]:
-    """Nodes whose result is all that the rest of the model reads, some layers apart."""
-    graph, shapes = channels.model.graph, channels.model.shapes
-    readers = {reader.node.name for reader in channels.readers}
-    mixing = {reader.node.name for reader in channels.readers if not reader.depthwise}
-    live, layers, left = {INPUT}, 0, len(mixing)
+def block_ends(
+    model: Model, weighted: Sequence[WeightedLayer], matches: Callable[[str], bool]
+) -> Iterator[str]:
+    """Nodes with a target whose result is the only feature that the rest of the model reads."""
+    graph, shapes = model.graph, model.shapes
+    readers = {layer.node.name for layer in weighted}
+    mixing = {w.node.name for w in weighted if not w.depthwise and matches(w.node.name)}
+    features: set[str] = set()  # not the inputs, or a mask made from them, which no edit changes
+    live: set[str] = set()
+    layers, left = 0, len(mixing)
     for node in graph.nodes:
-        live = (live | ({node.name} & graph.activations)) - {*graph.expiring[node.name]}
+        learnt = any(
+            isinstance(ref, Stored) and graph.roles[ref.name] == "parameter"
+            for ref in node.operands
+        )
+        if node.name in graph.activations and (
+            learnt or node.name in readers or features & {*node.sources}
+        ):
+            features.add(node.name)
+            live.add(node.name)
+        live -= {*graph.expiring[node.name]}
         if node.name in mixing:
             layers, left = layers + 1, left - 1
         users, value = graph.users[node.name], shapes.values[node.name]
@@ -72,31 +84,30 @@ def block_ends(channels: Channels) -> Iterator[str]:
         # The head goes alone: its few outputs are too little for the layers before it to aim at.
         due = layers >= _LAYERS or (layers and left <= 1)
         is_float = isinstance(value, Tensor) and value.is_floating_point()
-        if live == {node.name} and settled and due and is_float:
+        if live == {node.name} and settled and due and is_float and matches(node.name):
             yield node.name
             layers = 0
 
 
 @dataclass(frozen=True)
 class BlockReconstruction:
-    """`student` stands before its nodes, and `teacher` behind them."""
+    """`student` caches the block's inputs, and `teacher` its target outputs."""
 
-    graph: Graph
+    model: Model
     nodes: Sequence[Node]
     student: ActivationCache
     teacher: ActivationCache
-    kept: Selection
-    """Of the dense model's value at the end."""
+    correspondence: Correspondence
 
     def fit(
         self, masks: dict[str, Tensor], passes: int, generator: torch.Generator
     ) -> Iterator[float]:
-        """Gives the share that is done. Changes that fail on unseen images are taken back."""
+        """Yields the share that is done. A change that fails on held-out batches is undone."""
         weights = {
             ref.name: self.student.tensors[ref.name]
             for node in self.nodes
             for ref in node.operands
-            if self.graph.is_private(ref) and self.graph.roles[ref.name] == "parameter"
+            if self.model.graph.is_private(ref) and self.model.graph.roles[ref.name] == "parameter"
         }
         weights = {name: w for name, w in weights.items() if w.is_floating_point()}
         before = self._held_error()
@@ -132,7 +143,7 @@ class BlockReconstruction:
         for weight in weights:
             weight.requires_grad_()
         if (error := self._error(index)).requires_grad:
-            (error / scale).backward()  # so that Adam's epsilon means the same in every stretch
+            (error / scale).backward()  # so that Adam's epsilon means the same in every block
         for weight in weights:
             weight.requires_grad_(False)
             # Rectified inputs share a large mean, along which Adam's steps would all add up.
@@ -144,9 +155,12 @@ class BlockReconstruction:
         return sum(self._error(index).item() for index in held) / len(held)
 
     def _error(self, index: int) -> Tensor:
-        frame, end = self.student[index], Value(self.nodes[-1].name)
-        frame.run(self.graph, self.nodes)
-        return torch.nn.functional.mse_loss(frame[end], narrow(self.teacher[index][end], self.kept))
+        env, end = self.student[index], Value(self.nodes[-1].name)
+        env.run(self.model.graph, self.nodes)
+        ours, theirs = env[end], self.correspondence.target(end.name, self.teacher[index][end])
+        if (real := real_positions(env.mask, ours.shape, self.model.shapes[end].shape)) is not None:
+            ours, theirs = ours[real[..., 0]], theirs[real[..., 0]]
+        return torch.nn.functional.mse_loss(ours, theirs)
 
 
 def _size(weight: Tensor) -> float:

@@ -1,27 +1,23 @@
-"""The images that pruning learns from, and passes over them that watch each layer."""
+"""The calibration set: the training samples that statistics and repairs are computed on."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from secateur.context import Context
 from secateur.cost.macs import count_macs
+from secateur.data.batch import Batch
 from secateur.data.feed import Split
-from secateur.model.execution import Interpreter
-from secateur.model.graph import Node, leaves, main_output
+from secateur.model.execution import Hook, run_with_hooks
+from secateur.model.graph import leaves
+from secateur.model.inputs import channels_last
 from secateur.model.module import SHAPE_BATCH, Model
-
-TEMPERATURE = 4.0
-"""A model is sure of its training images. Softened, more than a few of them give a gradient."""
+from secateur.tasks import task_of
 
 _FEW_IMAGES = 256
 _BATCH_FLOATS = 2**25  # the activations of one batch, which a backward pass keeps
-
-Watcher = Callable[[Interpreter, Node], Any]
-"""Runs one node in place of `Interpreter.call`."""
 
 
 def usual_images(model: Model) -> int:
@@ -47,21 +43,20 @@ class Calibration:
         return len(self.split)
 
     def fewer(self, share: float) -> "Calibration":
-        """For statistics that settle sooner than a fit does. A few images all stay."""
+        """A subset, for statistics that need fewer samples than a fit. A small set stays whole."""
         count = max(_FEW_IMAGES, round(share * len(self)))
         return replace(self, split=self.split.subset(count, self.seed))
 
     def batches(
         self, progress: Callable[[float], None] = lambda _: None, *, augment: bool = False
-    ) -> Iterator[Tensor]:
+    ) -> Iterator[Batch]:
         """The same images each time. Plain by default: a fit to shifted borders is a worse fit."""
         done = 0
-        for images, _ in self.split.batches(
+        for batch in self.split.batches(
             self.batch_size, seed=self.seed, augment=augment, device=self.device
         ):
-            layout = torch.channels_last if images.ndim == 4 else torch.contiguous_format
-            yield images.contiguous(memory_format=layout)
-            done += len(images)
+            yield replace(batch, inputs=channels_last(batch.inputs))
+            done += len(batch)
             progress(done / len(self))
 
     def generator(self) -> torch.Generator:
@@ -71,35 +66,14 @@ class Calibration:
         return {name: tensor.to(self.device) for name, tensor in model.tensors().items()}
 
 
-def watch(
-    model: Model, tensors: Mapping[str, Tensor], inputs: Tensor, watchers: Mapping[str, Watcher]
-) -> Any:
-    """The model's output in eval mode, with some nodes run by their watchers."""
-    env = Interpreter.start(inputs.clone(), tensors.__getitem__)
-    for node in model.graph.nodes:
-        env.values[node.name] = watchers.get(node.name, Interpreter.call)(env, node)
-        for name in model.graph.expiring[node.name]:
-            del env.values[name]
-    return env[model.graph.output]
-
-
-def probe(model: Model, output: Any, generator: torch.Generator) -> Tensor:
-    """A scalar whose gradient has the model's Fisher information as its covariance.
-
-    That is the curvature of the divergence from the model's own answers, so no labels are needed.
-    Outputs other than class scores are held to their squared error.
-    """
-    scores: object = main_output(output) if model.card.task else None
-    total = torch.zeros((), device=generator.device, requires_grad=True)
-    for leaf in leaves(output):
-        if not (isinstance(leaf, Tensor) and leaf.requires_grad):
-            continue
-        noise = torch.randn(leaf.shape, generator=generator, device=leaf.device)
-        if leaf is scores and leaf.shape[1] > 1:
-            root = (leaf.detach() / TEMPERATURE).softmax(1).sqrt()
-            noise = root * noise - root**2 * (root * noise).sum(1, keepdim=True)
-            noise /= leaf[0, 0].numel() ** 0.5
-        else:
-            noise /= leaf.detach().square().sum().div(len(leaf) if leaf.ndim else 1).sqrt() + 1e-12
-        total = total + (leaf * noise).sum()
-    return total
+def fisher_probe(
+    model: Model,
+    tensors: Mapping[str, Tensor],
+    batch: Batch,
+    hooks: Mapping[str, Hook],
+    generator: torch.Generator,
+) -> Tensor:
+    """Run the model under `hooks`, and give its task's probe to differentiate."""
+    inputs = (tensor.clone() for tensor in batch.inputs)  # a model may write into them
+    output = run_with_hooks(model.graph, tensors.__getitem__, *inputs, hooks=hooks, mask=batch.mask)
+    return task_of(model.card).fisher_probe(output, batch, generator)

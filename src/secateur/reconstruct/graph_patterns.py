@@ -1,4 +1,4 @@
-"""What comes straight after a layer: its batch norm, and the shortcut that is added to it."""
+"""Patterns around a layer in the graph: its batch norm, its activation and its residual sum."""
 
 from dataclasses import dataclass, replace
 
@@ -26,6 +26,17 @@ def following_norm(graph: Graph, reader: WeightedLayer) -> Node | None:
         return None
     fixed = not any(map(graph.is_activation, node.operands[1:]))
     return node if fixed and (reader.convolves or reader.rank == 2) else None
+
+
+def intercept_of(graph: Graph, reader: WeightedLayer) -> tuple[str, float] | None:
+    """The tensor that can shift the layer's output, and the sign with which it does."""
+    bias = reader.node.args.get("bias")
+    if graph.is_private(bias):
+        return bias.name, 1
+    norm = following_norm(graph, reader)
+    if norm and graph.is_private(norm["running_mean"]):
+        return norm["running_mean"].name, -1
+    return None
 
 
 def norm_affine(norm: Node, env: Interpreter) -> tuple[Tensor, Tensor]:

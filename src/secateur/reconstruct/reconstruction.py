@@ -1,28 +1,29 @@
-"""Making a model that has lost channels or ranks behave as the dense one does."""
+"""Making an edited model behave as the dense one does."""
 
-from secateur.channels.analysis import Channels, Units
+from secateur.channels.analysis import analyse
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
-from secateur.reconstruct.block_reconstruction import refine
+from secateur.reconstruct.block_reconstruction import reconstruct_blocks
 from secateur.reconstruct.bn_recalibration import recalibrate_batch_norms
 from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.refit import refit
 from secateur.span import Span
+from secateur.spec.events import Reporter
 
 
-def repair(
-    model: Model,
-    channels: Channels,
-    removed: Units,
+def reconstruct(
+    student: Model,
+    teacher: Model,
+    correspondence: Correspondence,
     calibration: Calibration,
     passes: int,
-    span: Span,
+    reporter: Reporter,
 ) -> None:
-    """In place. `channels` describes the dense model, and `removed` is what `model` lacks."""
+    """Repair `student` in place: layer by layer, then block by block, then its batch norms."""
+    problem = student, teacher, correspondence, analyse(student).readers, calibration
     with reusing_memory():
-        refit(model, channels, removed, calibration, Span(span, "refitting", 0, 0.4).report)
-        progress = Span(span, "refining", 0.4, 0.96).report
-        refine(model, channels, removed, calibration, passes, progress)
-        recalibrate_batch_norms(
-            model, calibration.fewer(0.25), Span(span, "rebasing norms", 0.96, 1).report
-        )
+        refit(*problem, Span(reporter, "refitting", 0, 0.4).report)
+        reconstruct_blocks(*problem, passes, Span(reporter, "refining", 0.4, 0.96).report)
+        progress = Span(reporter, "recalibrating norms", 0.96, 1).report
+        recalibrate_batch_norms(student, calibration.fewer(0.25), progress)

@@ -1,29 +1,31 @@
-"""Solving for the weights that remain, first layer to last.
+"""Layer-wise reconstruction by least squares, first layer to last (He, Zhang and Sun, 2017).
 
-Each layer sees the inputs of the network as repaired so far, and aims at the outputs of the
-dense one. So it makes up for its own lost columns and for every error before it.
+Each layer sees the student's inputs as repaired so far, and aims at the teacher's outputs. So it
+makes up for its own edit and for every error before it. Unlike the paper, it solves for the change
+of the weights under a ridge, and ignores errors that a following ReLU hides.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from math import ceil
 
 import torch
 from torch import Tensor
 
-from secateur.channels.analysis import Channels, Units
 from secateur.channels.weighted_layers import WeightedLayer
 from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Value
+from secateur.model.inputs import real_positions
 from secateur.model.module import Model
-from secateur.model.origin import narrow
+from secateur.model.origin import Selection, narrow
 from secateur.reconstruct.activation_cache import activation_caches
 from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.graph_patterns import (
     Branch,
     find_branches,
     following_norm,
+    intercept_of,
     is_rectified,
     norm_affine,
     shortcuts_first,
@@ -32,87 +34,88 @@ from secateur.reconstruct.regression import regress, sample_rows, wanted_rows
 
 
 def refit(
-    pruned: Model,
-    channels: Channels,
-    removed: Units,
+    student: Model,
+    teacher: Model,
+    correspondence: Correspondence,
+    layers: Sequence[WeightedLayer],
     calibration: Calibration,
     progress: Callable[[float], None],
 ) -> None:
-    """Repair, in place, the model that cutting `removed` left."""
-    dense, generator = channels.model, calibration.generator()
-    stays = ~removed[channels.unit]
-    readers = {r.node.name: r for r in channels.readers if _can_refit(dense.graph, r, stays)}
-    branches = find_branches(dense.graph, dense.shapes, list(readers.values()))
-    reorder = partial(shortcuts_first, branches=branches)
-    order = [node.name for node in reorder(dense.graph).nodes if node.name in readers]
-    with activation_caches(pruned, dense, calibration, reorder) as (student, teacher):
+    """Solve, in place, for those of the student's `layers` that have a target."""
+    generator = calibration.generator()
+    solvable = {
+        layer.node.name: layer
+        for layer in layers
+        if correspondence.matches(layer.node.name, student, teacher)
+        and _can_refit(student.graph, layer, correspondence)
+    }
+    twins = [replace(layer, node=teacher.graph.by_name[name]) for name, layer in solvable.items()]
+    ours = find_branches(student.graph, student.shapes, list(solvable.values()))
+    theirs = find_branches(teacher.graph, teacher.shapes, twins)
+    branches = {name: (ours[name], theirs[name]) for name in ours if name in theirs}
+    graphs = (
+        shortcuts_first(student.graph, {name: ours[name] for name in branches}),
+        shortcuts_first(teacher.graph, {name: theirs[name] for name in branches}),
+    )
+    order = [node.name for node in graphs[0].nodes if node.name in solvable]
+    with activation_caches(student, teacher, calibration, graphs) as (before, targets):
         for done, name in enumerate(order):
-            layer = _Layer(pruned, student.tensors, readers[name], stays, branches.get(name))
+            kept = correspondence.kept.get(name, {})
+            problem = _Regression(student, before.tensors, solvable[name], kept, branches.get(name))
             envs = zip(
-                student.advance(name, inclusive=False),
-                teacher.advance(name, inclusive=True),
+                before.advance(name, inclusive=False),
+                targets.advance(name, inclusive=True),
                 strict=True,
             )
-            layer.solve(layer.sample(envs, len(calibration), generator))
+            problem.solve(problem.sample(envs, len(calibration), generator))
             progress((done + 1) / len(order))
 
 
-def intercept_of(graph: Graph, reader: WeightedLayer) -> tuple[str, float] | None:
-    """The tensor that can shift the layer's output, and the sign with which it does."""
-    bias = reader.node.args.get("bias")
-    if graph.is_private(bias):
-        return bias.name, 1
-    norm = following_norm(graph, reader)
-    if norm and graph.is_private(norm["running_mean"]):
-        return norm["running_mean"].name, -1
-    return None
-
-
-def _can_refit(graph: Graph, reader: WeightedLayer, stays: Units) -> bool:
+def _can_refit(graph: Graph, layer: WeightedLayer, correspondence: Correspondence) -> bool:
     """A shared or computed weight cannot be solved for; the layers after it make up for it."""
-    plain = reader.node.kind != "addmm" and graph.is_activation(reader.source)
+    plain = layer.node.kind != "addmm" and graph.is_activation(layer.source)
     # Where heads are folded into the batch, the rows of the two models cannot be paired.
-    paired = reader.rank == 1 or stays[reader.result[0]].all()
-    return plain and bool(paired) and graph.is_private(reader.weight)
+    paired = layer.rank == 1 or 0 not in correspondence.kept.get(layer.node.name, {})
+    return plain and paired and graph.is_private(layer.weight)
 
 
 @dataclass(frozen=True)
 class _Sample:
-    """One layer at the same positions in the pruned model and in the dense one."""
+    """One layer at the same positions in the student and in the teacher."""
 
     patches: Tensor
-    """(groups, rows, taps, inputs), of the pruned model."""
+    """(groups, rows, taps, inputs), of the student."""
     outputs: Tensor
-    """(rows, outputs), of the dense model."""
+    """(rows, outputs), of the teacher."""
     shortcut: Tensor | float
     dense_shortcut: Tensor | float
     env: Interpreter
-    """Of the pruned model, for its tensors."""
+    """Of the student, for its tensors."""
 
 
-class _Layer:
-    """The regression problem of one layer of the pruned model."""
+class _Regression:
+    """The least-squares problem of one layer of the student."""
 
     def __init__(
         self,
-        pruned: Model,
+        student: Model,
         tensors: dict[str, Tensor],
-        dense: WeightedLayer,
-        stays: Units,
-        branch: Branch | None,
+        layer: WeightedLayer,
+        kept: Selection,
+        branches: tuple[Branch, Branch] | None,
     ) -> None:
-        self._graph, self._tensors, self._branch = pruned.graph, tensors, branch
-        self._reader = dense.narrowed(pruned.graph, stays)
-        self._norm = following_norm(pruned.graph, self._reader)
-        self._weight = tensors[dense.weight.name]
-        self._mask = pruned.masks.get(dense.weight.name)
-        self._kept = torch.from_numpy(stays[dense.outputs]).nonzero()[:, 0].to(self._weight.device)
+        self._graph, self._tensors, self._reader = student.graph, tensors, layer
+        self._branch = branches[0] if branches else None
+        self._teacher_branch = branches[1] if branches else None
+        self._norm = following_norm(student.graph, layer)
+        self._weight = tensors[layer.weight.name]
+        self._mask = student.masks.get(layer.weight.name)
+        self._shape = student.shapes[Value(layer.node.name)].shape
+        # Channels are picked after the rows are sampled, which spares a copy of the activations.
         # A linear that mixes tokens has a row for each channel, so rows can be cut too.
-        self._kept_rows = {
-            dim: torch.from_numpy(stays[axis])
-            for dim, axis in enumerate(dense.result)
-            if dim != dense.channel_axis % dense.rank and not stays[axis].all()
-        }
+        self._kept_rows = dict(kept)
+        channels = self._kept_rows.pop(layer.channel_axis % layer.rank, None)
+        self._kept = slice(None) if channels is None else channels.to(self._weight.device)
 
     def sample(
         self,
@@ -125,12 +128,14 @@ class _Layer:
         for ours, dense in envs:
             output = narrow(dense[Value(reader.node.name)], self._kept_rows)
             positions = output.numel() // output.shape[reader.channel_axis]
-            at = sample_rows(positions, ceil(rows * ours.batch / images), generator)
+            real = real_positions(ours.mask, output.shape, self._shape, reader.channel_axis)
+            real = None if real is None else reader.rows(real)[:, 0]
+            at = sample_rows(positions, ceil(rows * ours.batch / images), generator, real)
             patches.append(reader.patches(ours[reader.source], self._weight, output.shape, at))
             outputs.append(reader.rows(output)[at][:, self._kept])
-            if self._branch:
+            if self._branch and self._teacher_branch:
                 ours_added.append(reader.rows(ours[self._branch.shortcut])[at])
-                shortcut = narrow(dense[self._branch.shortcut], self._kept_rows)
+                shortcut = narrow(dense[self._teacher_branch.shortcut], self._kept_rows)
                 dense_added.append(reader.rows(shortcut)[at][:, self._kept])
         return _Sample(
             patches=torch.cat(patches, dim=1),

@@ -23,8 +23,12 @@ def wanted_rows(matrix: Tensor) -> int:
     return min(rows, _MOST_FLOATS // (groups * (taps * inputs + outputs)))
 
 
-def sample_rows(available: int, count: int, generator: torch.Generator) -> Tensor:
-    """About evenly spread, which covers every image and keeps memory access in order."""
+def sample_rows(
+    available: int, count: int, generator: torch.Generator, real: Tensor | None = None
+) -> Tensor:
+    """Indices of `real` rows. Evenly spread, which covers every sample in memory order."""
+    if real is not None:
+        return real.nonzero()[sample_rows(int(real.sum()), count, generator), 0]
     if count >= available:
         return torch.arange(available, device=generator.device)
     edges = torch.arange(count + 1, device=generator.device) * available // count

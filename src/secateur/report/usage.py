@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from secateur.spec.models import Card
+from secateur.spec.models import Card, Input
 from secateur.spec.quantization import INT8_FILE
 
 _MOST_NAMES = 20
@@ -24,7 +24,9 @@ def usages(files: dict[str, int], card: Card | None) -> list[Usage]:
 
 
 def _for_model(card: Card) -> dict[str, tuple[str, str]]:
-    zeros = f"torch.zeros(1, {', '.join(map(str, card.input_size))})"
+    zeros = ", ".join(
+        f"{each.name}=" * each.keyword + _filler("torch", card, each) for each in card.signature
+    )
     return {
         INT8_FILE: ("In int8, for ONNX Runtime on a CPU", _onnx(INT8_FILE, card)),
         "model.onnx": (
@@ -61,29 +63,38 @@ def _for_data(name: str) -> tuple[str, str]:
 def _onnx(name: str, card: Card) -> str:
     shows_images = len(card.input_size) == 3 and card.input_size[0] in (1, 3)
     lines = ["import numpy as np", "import onnxruntime"]
+    feeds = {each.name: _filler("np", card, each) for each in card.signature}
     if shows_images:
         lines += _image(card)
-    else:
+    elif not card.inputs:
         lines += ["", f"x = np.zeros({card.input_size})  # one input, prepared as in training"]
+    if shows_images or not card.inputs:
+        feeds[card.signature[card.main_input].name] = "x[None].astype(np.float32)"
+    given = ", ".join(f'"{key}": {value}' for key, value in feeds.items())
     lines += [
         "",
         f'session = onnxruntime.InferenceSession("{name}")',
-        'outputs = session.run(None, {"input": x[None].astype(np.float32)})[0]',
+        f"outputs = session.run(None, {{{given}}})[0]",
     ]
-    if card.task == "segmentation":
-        lines.append("mask = outputs[0].argmax(0)")
-    elif card.classes and len(card.classes) <= _MOST_NAMES and not card.class_offset:
-        lines += [f"classes = {list(card.classes)!r}", "print(classes[outputs[0].argmax()])"]
-    elif card.task:
-        lines.append("print(outputs[0].argmax())")
+    few = card.classes and len(card.classes) <= _MOST_NAMES and not card.class_offset
+    if few and not card.task_info.dense:
+        lines += [f"classes = {list(card.classes or ())!r}", "print(classes[outputs[0].argmax()])"]
+    elif card.task_info.decoding:
+        lines.append(card.task_info.decoding)
     return "\n".join(lines)
+
+
+def _filler(library: str, card: Card, given: Input) -> str:
+    """Code for a valid batch of one."""
+    fill = "ones" if given.mask == "real" else "zeros"
+    return f"{library}.{fill}({card.shape_of(given, 1)}, dtype={library}.{given.dtype})"
 
 
 def _image(card: Card) -> list[str]:
     """The preparation that the model was scored with, to within the rounding of a crop."""
     channels, height, width = card.input_size
     fit = f"({width}, {height}), Image.{card.interpolation.upper()}"
-    if card.task == "segmentation":
+    if card.task_info.dense:
         names, resize = "Image", f"image.resize({fit})"
     else:
         bleed = f", bleed={(1 - card.crop) / 2:.4g}" * (card.crop < 1)

@@ -54,6 +54,8 @@ def _is_int8(outcome: Outcome) -> bool:
 
 
 def _score(measures: Measures) -> tuple[str, float | None]:
+    if measures.top1 is None and measures.miou is None:
+        return measures.metric or "", measures.score
     return ("Top-1 accuracy", measures.top1) if measures.miou is None else ("mIoU", measures.miou)
 
 
@@ -68,7 +70,7 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
     elif after.sparsity > before.sparsity + 0.01:
         gains.append(f"{after.sparsity:.0%} zeros")
     (label, was), (_, now) = _score(before), _score(after)
-    noun = "mIoU" if label == "mIoU" else "accuracy"
+    noun = "accuracy" if before.top1 is not None else label
     gain = (" but " if _is_no_faster(outcome) else " and ").join(gains)
     if was is None or now is None:
         sentence = f"{gain or 'a new model'}, with accuracy unmeasured"

@@ -14,21 +14,23 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 from secateur.model.execution import Interpreter, infer_shapes
-from secateur.model.graph import INPUT, Batch, Node, Stored, Value, leaves
+from secateur.model.graph import Node, Size, Stored, Value, leaves
+from secateur.model.inputs import placeholders
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import SHAPE_BATCH, Model
+from secateur.spec.models import BATCH
 
 OPSET = 20
-BATCH = "batch"
 
 
 def translate(model: Model, output_names: Sequence[str]) -> onnx.ModelProto:
     """Raises NotImplementedError for an operator, or a use of one, that has no rule here."""
+    _require(not model.card.dims)
     writer = _Writer(model)
     for node in model.graph.nodes:
         writer.add(node)
     graph = writer.proto.graph
-    graph.input.append(writer.declare(Value(INPUT), INPUT))
+    graph.input.extend(writer.declare(Value(name), name) for name in model.graph.inputs)
     for value, name in zip(model.graph.outputs, output_names, strict=True):
         graph.node.append(helper.make_node("Identity", [writer.name(value)], [name]))
         graph.output.append(writer.declare(value, name))
@@ -44,10 +46,10 @@ class _Writer:
     def __init__(self, model: Model) -> None:
         tensors = model.tensors()
         self.model = model
-        self.larger = infer_shapes(model.graph, tensors, model.card.input_size, SHAPE_BATCH + 1)
-        self.fixed = Interpreter({}, tensors.__getitem__, 0, torch.device("cpu"))
+        self.larger = infer_shapes(model.graph, tensors, placeholders(model.card, SHAPE_BATCH + 1))
+        self.fixed = Interpreter({}, tensors.__getitem__, {}, torch.device("cpu"))
         """The values that depend on no input, such as a standardised weight. They are stored."""
-        self.names: dict[Value | Stored, str] = {Value(INPUT): INPUT}
+        self.names: dict[Value | Stored, str] = {Value(n): n for n in model.graph.inputs}
         self.proto = helper.make_model_gen_version(
             helper.make_graph([], "model", [], []),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -57,7 +59,7 @@ class _Writer:
         self.layer = ""
 
     def add(self, node: Node) -> None:
-        batched = any(isinstance(leaf, Batch) for leaf in leaves(node.args))
+        batched = any(isinstance(leaf, Size) for leaf in leaves(node.args))
         if not batched and self.fixed.values.keys() >= set(node.sources):
             self.fixed.values[node.name] = self.fixed.call(node)
             return
@@ -114,6 +116,7 @@ class _Writer:
     def declare(self, value: Value, name: str) -> onnx.ValueInfoProto:
         sizes = zip(self.shape(value), self.model.shapes[value].shape, strict=True)
         shape = [n if n >= 0 else BATCH if seen == SHAPE_BATCH else None for n, seen in sizes]
+        _require(self.model.shapes[value].dtype == torch.float32)
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
 
@@ -260,9 +263,9 @@ def _pad(out: _Writer, node: Node) -> str:
 
 
 def _expand(out: _Writer, node: Node) -> str:
-    _require(all(size == Batch() for size in node["size"] if isinstance(size, Batch)))
+    _require(all(size.op == "dim" for size in node["size"] if isinstance(size, Size)))
     sizes = [
-        out.emit("Shape", INPUT, end=1) if isinstance(size, Batch) else [abs(size)]
+        out.emit("Shape", size.args[0], end=1) if isinstance(size, Size) else [abs(size)]
         for size in node["size"]
     ]
     return out.emit("Expand", node.operand, out.emit("Concat", *sizes, axis=0))

@@ -5,7 +5,15 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from secateur.spec.errors import InvalidRequestError
 
@@ -43,6 +51,18 @@ class StepSpec(Spec):
     changes_model: ClassVar[bool] = True
     learns: ClassVar[bool] = True
     """False for a step that leaves random weights random."""
+    renames_layers: ClassVar[bool] = False
+    """Whether later steps may name layers that the job's input does not have."""
+
+    @property
+    def training(self) -> Any:
+        """The `Train` or `Distill` step that this one is, or that it runs inside itself."""
+        return None
+
+    @property
+    def relearns(self) -> bool:
+        """Whether its input may score at chance, since it learns from labels or another model."""
+        return False
 
     @property
     def compresses(self) -> bool:
@@ -82,6 +102,17 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     if nearest := get_close_matches(str(name), known, n=1):
         return f"did you mean {nearest[0]!r}?"
     return f"choose from {', '.join(known[:24])}{', ...' if len(known) > 24 else ''}"
+
+
+def one_of(table: Mapping[str, object]) -> tuple[AfterValidator, WithJsonSchema]:
+    """Annotations that hold a string to the keys of a table, as `Literal` does to a fixed list."""
+
+    def check(name: str) -> str:
+        if name not in table:
+            raise ValueError(f"{name!r} is unknown; {suggest(name, table)}")
+        return name
+
+    return AfterValidator(check), WithJsonSchema({"type": "string", "enum": [*table]})
 
 
 def describe(errors: Iterable[Mapping[str, Any]]) -> str:

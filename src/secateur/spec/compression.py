@@ -30,6 +30,8 @@ class Compress(Scope):
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on, as for `prune`."""
 
+    renames_layers: ClassVar[bool] = True
+
     @model_validator(mode="after")
     def _needs_one_goal(self) -> Self:
         if (self.budget is None) == (self.max_drop is None):

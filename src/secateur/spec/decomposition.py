@@ -32,6 +32,7 @@ class Decompose(StepSpec):
     """Over those images, as for `prune`."""
 
     learns: ClassVar[bool] = False
+    renames_layers: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _needs_one_goal(self) -> Self:

@@ -33,14 +33,17 @@ class Measures(Record):
     """The share of zeros in the weights of two or more dimensions."""
     split: str | None = None
     images: int | None = None
+    metric: str | None = None
+    """The name of the task's headline score, such as `top1` or `miou`."""
+    score: float | None = None
     top1: float | None = None
     top5: float | None = None
     miou: float | None = None
     pixel_accuracy: float | None = None
     loss: float | None = None
-    """Plain cross-entropy, averaged over images or counted pixels."""
+    """The task's plain loss, averaged over images or counted pixels."""
     interval: tuple[float, float] | None = None
-    """The 95% confidence interval of `top1` or `miou`."""
+    """The 95% confidence interval of `score`."""
     agreement: float | None = None
     """The share of images or pixels given the same class as by the job's input model."""
     latency_ms: float | None = None

@@ -71,6 +71,10 @@ class Mask(StepSpec):
         return _n_of_m(self.kind)
 
     @property
+    def training(self) -> Train | Distill | None:
+        return self.during
+
+    @property
     def teacher(self) -> str | None:
         return self.during.teacher if isinstance(self.during, Distill) else None
 

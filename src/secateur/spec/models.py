@@ -1,6 +1,7 @@
 """How a model is loaded, and what must be known to use it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from math import prod
 from typing import Annotated, Literal, Self
 
@@ -8,11 +9,17 @@ from pydantic import AfterValidator, Field, model_validator
 
 from secateur.spec.base import Record, Spec
 from secateur.spec.errors import InvalidRequestError
-
-Task = Literal["classification", "segmentation"]
+from secateur.spec.tasks import TASKS, Task, TaskInfo
 
 MAX_INPUT_VALUES = 2**26
 MAX_CLASSES = 100_000
+MAX_INPUTS = 32
+
+INPUT = "input"
+"""The name of a model's only input."""
+BATCH = "batch"
+CARD_FILE = "card.json"
+"""The name under which a .pt2 or an ONNX file carries the card."""
 
 
 def _bounded(size: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,6 +47,8 @@ class ModelOptions(Spec):
     """`cifar_resnet56`, `torchvision:NAME`, `timm:NAME` and so on, for a file of weights alone."""
     pretrained: bool = False
     """Download the architecture's published weights."""
+    task: Task | None = None
+    """What the outputs mean. By default it is inferred from their shape."""
     input_size: InputSize | None = None
     """One input without its batch axis: [channels, height, width] for an image."""
     mean: Means | None = None
@@ -77,13 +86,34 @@ class ModelOptions(Spec):
             raise InvalidRequestError("weights_key: it applies only to a checkpoint file")
 
 
+class Input(Record):
+    """One of a model's inputs."""
+
+    name: str = Field(pattern=r"^[A-Za-z]\w{0,127}$")
+    dtype: Literal["float32", "int64", "int32", "bool"] = "float32"
+    shape: tuple[int | Annotated[str, Field(pattern=r"^[a-z]\w{0,31}$")], ...]
+    """Numbers, or the names of free dimensions. The first is `batch`."""
+    values: tuple[int, int] | None = None
+    """The least and the greatest whole number that is known to be valid."""
+    vocabulary: int | None = None
+    """The rows of the embedding table that it indexes, if it does."""
+    mask: Literal["real", "padding"] | None = None
+    """For a (batch, sequence) mask, which positions it marks with 1."""
+    keyword: bool = False
+    """Whether `model.pt2` takes it by name, as the source was given it."""
+
+
 class Card(Record):
     """What travels with a model's graph and tensors, so that it can be used correctly."""
 
     input_size: InputSize
-    """One input without its batch axis: (channels, height, width) for an image."""
+    """The main input without its batch axis: (channels, height, width) for an image."""
+    inputs: tuple[Input, ...] = Field(default=(), max_length=MAX_INPUTS)
+    """In the order of the call. Empty for one float input of `input_size`."""
+    dims: dict[str, int] = Field(default_factory=dict)
+    """The reference size of each free dimension but the batch. MACs and latency are for these."""
     task: Task | None = None
-    """None where the main output is neither class scores nor a map of them."""
+    """None where nothing is known of what the outputs mean."""
     num_classes: int | None = None
     """The width of the main output."""
     classes: Names | None = None
@@ -101,3 +131,36 @@ class Card(Record):
     """Uploaded, read or downloaded; taken from a live module; fresh; or made by a job."""
     notes: tuple[str, ...] = ()
     """What loading stripped, ignored or assumed."""
+
+    @model_validator(mode="after")
+    def _check_inputs(self) -> Self:
+        for each in self.inputs:
+            free = {size for size in each.shape[1:] if isinstance(size, str)}
+            if each.shape[:1] != (BATCH,) or not free <= self.dims.keys():
+                raise ValueError(f"the shape of {each.name} must be the batch, numbers and `dims`")
+            if min(shape := self.shape_of(each, 1)) < 1 or len(_bounded(shape)) > 6:
+                raise ValueError(f"the shape of {each.name} is empty or has too many axes")
+        return self
+
+    @property
+    def signature(self) -> tuple[Input, ...]:
+        """Every input, the implicit one too."""
+        return self.inputs or (Input(name=INPUT, shape=(BATCH, *self.input_size)),)
+
+    @property
+    def main_input(self) -> int:
+        """The place of the input that `input_size` describes: the image, or else the first."""
+        sizes = [self.shape_of(each, 1)[1:] for each in self.signature]
+        return sizes.index(self.input_size) if self.input_size in sizes else 0
+
+    @property
+    def task_info(self) -> TaskInfo:
+        return TASKS[self.task or "outputs"]
+
+    def shape_of(self, given: Input, batch: int, **dims: int) -> tuple[int, ...]:
+        """An input's shape, with free dimensions at their reference size unless named."""
+        sizes = self.dims | dims | {BATCH: batch}
+        return tuple(sizes[size] if isinstance(size, str) else size for size in given.shape)
+
+    def with_notes(self, notes: Iterable[str]) -> Self:
+        return self.model_copy(update={"notes": tuple(dict.fromkeys([*self.notes, *notes]))})

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from secateur.spec.base import Record, Spec
+from secateur.spec.runtimes import RUNTIMES, RuntimeName
 
 Metric = Literal["latency", "energy"]
 
@@ -22,14 +23,14 @@ ENERGY_METERS = (
 class Target(Spec):
     """How speed is measured. It has no bearing on where the job computes."""
 
-    runtime: Literal["onnxruntime", "torch"] = "onnxruntime"
+    runtime: RuntimeName = "onnxruntime"
     device: Literal["cpu", "cuda"] = "cpu"
     batch: int = Field(default=1, ge=1, le=4096)
     threads: int = Field(default=1, ge=1, le=1024)
 
     @property
     def runs_int8(self) -> bool:
-        return (self.runtime, self.device) == ("onnxruntime", "cpu")
+        return self.device in RUNTIMES[self.runtime].int8_devices
 
 
 class Comparison(Record):

@@ -87,6 +87,10 @@ class Training(StepSpec):
         return self
 
     @property
+    def training(self) -> Self:
+        return self
+
+    @property
     def effort(self) -> float:
         return self.epochs or 2
 
@@ -104,6 +108,10 @@ class Train(Training):
     def compresses(self) -> bool:
         return False
 
+    @property
+    def relearns(self) -> bool:
+        return True
+
 
 class Distill(Training):
     """Train against a teacher's outputs, and on labels where there are some."""
@@ -118,6 +126,10 @@ class Distill(Training):
     temperature: float = Field(default=4, ge=0.01, le=1000)
     feature_weight: float = Field(default=80, ge=0, le=10_000)
     """Of a further term on the last feature map, where a classifier's resembles its teacher's."""
+
+    @property
+    def relearns(self) -> bool:
+        return self.teacher is not None
 
 
 class Review(Record):

@@ -1,63 +1,52 @@
-"""Scores of a classifier or a segmenter, all drawn from one confusion matrix."""
+"""The confusion matrix, from which the scores of classifiers and segmenters are drawn."""
 
-import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from secateur.data.feed import IGNORE
-from secateur.evaluation.inference import resized
+from secateur.data.dataset import IGNORE
 from secateur.spec.evaluation import ClassScore
+from secateur.spec.models import Card
+from secateur.tasks.metric import Metric
 
 Counts = NDArray[np.int64]
+Pairs = Counter[tuple[int, int]]
+"""How often each (label, prediction) occurs."""
 
-_Z95 = 1.959964
-_RESAMPLES = 1000
+_MOST_IDLE_CLASSES = 256
+_MOST_CONFUSED_CLASSES = 1024
 
 
-class ConfusionMatrix:
+class ConfusionMatrix(Metric):
     """Counts what a model got right and wrong. Ignored pixels are in no count."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.classes = 0
-        self._pairs: Counter[tuple[int, int]] = Counter()  # (label, prediction)
-        self._margins_by_image: list[Counts] = []  # a segmenter's, for the bootstrap
+        self._pairs: Pairs = Counter()
         self._loss = 0.0
-        self._top5 = 0
 
-    def add(self, logits: Tensor, labels: Tensor) -> None:
-        """Count (N, C) logits against (N,) labels, or (N, C, h, w) against (N, H, W)."""
-        logits = resized(logits, labels.shape[1:])
+    def count(self, logits: Tensor, labels: Tensor) -> Pairs:
+        """Add (N, C, ...) logits against (N, ...) labels, and give their own counts."""
         self.classes = logits.shape[1]
         losses = functional.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="none")
         self._loss += losses.double().sum().item()
-        predictions = logits.argmax(1)
-        if labels.ndim == 1:
-            best = logits.topk(min(5, self.classes)).indices
-            self._top5 += int((best == labels[:, None]).sum())
-            self._pairs.update(self._count(labels, predictions))
-            return
-        for mask, prediction in zip(labels, predictions, strict=True):
-            pairs = self._count(mask, prediction)
-            self._pairs.update(pairs)
-            self._margins_by_image.append(self._margins(pairs))
-
-    def _count(self, labels: Tensor, predictions: Tensor) -> Counter[tuple[int, int]]:
         # Sparse, since the dense matrix of a 21,000-class model takes gigabytes.
-        codes = (labels * self.classes + predictions)[labels != IGNORE].cpu().numpy()
-        found, counts = np.unique(codes, return_counts=True)
-        return Counter(
-            {divmod(int(c), self.classes): int(n) for c, n in zip(found, counts, strict=True)}
-        )
+        codes = (labels * self.classes + logits.argmax(1))[labels != IGNORE].cpu().numpy()
+        found = zip(*np.unique(codes, return_counts=True), strict=True)
+        pairs = Counter({divmod(int(code), self.classes): int(n) for code, n in found})
+        self._pairs.update(pairs)
+        return pairs
 
-    def _margins(self, pairs: Counter[tuple[int, int]]) -> Counts:
-        """(3, C): for each class its hits, its labels and its predictions."""
+    def margins(self, pairs: Pairs | None = None) -> Counts:
+        """(3, C): for each class its hits, its labels and its predictions. By default of all."""
         margins = np.zeros((3, self.classes), np.int64)
-        for (label, prediction), count in pairs.items():
+        for (label, prediction), count in (self._pairs if pairs is None else pairs).items():
             margins[0, label] += count * (label == prediction)
             margins[1, label] += count
             margins[2, prediction] += count
@@ -65,12 +54,8 @@ class ConfusionMatrix:
 
     @property
     def counted(self) -> int:
-        """Labelled images or pixels. No score is defined without one."""
+        """Labelled images or pixels."""
         return self._pairs.total()
-
-    @property
-    def segments(self) -> bool:
-        return bool(self._margins_by_image)
 
     @property
     def loss(self) -> float:
@@ -78,51 +63,36 @@ class ConfusionMatrix:
 
     @property
     def accuracy(self) -> float:
-        return int(self._margins(self._pairs)[0].sum()) / self.counted
+        return int(self.margins()[0].sum()) / self.counted
 
-    @property
-    def top5(self) -> float:
-        return self._top5 / self.counted
+    def against_chance(self) -> tuple[float, float] | None:
+        """By mean recall, since always naming the commonest class can give a high accuracy."""
+        hits, labelled, _ = self.margins()
+        recalls = hits[labelled > 0] / labelled[labelled > 0]
+        return (float(recalls.mean()), 1 / len(recalls)) if len(recalls) > 1 else None
 
-    @property
-    def score(self) -> float:
-        """The headline: a segmenter's mIoU, a classifier's top-1 accuracy."""
-        return _mean_iou(self._margins(self._pairs)) if self.segments else self.accuracy
-
-    def recalls(self) -> NDArray[np.float64]:
-        """The recall of each class that occurs."""
-        hits, labelled, _ = self._margins(self._pairs)
-        return hits[labelled > 0] / labelled[labelled > 0]
-
-    def interval(self) -> tuple[float, float]:
-        """The 95% interval of `score`: Wilson's for accuracy, a bootstrap for mIoU."""
-        if not self.segments:
-            share, spread = self.accuracy, _Z95**2 / self.counted
-            centre = share + spread / 2
-            half = math.sqrt(spread * (share * (1 - share) + spread / 4))
-            low, high = (centre - half) / (1 + spread), (centre + half) / (1 + spread)
-            return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
-        # The pixels of one image are far from independent, so whole images are drawn.
-        images = np.stack([margins for margins in self._margins_by_image if margins.any()])
-        draws = np.random.default_rng(0).integers(len(images), size=(_RESAMPLES, len(images)))
-        low, high = np.quantile([_mean_iou(images[d].sum(0)) for d in draws], [0.025, 0.975])
-        return float(low), float(high)
+    def breakdown(self, card: Card) -> dict[str, Any]:
+        listed = range(self.classes) if self.classes <= _MOST_IDLE_CLASSES else self.occurring()
+        small = 0 < len(listed) <= _MOST_CONFUSED_CLASSES
+        matrix = ([self._pairs[row, column] for column in listed] for row in listed)
+        return {
+            "per_class": self.per_class(card, listed),
+            "confusion": [*matrix] if small else None,
+        }
 
     def occurring(self) -> list[int]:
         """The classes seen as a label or as a prediction."""
         return sorted({index for pair in self._pairs for index in pair})
 
-    def per_class(self, names: dict[int, str]) -> tuple[ClassScore, ...]:
-        margins = self._margins(self._pairs)
-        return tuple(_class_score(i, name, *margins[:, i].tolist()) for i, name in names.items())
-
-    def confusion(self, classes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(self._pairs[row, column] for column in classes) for row in classes)
+    def per_class(self, card: Card, classes: Iterable[int]) -> tuple[ClassScore, ...]:
+        margins = self.margins()
+        return tuple(_class_score(i, class_name(card, i), *margins[:, i].tolist()) for i in classes)
 
 
-def _mean_iou(margins: Counts) -> float:
-    hits, labelled, predicted = margins[:, margins[1] > 0]
-    return float(np.mean(hits / (labelled + predicted - hits)))
+def class_name(card: Card, output: int) -> str:
+    if output < card.class_offset:
+        return "background"
+    return card.classes[output - card.class_offset] if card.classes else str(output)
 
 
 def _class_score(index: int, name: str, hits: int, labelled: int, predicted: int) -> ClassScore:

@@ -5,8 +5,7 @@ the arguments `a` and `b`), assertions, in-place operators and dead code. A cano
 none of these, apart from the in-place operators whose effect is seen through a view.
 """
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +14,20 @@ from torch import Tensor
 
 from secateur.model import operators
 from secateur.model.execution import Interpreter, infer_shapes
-from secateur.model.graph import INPUT, Batch, Graph, Node, Stored, Value, leaves, map_leaves
+from secateur.model.graph import (
+    SIZE_ARITHMETIC,
+    Graph,
+    Node,
+    Size,
+    Stored,
+    Value,
+    batch_term,
+    leaves,
+    map_leaves,
+)
+from secateur.model.inputs import Inputs, with_batch
+from secateur.model.limits import MAX_SIZE_TERMS, check_limit
 from secateur.spec.errors import InvalidModelError
-
-SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    f"size.{function.__name__}": function
-    for function in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
-}
 
 _CHECKS = ("_assert", "sym_constrain_range")
 
@@ -43,15 +49,13 @@ _ZEROED = {
 }
 
 
-def canonicalise(
-    graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int], batch: int = 2
-) -> Graph:
-    """The canonical form of a raw graph that runs at `batch`. Unused tensors leave its `roles`."""
+def canonicalise(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> Graph:
+    """The canonical form of a raw graph that runs on `inputs`. Unused tensors leave its `roles`."""
     nodes = tuple(_respell(node) for node in graph.nodes if not node.kind.startswith(_CHECKS))
     graph = _drop_dead_nodes(replace(graph, nodes=nodes))
-    graph = _fold_sizes(graph, tensors, input_size)
+    graph = _fold_sizes(graph, tensors, inputs)
     if any(node.kind == "squeeze" for node in graph.nodes):
-        shapes = infer_shapes(graph, tensors, input_size, batch)
+        shapes = infer_shapes(graph, tensors, inputs)
         graph = replace(graph, nodes=tuple(_pin_squeeze(node, shapes) for node in graph.nodes))
     return drop_unused_tensors(_drop_dead_nodes(_functionalise(graph)))
 
@@ -104,27 +108,37 @@ def _drop_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(kept)))
 
 
-def _fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int]) -> Graph:
-    """Replace computed sizes by numbers and `Batch` terms, found by trying three batch sizes."""
+def _fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> Graph:
+    """Replace the nodes that compute sizes by numbers and `Size` expressions."""
     if not any(map(_is_size, graph.nodes)):
         return graph
     two, three, seven = (
-        infer_shapes(graph, tensors, input_size, batch, _call_or_measure).values
+        infer_shapes(graph, tensors, with_batch(inputs, batch), _call_or_measure).values
         for batch in (2, 3, 7)
     )
-    sizes = {node.name: node for node in graph.nodes if _is_size(node)}
+    sizes: dict[str, int | Size] = {}
 
     def fold(leaf: Any) -> Any:
-        if not isinstance(leaf, Value) or leaf.name not in sizes:
-            return leaf
-        scale = three[leaf.name] - two[leaf.name]
-        offset = two[leaf.name] - 2 * scale
-        if seven[leaf.name] != 7 * scale + offset:
+        return sizes.get(leaf.name, leaf) if isinstance(leaf, Value) else leaf
+
+    for node in filter(_is_size, graph.nodes):
+        scale = three[node.name] - two[node.name]
+        offset = two[node.name] - 2 * scale
+        if seven[node.name] != 7 * scale + offset:
             raise InvalidModelError(
-                f"a size in {sizes[leaf.name].scope or 'the forward'} is not proportional to the "
+                f"a size in {node.scope or 'the forward'} is not proportional to the "
                 "batch; treat each input of a batch on its own"
             )
-        return Batch(scale, offset) if scale else offset
+        args = tuple(map(fold, node.args.values()))
+        size: int | Size = offset
+        if node.kind == "sym_size" and args[0] in map(Value, graph.inputs):
+            size = Size("dim", (args[0].name, args[1]))
+        elif node.kind == "size" and any(isinstance(arg, Size) for arg in args):
+            size = Size(node.op.removeprefix("size."), args)
+            check_limit("terms in a size", size.terms, MAX_SIZE_TERMS)
+        elif scale:  # export gives nearly all sizes in terms of the inputs; these go by the batch
+            size = batch_term(graph.inputs[0], scale, offset)
+        sizes[node.name] = size
 
     nodes = tuple(
         replace(node, args=map_leaves(fold, dict(node.args)))
@@ -145,12 +159,13 @@ def _call_or_measure(env: Interpreter, node: Node) -> Any:
         return args[0].shape[args[1]]
     if node.kind == "sym_numel":
         return args[0].numel()
-    if node.op not in SIZE_ARITHMETIC or not all(isinstance(arg, int) for arg in args):
+    arithmetic = SIZE_ARITHMETIC.get(node.op.removeprefix("size."))
+    if arithmetic is None or not all(isinstance(arg, int) for arg in args):
         raise InvalidModelError(
-            f"{node.scope or 'the forward'} computes with the batch size by {node.op}; "
+            f"{node.scope or 'the forward'} computes with a free size by {node.op}; "
             "use it only in shapes"
         )
-    return SIZE_ARITHMETIC[node.op](*args)
+    return arithmetic(*args)
 
 
 def _functionalise(graph: Graph) -> Graph:
@@ -158,8 +173,9 @@ def _functionalise(graph: Graph) -> Graph:
     place = {node.name: index for index, node in enumerate(graph.nodes)}
     last_read = {name: place[users[-1].name] for name, users in graph.users.items() if users}
     last_read |= {value.name: len(place) for value in graph.outputs}
-    memory: dict[str, Value | Stored] = {INPUT: Value(INPUT)}  # what each value is a view of
-    read_until: dict[Value | Stored, int] = {Value(INPUT): last_read.get(INPUT, 0)}
+    # What each value is a view of, and the last node that reads that memory.
+    memory: dict[str, Value | Stored] = {name: Value(name) for name in graph.inputs}
+    read_until = {base: last_read.get(name, 0) for name, base in memory.items()}
 
     nodes = []
     for index, node in enumerate(graph.nodes):

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from secateur.model.comparison import difference, outputs
-from secateur.model.execution import Interpreter, infer_shapes
-from secateur.model.graph import INPUT, Batch, Graph, Node, Value
+from secateur.model.execution import Interpreter, infer_shapes, run_with_hooks
+from secateur.model.graph import Graph, Node, Value, batch_term
+from secateur.model.inputs import Inputs, examples, placeholders, with_batch
 from secateur.model.validation import check_activations
 from secateur.spec.errors import InvalidModelError
+from secateur.spec.models import Card
 
 # The argument that gives a new tensor's size. A class token is expanded to the batch, and
 # a first state or a mask may be made for it; each is tried only if the simpler guess fails.
@@ -26,23 +28,21 @@ _EXPANSIONS = {"expand": "size", "repeat": "repeats"}
 _FACTORIES = dict.fromkeys(["zeros", "ones", "full", "new_zeros", "new_ones", "new_full"], "size")
 
 
-def free_batch(
-    graph: Graph, tensors: Mapping[str, Tensor], input_size: Sequence[int], batch: int
-) -> Graph | None:
+def free_batch(graph: Graph, tensors: Mapping[str, Tensor], card: Card, batch: int) -> Graph | None:
     """A graph that treats each input of any batch as `graph` does at `batch`, if one is found."""
-    fixed = infer_shapes(graph, tensors, input_size, batch)
+    fixed = infer_shapes(graph, tensors, placeholders(card, batch))
     check_activations(graph, fixed)
-    inputs = torch.randn(batch + 2, *input_size, generator=torch.Generator().manual_seed(0))
-    expected = _in_batches_of(batch, partial(_run, graph, tensors), inputs)
+    inputs = examples(card, batch + 2)
+    expected = _in_batches_of(batch, partial(run_with_hooks, graph, tensors.__getitem__), inputs)
     for sized in ({}, _EXPANSIONS, _EXPANSIONS | _FACTORIES):
         guess = _Guess(fixed, sized)
         with suppress(InvalidModelError):  # a wrong guess gives shapes that do not fit
-            shapes = infer_shapes(graph, tensors, input_size, 2 * batch, guess.call)
+            shapes = infer_shapes(graph, tensors, placeholders(card, 2 * batch), guess.call)
             freed = replace(graph, nodes=tuple(guess.nodes))
             check_activations(freed, shapes)
-            for count in (1, len(inputs)):
-                infer_shapes(freed, tensors, input_size, count)
-                actual = outputs(partial(_run, freed, tensors), inputs[:count])
+            for count in (1, batch + 2):
+                infer_shapes(freed, tensors, some := with_batch(inputs, count))
+                actual = outputs(partial(run_with_hooks, freed, tensors.__getitem__), some)
                 if difference([tensor[:count] for tensor in expected], actual):
                     break
             else:
@@ -50,18 +50,11 @@ def free_batch(
     return None
 
 
-def _run(graph: Graph, tensors: Mapping[str, Tensor], inputs: Tensor) -> Any:
-    env = Interpreter.start(inputs, tensors.__getitem__)
-    for node in graph.nodes:
-        env.values[node.name] = env.call(node)
-        for name in graph.expiring[node.name]:
-            del env.values[name]
-    return env[graph.output]
-
-
-def _in_batches_of(batch: int, function: Callable[[Tensor], Any], inputs: Tensor) -> list[Tensor]:
-    padded = inputs[torch.arange(-(-len(inputs) // batch) * batch) % len(inputs)]
-    results = [outputs(function, chunk) for chunk in padded.split(batch)]
+def _in_batches_of(batch: int, function: Callable[..., Any], inputs: Inputs) -> list[Tensor]:
+    padded = with_batch(inputs, -(-len(inputs[0]) // batch) * batch)
+    results = [
+        outputs(function, chunk) for chunk in zip(*(x.split(batch) for x in padded), strict=True)
+    ]
     return [torch.cat(torch.atleast_1d(parts)) for parts in zip(*results, strict=True)]
 
 
@@ -72,7 +65,7 @@ class _Guess:
         self.fixed = fixed
         self.sized = sized
         self.nodes: list[Node] = []
-        self.outer = {INPUT: 1}
+        self.outer = dict.fromkeys(fixed.input_shapes, 1)
         """Where the batch was merged into an axis behind others, the product of their sizes."""
 
     def call(self, env: Interpreter, node: Node) -> Any:
@@ -123,5 +116,7 @@ class _Guess:
 
     def grown(self, node: Node, argument: str, sizes: Sequence[Any], place: int) -> Node:
         grown = list(node[argument])
-        grown[place] = Batch(sizes[place] // self.fixed.batch)
+        grown[place] = batch_term(
+            next(iter(self.fixed.input_shapes)), sizes[place] // self.fixed.batch
+        )
         return node.with_args(**{argument: grown})

@@ -2,7 +2,7 @@
 
 import operator
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -17,12 +17,16 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from secateur.model import operators
-from secateur.model.graph import INPUT, Device, Graph, Node, Role, Stored, Value, map_leaves
+from secateur.model.execution import spell_shapes
+from secateur.model.graph import Device, Graph, Node, Role, Stored, Value, map_leaves
+from secateur.model.inputs import Inputs, with_batch
 from secateur.model.origin import Origin
 from secateur.model.validation import with_safe_scopes
 from secateur.spec.errors import InvalidModelError
+from secateur.spec.models import Card
 from secateur.tracing.canonical import canonicalise
 from secateur.tracing.free_batch import free_batch
+from secateur.tracing.signature import Example, describe_inputs, sequence_axes, with_vocabularies
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,28 @@ class Traced:
     graph: Graph
     tensors: dict[str, Tensor]
     origin: Origin
+    card: Card
 
 
-def trace(module: nn.Module, example: Tensor) -> Traced:
-    """Capture `module` in eval mode, with the batch size left free. It is not changed."""
+def trace(module: nn.Module, example: Example, card: Card) -> Traced:
+    """Capture `module` in eval mode, with its batch and sequence length free. It is unchanged."""
     module = evaluation_copy(module)  # some modules cache what they compute, here from fakes
-    inputs = example[:1].detach().cpu().float().repeat_interleave(2, dim=0)
-    program = _export(module, inputs)
+    names, inputs = tuple(example.tensors), with_batch(tuple(example.tensors.values()), 2)
+    tried = sequence_axes(example.tensors)
+    program = _export(module, example, inputs, tried.values())
+    fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    fakes = [fake for fake in fakes[-len(example.arguments) :] if isinstance(fake, Tensor)]
+    free = {
+        name: {axis: dim for axis, dim in tried[name].items() if _is_free(fake, axis)}
+        for name, fake in zip(names, fakes, strict=True)
+    }
+    card = card.model_copy(update=describe_inputs(example.tensors, free, keywords=example.keywords))
 
     tensors, roles, aliases = _collect_tensors(module, program)
+    args, kwargs = example.call_with([*map(Value, names)])
+    arguments = iter([*args, *kwargs.values()])
     placeholders = [
-        Value(INPUT)
+        next(arguments)
         if spec.kind == InputKind.USER_INPUT
         else Stored(aliases.get(str(spec.target), str(spec.target)))
         for spec in program.graph_signature.input_specs
@@ -48,17 +63,17 @@ def trace(module: nn.Module, example: Tensor) -> Traced:
     nodes: list[Node] = []
     results = _translate(program.graph_module, placeholders, nodes, prefix="")
     output = _unflatten(iter(results), program.call_spec.out_spec)
-    raw = with_safe_scopes(Graph(tuple(nodes), output, roles, aliases))
-    graph = canonicalise(raw, tensors, inputs.shape[1:])
-    if not program.range_constraints:
-        graph = _freed(graph, tensors, inputs)
+    raw = with_safe_scopes(Graph(tuple(nodes), output, roles, aliases, names))
+    graph = canonicalise(raw, tensors, inputs)
+    if not _is_free(fakes[0], 0):
+        graph = _freed(graph, tensors, card)
+    card = card.model_copy(update={"inputs": with_vocabularies(card.inputs, graph, tensors)})
 
     keys = {*graph.roles, *graph.aliases}
     state = module.state_dict()
     dropped = {k: tuple(v.shape) for k, v in state.items() if k not in keys and torch.is_tensor(v)}
-    return Traced(
-        graph, {name: tensors[name].contiguous() for name in graph.roles}, Origin(graph, dropped)
-    )
+    tensors = {name: tensors[name].contiguous() for name in graph.roles}
+    return Traced(graph, tensors, Origin(graph, dropped), card)
 
 
 def evaluation_copy(module: nn.Module) -> nn.Module:
@@ -93,18 +108,29 @@ def _plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def _export(module: nn.Module, inputs: Tensor) -> ExportedProgram:
+def _export(
+    module: nn.Module, example: Example, inputs: Inputs, free: Iterable[Iterable[int]]
+) -> ExportedProgram:
+    """`free` has, for each input, the axes besides the batch that stay free if they can."""
+    args, kwargs = example.call_with(inputs)
+    dynamic = torch.export.ShapesCollection()
+    for tensor, axes in zip(inputs, free, strict=True):
+        dynamic[tensor] = dict.fromkeys([0, *axes], Dim.AUTO)
     try:
         with _plain_attention():
-            program = torch.export.export(module, (inputs,), dynamic_shapes=({0: Dim.AUTO},))
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
     except Exception as error:  # the user's forward may raise anything
         raise InvalidModelError(_explain(error, inputs)) from error
-    return program
 
 
-def _freed(graph: Graph, tensors: dict[str, Tensor], inputs: Tensor) -> Graph:
+def _is_free(fake: Tensor, axis: int) -> bool:
+    size = fake.shape[axis]
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card) -> Graph:
     """`len(x)` and `int(x.size(0))` leave the example's batch size in the graph."""
-    if freed := free_batch(graph, tensors, inputs.shape[1:], len(inputs)):
+    if freed := free_batch(graph, tensors, card, 2):
         return freed
     raise InvalidModelError(
         "the model's forward fixes the batch size; in its shapes write x.shape[0] or -1 "
@@ -112,7 +138,7 @@ def _freed(graph: Graph, tensors: dict[str, Tensor], inputs: Tensor) -> Graph:
     )
 
 
-def _explain(error: Exception, inputs: Tensor) -> str:
+def _explain(error: Exception, inputs: Inputs) -> str:
     internal = (str(Path(torch.__file__).parent), __file__, "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(internal)]
@@ -123,7 +149,7 @@ def _explain(error: Exception, inputs: Tensor) -> str:
             "compute both sides and choose with torch.where"
         )
     return (
-        f"the model cannot be captured on an input of shape {tuple(inputs.shape)}{place}: "
+        f"the model cannot be captured on an input of shape {spell_shapes(inputs)}{place}: "
         f"{str(error).strip().partition(chr(10))[0]:.300}"
     )
 

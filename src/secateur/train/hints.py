@@ -1,18 +1,24 @@
-"""Matching the teacher's last feature map, which says far more of an image than its logits do.
+"""Feature distillation on the teacher's last feature map, after FitNets (Romero et al., 2015).
 
-It suits a student whose features already resemble the teacher's, as a compressed model's do. That
-is found by trying, so nothing needs to be known of where either model came from.
+No adapter is learnt. It is used only where the student's features already resemble the teacher's,
+as a compressed model's do, which is found by comparing them on some samples.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from secateur.data.batch import Batch
 from secateur.data.feed import Split
 from secateur.evaluation.inference import Predictor, positions
-from secateur.model.graph import INPUT, Value, main_output
-from secateur.model.module import Model
+from secateur.evaluation.teacher import Teacher
+from secateur.model.graph import Value, main_output
+from secateur.model.inputs import real_positions
+from secateur.model.module import SHAPE_BATCH, Model
+from secateur.spec.models import Card
+from secateur.tasks import task_of
 
 _IMAGES, _PIXELS = 128, 2**20  # the most that the two models are compared on
 _MOST_ERROR = 0.7  # of the teacher's variance. Unrelated features miss by about all of it
@@ -26,16 +32,32 @@ class Hint:
     columns: Tensor
     """Along `axis`, the teacher's channel for each of the student's."""
 
-    def sum(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        """The term, summed over the images."""
+    def sum(self, ours: Tensor, theirs: Tensor, batch: Batch) -> Tensor:
+        """The term, summed over the samples."""
         theirs = theirs.index_select(self.axis, self.columns.to(theirs.device))
-        return self.scale * len(ours) * (ours.float() - theirs.float()).square().mean()
+        errors = (ours.float() - theirs.float()).square()
+        if batch.mask is not None:
+            errors = _by_channel(errors, self.axis, batch)
+        return self.scale * len(ours) * errors.mean()
+
+
+class HintingTeacher(Teacher):
+    """A teacher that takes the student's inputs as they are, and shows its last feature map."""
+
+    def __init__(self, model: Model, student: Card, device: torch.device) -> None:
+        super().__init__(model, student, device)
+        expose(self._predictor.model)
+
+    @torch.no_grad()
+    def teach(self, batch: Batch) -> tuple[Any, Tensor | None]:
+        output, features = self._predictor.model(*batch.inputs)
+        return self._align(output.float()), features
 
 
 def last_map(model: Model) -> Value | None:
     """What a classifier pools or flattens on the way to its head."""
     graph, value = model.graph, main_output(model.graph.output)
-    while value.name != INPUT:
+    while value.name not in graph.inputs:
         shape = model.shapes[value].shape
         if sum(size > 1 for size in shape[1:]) > 1:
             return value
@@ -59,20 +81,29 @@ def find_hint(
 ) -> Hint | None:
     card, models = student.card, (student, teacher)
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
-    if not (weight and alike and card.task == "classification" and all(map(last_map, models))):
+    if not (weight and alike and task_of(card).matches_features and all(map(last_map, models))):
         return None
     count = max(2, min(_IMAGES, _PIXELS // positions(card)))
-    images = next(split.subset(count, seed).batches(count, device=device)).images
-    ours, theirs = (expose(Predictor(model, device).model)(images)[1].float() for model in models)
-    if ours.ndim != theirs.ndim or len(ours) != len(images):
+    batch = next(split.subset(count, seed).batches(count, device=device))
+    ours, theirs = (
+        expose(Predictor(model, device).model)(*batch.inputs)[1].float() for model in models
+    )
+    if ours.ndim != theirs.ndim or len(ours) != len(batch):
         return None
     narrowed = [axis for axis in range(ours.ndim) if ours.shape[axis] != theirs.shape[axis]]
     if narrowed[1:] or 0 in narrowed:
         return None
-    axis = narrowed[0] if narrowed else 1
-    ours, theirs = (features.movedim(axis, 0).flatten(1) for features in (ours, theirs))
+    axis = narrowed[0] if narrowed else 1 if batch.mask is None else -1
+    ours, theirs = (_by_channel(features, axis, batch) for features in (ours, theirs))
     columns = torch.cdist(ours, theirs).argmin(1) if narrowed else torch.arange(len(ours))
     variance = theirs[columns].var().item()
     if not (ours - theirs[columns]).square().mean() < _MOST_ERROR * variance:
         return None
     return Hint(weight / variance, axis, columns.cpu())
+
+
+def _by_channel(features: Tensor, axis: int, batch: Batch) -> Tensor:
+    """(channels, positions), without padding."""
+    real = real_positions(batch.mask, features.shape, (SHAPE_BATCH, *features.shape[1:]), axis)
+    columns = features.movedim(axis, 0).flatten(1)
+    return columns if real is None else columns[:, real.movedim(axis, 0).flatten()]

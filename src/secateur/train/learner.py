@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from secateur.data.feed import Batch
-from secateur.evaluation.teacher import HintingTeacher, Teacher
+from secateur.data.batch import Batch
+from secateur.evaluation.inference import in_float32
+from secateur.evaluation.teacher import Teacher
 from secateur.memory import is_out_of_memory
-from secateur.model.graph import main_output
+from secateur.model.inputs import channels_last
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.training import Layout, Precision
-from secateur.train.hints import Hint, expose
+from secateur.train.hints import Hint, HintingTeacher, expose
 from secateur.train.losses import JointLoss, MixedBatch
 from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
 from secateur.train.plan import TrainingPlan
@@ -52,11 +53,11 @@ class _Student(nn.Module):
         self.model, self.loss, self.hint = expose(model) if hint else model, loss, hint
 
     def forward(
-        self, mixed: MixedBatch, taught: Tensor | None, features: Tensor | None, mode: Mode
+        self, mixed: MixedBatch, taught: Any, features: Tensor | None, mode: Mode
     ) -> Tensor:
         try:
-            with mode.autocast(mixed.images.device):
-                output = self.model(mixed.images)
+            with mode.autocast(mixed.batch.images.device):
+                output = self.model(*mixed.batch.inputs)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):
                 raise
@@ -64,9 +65,11 @@ class _Student(nn.Module):
                 "batch_size: a batch norm of this model cannot train on one image at a time; "
                 "each device needs a batch of at least 2, and the memory for it"
             ) from None
-        label, teacher = self.loss.sums(main_output(output).float(), taught, mixed)
+        label, teacher = self.loss.sums(
+            in_float32(output[0] if self.hint else output), taught, mixed
+        )
         if self.hint and features is not None:
-            teacher = teacher + self.hint.sum(output[1], features)
+            teacher = teacher + self.hint.sum(output[1], features, mixed.batch)
         return torch.stack([label, teacher])
 
 
@@ -105,9 +108,9 @@ class Learner:
         # Each device keeps batch-norm statistics of its own, and the first one's are delivered.
         # Looking for unused parameters serves auxiliary heads, and also stops DDP from reordering
         # its sums after the first step, which a resumed run would do at another moment.
-        self._student = DistributedDataParallel(
-            self._student, forward_sync_buffers=False, find_unused_parameters=True
-        )
+        shared = DistributedDataParallel(self._student, find_unused_parameters=True)
+        shared.broadcast_buffers = False  # as an argument, its name depends on torch's version
+        self._student = shared
 
     def batches(self) -> Iterator[Batch]:
         """This device's share of each step that remains."""
@@ -160,12 +163,12 @@ class Learner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-            if self.passes >= len(mixed.images):
+            if self.passes >= len(mixed.batch):
                 raise InvalidRequestError(
                     "there is not enough memory to train on even one image at a time; freeze "
                     "some layers, lower `precision` or the input size, or use a larger device"
                 )
-            self.passes = min(2 * self.passes, len(mixed.images))
+            self.passes = min(2 * self.passes, len(mixed.batch))
 
     def gradient_norm(self) -> Tensor:
         gradients = [parameter.grad for parameter in self.model.parameters()]
@@ -231,8 +234,9 @@ class Learner:
         mix = 1.0
         if alpha := self.plan.options.mixup:
             mix = np.random.default_rng(self._seed(_MIXUP, self.iteration)).beta(alpha, alpha)
-        images = batch.images.contiguous(memory_format=self.mode.memory_format)
-        return MixedBatch.of(images, batch.labels, mix)
+        if self.mode.layout == "channels_last":
+            batch = replace(batch, inputs=channels_last(batch.inputs))
+        return MixedBatch.of(batch, mix)
 
     def _accumulate(self, mixed: MixedBatch, totals: Tensor) -> Tensor:
         seed = self._seed(_DROPOUT, self.iteration, self._rank)
@@ -247,7 +251,7 @@ class Learner:
 
     def _pass(self, part: MixedBatch, totals: Tensor) -> Tensor:
         with self.mode.autocast(self.device):
-            taught = self._teacher.teach(part.images) if self._teacher else (None, None)
+            taught = self._teacher.teach(part.batch) if self._teacher else (None, None)
         sums = self._student(part, *taught, self.mode)
         # DDP takes the mean over devices, and `totals` has divided by all of them already.
         loss = self.plan.loss.combine(sums / totals) * self._world

@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from secateur.context import Context
-from secateur.data.feed import Batch
+from secateur.data.batch import Batch
 from secateur.evaluation.holdout import Holdout, merit
 from secateur.evaluation.inference import Predictor
+from secateur.model.graph import main_output
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import DivergedError
@@ -67,7 +68,7 @@ class Loop:
         with replicas(self._start, self.learner, self._world):
             for batch in self.learner.batches():
                 self.series.add(self._step(batch))
-                self._look_back(batch)
+                self._after_step(batch)
                 self._reporter.progress("training", self._done)
                 self._reporter.snapshot(self.learner.iteration, self._state_dict)
                 if self.finished:
@@ -112,7 +113,7 @@ class Loop:
                 self._diverge(what)
         return values
 
-    def _look_back(self, batch: Batch) -> None:
+    def _after_step(self, batch: Batch) -> None:
         """Review, checkpoint and report, where each is due."""
         iteration, per_epoch = self.learner.iteration, self._plan.per_epoch
         epoch_over = iteration % per_epoch == 0 or self._done == 1
@@ -120,8 +121,8 @@ class Loop:
         checkpoint = every is not None and iteration % max(1, round(every * per_epoch)) == 0
         if checkpoint or epoch_over:
             # A step can ruin the weights although its own loss was finite.
-            logits = Predictor(self.learner.model, self.learner.device)(batch.images[:2])
-            if not logits.isfinite().all():
+            output = Predictor(self.learner.model, self.learner.device)(batch[:2])
+            if not main_output(output).isfinite().all():
                 self._diverge("the model's output")
         review = self._review() if epoch_over else None
         if checkpoint:

@@ -1,20 +1,19 @@
-"""A plan: a training step's options with every default filled in from the model and the data."""
+"""A training step's options with every default filled in from the model and the data."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from secateur.context import Context
 from secateur.data.feed import Split
 from secateur.evaluation.inference import positions
 from secateur.model.module import Model
-from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
 from secateur.spec.training import Distill, Train, Training
+from secateur.tasks import task_of
 from secateur.train.hints import Hint, find_hint
 from secateur.train.losses import JointLoss
 
@@ -93,18 +92,12 @@ def plan_training(
     step_size = min(batch_size * step.accumulate, len(split))
     epochs = step.epochs or (20 if damage is None else 2)
     iterations = max(1, round(epochs * (len(split) // step_size)))
-    loss = JointLoss(
-        teacher_weight=teacher_weight,
-        label_smoothing=step.label_smoothing,
-        class_weights=_class_weights(step, split, feed.card) if teacher_weight < 1 else None,
-    )
+    loss = JointLoss(task_of(feed.card).for_training(step, split), teacher_weight)
     hint = None
-    if isinstance(step, Distill):
-        loss = replace(loss, teacher_term=step.loss, temperature=step.temperature)
-        # A method that takes weights away must be free to give up features.
-        if teacher and teacher is not model and teacher_weight and type(hook) is Hook:
-            weight = step.feature_weight
-            hint = find_hint(model, teacher, weight, split, context.seed, context.device)
+    # A method that takes weights away must be free to give up features.
+    hinted = teacher_weight and teacher is not model and type(hook) is Hook
+    if isinstance(step, Distill) and teacher and hinted:
+        hint = find_hint(model, teacher, step.feature_weight, split, context.seed, context.device)
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
     return TrainingPlan(
         options=step,
@@ -124,7 +117,7 @@ def plan_training(
 
 
 def _rate(model: Model, step: Training, step_size: int, damage: float | None, hinted: int) -> float:
-    """The full rate from random weights, and the less of it the less there is to repair.
+    """Default peak learning rate: full from scratch, otherwise scaled by `damage`.
 
     `hinted` counts the steps that match the teacher's features.
     """
@@ -153,36 +146,5 @@ def _batch_size(step: Training, card: Card, images: int, context: Context) -> in
             f"batch_size: {step.batch_size} cannot be shared among {context.devices} devices; "
             "raise it or use fewer"
         )
-    # Each pixel of a mask is an example, and a small dataset needs steps more than big batches.
-    most = 4 if card.task == "segmentation" else 64
-    fitting = min(most, 2**21 // positions(card), max(8, images // 16))
+    fitting = min(task_of(card).batch_size, 2**21 // positions(card), max(8, images // 16))
     return step.batch_size or max(least, 2 ** int(math.log2(max(fitting, 1))))
-
-
-def _class_weights(step: Training, split: Split, card: Card) -> Tensor | None:
-    chosen = step.class_weights
-    if chosen == "auto" or (chosen is None and card.task == "segmentation"):
-        counts = split.class_counts()
-        return 1 / torch.log(1.02 + counts / counts.sum().clamp(min=1))
-    return given_class_weights(step, card)
-
-
-def given_class_weights(step: Training, card: Card) -> Tensor | None:
-    """A weight for each output, where the step lists or names them. Unnamed classes weigh 1."""
-    given = step.class_weights
-    if given is None or isinstance(given, str):
-        return None
-    count = (card.num_classes or 0) - card.class_offset
-    if isinstance(given, dict):
-        names = card.classes or tuple(map(str, range(count)))
-        if unknown := [name for name in given if name not in names]:
-            raise InvalidRequestError(
-                f"class_weights: no class is called {unknown[0]!r}; {suggest(unknown[0], names)}"
-            )
-        given = tuple(given.get(name, 1.0) for name in names)
-    if len(given) != count or not any(given):
-        raise InvalidRequestError(
-            f"class_weights: give one for each of the model's {count} classes, not all zero "
-            f'(there are {len(given)}), or write "auto"'
-        )
-    return torch.tensor([1.0] * card.class_offset + list(given))

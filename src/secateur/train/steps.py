@@ -1,4 +1,4 @@
-"""The `train` and `distill` steps: who teaches, what judges, and then the loop."""
+"""The `train` and `distill` steps: choosing the teacher and the holdout, then running the loop."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from secateur.context import Context
 from secateur.evaluation.chance import chance_score, is_untrained
 from secateur.evaluation.holdout import Holdout, merit
 from secateur.evaluation.measures import checksum
-from secateur.evaluation.teacher import class_columns
+from secateur.evaluation.teacher import alignment
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.span import Span
@@ -22,7 +22,7 @@ _SATURATED = 0.97  # a holdout score that suggests images which the model was tr
 
 @dataclass(frozen=True)
 class Teaching:
-    """Who teaches, and with what share of the loss."""
+    """The teacher, and its term's share of the loss."""
 
     name: str | None = None
     model: Model | None = None
@@ -79,9 +79,8 @@ def _teaching(
     if candidates := _teacher_candidates(student, context):
         name = next(iter(candidates))
         if len(candidates) > 1:
-            name = min(
-                candidates, key=lambda name: _holdout_review(candidates[name], context).loss or 0
-            )
+            reviews = {name: _holdout_review(each, context) for name, each in candidates.items()}
+            name = min(reviews, key=lambda n: (reviews[n].loss or 0, -(reviews[n].score or 0)))
         return Teaching(name, candidates[name], weight)
     if student is not None:
         context.reporter.warn(
@@ -100,7 +99,7 @@ def _teacher_candidates(student: Model | None, context: Context) -> dict[str, Mo
             continue
         known.add(checksum(model))
         try:
-            class_columns(model.card, context.data.card)
+            alignment(model.card, context.data.card)
         except MismatchError:
             continue
         if chance_score(model, context) is None:
@@ -129,6 +128,8 @@ def _damage(start: Review | None) -> float:
         return 0.0
     if start.agreement is not None:
         return 1 - start.agreement
+    if start.divergence is not None:
+        return min(1.0, start.divergence)
     # A moderate error is mostly the task's own, and no rate would remove it.
     return (1 - (start.score or 0.0)) ** 3
 

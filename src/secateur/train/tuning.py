@@ -15,7 +15,7 @@ from tempfile import NamedTemporaryFile
 
 import torch
 
-from secateur.data.feed import Batch
+from secateur.data.batch import Batch
 from secateur.evaluation.inference import positions
 from secateur.model.module import Model
 from secateur.settings import read_settings

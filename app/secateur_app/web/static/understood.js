@@ -21,7 +21,7 @@ function ofModel({ card, macs, params }, { layers = [] }, brief) {
       Parameters: count(params),
       MACs: count(macs),
       Input: card.input_size.join(" × "),
-      Output: card.task ? `${card.num_classes} classes${card.task === "segmentation" ? " a pixel" : ""}` : "not class scores",
+      Output: card.num_classes ? `${card.num_classes} classes, for ${card.task}` : "not class scores",
       ...(!brief && { Mean: rounded(card.mean), Deviation: rounded(card.std) }),
     }),
     notes([...(card.weights === "random" ? ["The weights are random. Train the model before you compress it."] : []), ...card.notes]),
@@ -40,7 +40,7 @@ function ofDataset(summary, { strips = [], legend = [] }, brief) {
   const named = strips[0]?.name != null;
   return [
     facts({
-      Labels: summary.task ? `${summary.classes.length} classes${summary.task === "segmentation" ? ", in masks" : ""}` : "none",
+      Labels: summary.task ? `${summary.classes.length} classes${legend.length ? ", in masks" : ""}` : "none",
       ...Object.fromEntries(splits),
       Size: summary.shape?.join(" × ") ?? "mixed",
     }),

@@ -7,7 +7,7 @@ import numpy as np
 from secateur.channels.labels import Axis
 from secateur.channels.rules.elementwise import family, opaque
 from secateur.channels.tracer import Axes, Kept, Rule, Tracer
-from secateur.model.graph import Batch, Node, Value
+from secateur.model.graph import Node, Size, Value
 
 
 def concatenate(t: Tracer, node: Node) -> Axes:
@@ -62,7 +62,7 @@ def take_range(t: Tracer, node: Node) -> Axes:
     axes = t.axes(node.operand)
     dim = node["dim"] % len(axes)
     axis, length = axes[dim], t.result_shape(node)[dim]
-    if node.args.get("step", 1) != 1 or any(isinstance(a, Batch) for a in node.args.values()):
+    if node.args.get("step", 1) != 1 or any(isinstance(a, Size) for a in node.args.values()):
         return _replace(axes, dim, _lose_track(t, node, axis, length))
     start = slice(node["start"], None).indices(len(axis))[0]
     skipped, taken = axis[:start], axis[start : start + length]

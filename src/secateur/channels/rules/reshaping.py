@@ -18,7 +18,7 @@ def permutation(t: Tracer, node: Node) -> Axes:
     """Run the operator on a tensor whose axis i has length i + 2, and see where each lands."""
     axes = t.axes(node.operand)
     probe = torch.empty([dim + 2 for dim in range(len(axes))], device="meta")
-    env = Interpreter({}, lambda _: probe, 0, probe.device)
+    env = Interpreter({}, lambda _: probe, {}, probe.device)
     moved = env.call(node.with_args(self=probe))
     return tuple(axes[length - 2] for length in moved.shape)
 

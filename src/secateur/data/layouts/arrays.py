@@ -31,6 +31,8 @@ _ROLES = {
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
 
+Grouped = dict[str, dict[str, Array]]
+
 
 def read_arrays(survey: Survey) -> Contents | None:
     names = [name for name in survey.others if name.lower().endswith((".npy", ".npz"))]
@@ -61,8 +63,19 @@ def _load(name: str, survey: Survey) -> dict[str, Array]:
 
 
 def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Remarks) -> Contents:
-    """Arrays named like `x_train` and `y_train`, `test_images`, or just `x` and `y`."""
-    groups = _group(arrays, remarks)
+    """Arrays named like `x_train` and `y_train`, `test_images`, or just `x` and `y`.
+
+    Several inputs go under their names, or as a dict or a tuple in the place of `x`.
+    """
+    groups, named = _group(arrays)
+    for split, found in named.items():
+        groups[split]["x"] = found[_main(found)]
+    if others := sorted(
+        {name for found in named.values() for name in found if name != _main(found)}
+    ):
+        remarks.notes.append(
+            f"The arrays {listed(others)} are left out, unless the model has inputs of those names."
+        )
     names = [group["classes"] for group in groups.values() if "classes" in group]
     if names and options.classes is None:
         classes = tuple(_as_text(names[0].ravel()))
@@ -84,6 +97,8 @@ def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Rem
             )
     masked = any(sum(side > 1 for side in y.shape[1:]) > 1 for y in targets.values())
     splits = _samples(inputs, options, remarks, masked=masked)
+    for split, samples in splits.items():
+        splits[split] = replace(samples, named=_per_sample(named[split]), name=_main(named[split]))
     if masked:
         for split, target in targets.items():
             splits[split] = _with_masks(splits[split], target, split)
@@ -91,23 +106,66 @@ def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Rem
     return _with_labels(splits, targets, options)
 
 
-def _group(arrays: Mapping[str, Any], remarks: Remarks) -> dict[str, dict[str, Array]]:
-    groups: dict[str, dict[str, Array]] = defaultdict(dict)
+def _group(arrays: Mapping[str, Any]) -> tuple[Grouped, Grouped]:
+    """For each split, its labels and classes by role, and its inputs by name."""
+    groups: Grouped = defaultdict(dict)
+    named: Grouped = defaultdict(dict)
+    with_inputs = set()
     for key, value in arrays.items():
-        stem = PurePosixPath(key).name
-        words = re.split(r"[\W_]+", _UNNAMED.get(stem, stem).lower())
-        roles = (r for r, known in _ROLES.items() if any(re.fullmatch(known, w) for w in words))
-        if (role := next(roles, None)) is None:
-            remarks.notes.append(f"The array {key!r} was left out: its name says nothing known.")
-            continue
-        named = filter(None, map(split_named, reversed(re.split(r"[\W_]+", key))))
-        split = next(named, "train")
-        if role in groups[split]:
+        split, name = _parse_key(key)
+        role = _role(name)
+        if role == "y" and "mask" in name.lower() and np.ndim(value) == 2:
+            role = "x"  # it marks padding: a segmenter's masks have three axes
+        if role in ("y", "classes"):
+            found, into = {role: value}, groups[split]
+        else:
+            found, into = _parts(value) or {name: value}, named[split]
+            with_inputs |= {split} if role or _parts(value) else set()
+        twice = found.keys() & into.keys()
+        if role == "x" and "x" in (name, *into) and any(_role(other) for other in into):
+            twice = {"x"}  # which of the two a model is to take would be a guess
+        if twice:
             raise InvalidDatasetError(
-                f"{key!r} is a second array for {role!r} of the {split} split; keep only one"
+                f"{key!r} is a second array for {twice.pop()!r} of the {split} split; keep only one"
             )
-        groups[split][role] = _as_array(key, value)
-    return dict(groups)
+        into |= {name: _as_array(key, array) for name, array in found.items()}
+    return groups, {split: named[split] for split in with_inputs}
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    """The inputs in a dict, or in a tuple of arrays that are not just the samples of one input."""
+    if (
+        isinstance(value, tuple)
+        and len({(x.shape[1:], x.dtype) for x in value if hasattr(x, "shape")}) > 1
+    ):
+        value = dict(enumerate(value))
+    return {str(name): x for name, x in value.items()} if isinstance(value, Mapping) else {}
+
+
+def _parse_key(key: str) -> tuple[str, str]:
+    """An array's split, and its name without that."""
+    splits = filter(None, map(split_named, reversed(re.split(r"[\W_]+", key))))
+    stem = PurePosixPath(key).name
+    words = re.split(r"[\W_]+", _UNNAMED.get(stem, stem))
+    return next(splits, "train"), "_".join(word for word in words if not split_named(word))
+
+
+def _role(name: str) -> str | None:
+    words = name.lower().split("_")
+    return next(
+        (r for r, known in _ROLES.items() if any(re.fullmatch(known, w) for w in words)), None
+    )
+
+
+def _main(named: Mapping[str, Array]) -> str:
+    """The input that summaries describe, and that a model with one input takes."""
+    return max(named, key=lambda name: (_role(name) == "x", named[name].ndim))
+
+
+def _per_sample(named: dict[str, Array]) -> dict[str, Array]:
+    """Those that hold numbers for every sample. The rest are notes, such as a mean."""
+    count = len(named[_main(named)])
+    return {n: x for n, x in named.items() if x.shape[:1] == (count,) and x.dtype.kind in "buif"}
 
 
 def _as_array(key: str, value: Any) -> Array:

@@ -4,13 +4,13 @@ Changing a layer's weights by D costs about tr(G D H Dᵀ). With Δ one image's 
 weights, G is the mean of Δ Δᵀ, and H, scaled to a trace of one, comes half from Δᵀ Δ and half from
 the plain second moment of the input patches.
 
-Δ sums over positions before it is squared. Squaring each position on its own, as K-FAC does,
-misses that smooth errors add up under a smooth gradient, and so undervalues the last layers.
+Δ sums over positions before it is squared. Squaring each position on its own, as K-FAC does
+(Martens and Grosse, 2015), misses that smooth errors add up under a smooth gradient, and so
+undervalues the last layers.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from math import ceil
 
 import numpy as np
@@ -21,10 +21,7 @@ from torch import Tensor
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
 from secateur.channels.weighted_layers import WeightedLayer
-from secateur.model.execution import Interpreter
-from secateur.model.graph import Node
-from secateur.reconstruct.calibration import Calibration, probe, watch
-from secateur.reconstruct.refit import intercept_of
+from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.regression import (
     damped_factor,
     gram,
@@ -32,6 +29,7 @@ from secateur.reconstruct.regression import (
     sample_rows,
     wanted_rows,
 )
+from secateur.reconstruct.statistics import Observation, observe_layers
 
 _SKETCH_ROWS = 1024
 _PATCH_FLOATS = 2**24
@@ -49,47 +47,38 @@ class Curvature:
     """(columns, rank): the weights times a root of G, so that plain squared error is loss."""
 
 
-class _Collector:
-    """Watches one reader, forward and backward. It sees Δ only through random projections."""
+class _Moments:
+    """Accumulates one layer's H and G. It sees Δ only through random projections."""
 
-    def __init__(
-        self, reader: WeightedLayer, centred: bool, images: int, generator: torch.Generator
-    ):
-        self._reader, self._centred, self._images = reader, centred, images
-        self._generator = generator
+    def __init__(self, reader: WeightedLayer, images: int, generator: torch.Generator) -> None:
+        self._reader, self._images, self._generator = reader, images, generator
         self._rows = self._batches = 0
         self._mean: Tensor | float = 0.0  # of the patches so far, (groups, 1, columns)
         self._moments: list[Tensor] = []  # for each range of inputs, (groups, columns, columns)
         # Rows added at random places with random signs keep G, at a cost linear in the width.
         self._sketch = torch.zeros(_SKETCH_ROWS, len(reader.outputs), device=generator.device)
 
-    def __call__(self, env: Interpreter, node: Node) -> Tensor:
-        output = env.call(node)
-        if not output.requires_grad:
-            output = output.requires_grad_().clone()
-        inputs, self._weight = (env[r].detach() for r in (self._reader.source, self._reader.weight))
-        output.register_hook(partial(self._observe, inputs, env.batch / self._images))
-        return output
-
-    def _observe(self, inputs: Tensor, share: float, gradient: Tensor) -> None:
-        """Take in a batch that is `share` of all the images."""
-        reader, matrix = self._reader, self._reader.matrix(self._weight)
+    def __call__(self, seen: Observation) -> None:
+        self._weight, gradient, share = seen.weight, seen.gradient, seen.share
+        reader, matrix = self._reader, self._reader.matrix(seen.weight)
         rows = reader.rows(gradient)
         at = self._windows(
             len(gradient) if gradient.ndim > 1 else 1, len(rows), matrix[:, 0].numel()
         )
         # Both (groups, samples, positions, columns or outputs).
-        x = reader.patches(inputs, self._weight, gradient.shape, at.flatten())
-        x = x.flatten(2).unflatten(1, at.shape)
+        x = seen.patches(at.flatten()).flatten(2).unflatten(1, at.shape)
         g = (
             rows[at].unflatten(2, (reader.groups, -1)).movedim(2, 0)
             * (len(rows) / at.numel()) ** 0.5
         )
 
         count = ceil(wanted_rows(matrix) / 3 * share)  # ranking needs fewer rows than solving
-        plain = x.flatten(1, 2)[:, sample_rows(at.numel(), count, self._generator)]
+        real = None if seen.real is None else seen.real[at.flatten()]
+        plain = x.flatten(1, 2)[:, sample_rows(at.numel(), count, self._generator, real)]
+        if not plain.numel():
+            return
         self._batches += 1
-        if self._centred:
+        if seen.centred:
             self._mean += (plain.mean(1, keepdim=True) - self._mean) / self._batches
             x -= torch.as_tensor(self._mean)[:, None]
             plain -= self._mean
@@ -156,19 +145,11 @@ class _Collector:
 def measure_curvature(
     channels: Channels, calibration: Calibration, progress: Callable[[float], None]
 ) -> list[Curvature]:
-    model, generator = channels.model, calibration.generator()
-    tensors = calibration.tensors(model)
-    collectors = {
-        reader.node.name: _Collector(
-            reader, intercept_of(model.graph, reader) is not None, len(calibration), generator
-        )
-        for reader in mixing_readers(channels)
-    }
-    for images in calibration.batches(progress):
-        with torch.enable_grad():
-            probe(model, watch(model, tensors, images, collectors), generator).backward()
+    generator = calibration.generator()
+    observers = [(r, _Moments(r, len(calibration), generator)) for r in mixing_readers(channels)]
+    observe_layers(channels.model, observers, calibration, generator, progress)
     blocks = []
-    for collector in collectors.values():
-        blocks += collector.blocks(channels)
+    for _, moments in observers:
+        blocks += moments.blocks(channels)
         progress(1)
     return blocks
