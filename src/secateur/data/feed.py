@@ -281,7 +281,7 @@ class Feed:
         self.card = card.model_copy(update={"mean": mean, "std": std})
 
     def _view(self, name: str) -> Split:
-        samples = self.dataset.splits[name]
+        samples = self.dataset.splits[name].encoded(self.card)
         outputs = self._outputs if samples.labelled else None
         indices, card = np.arange(len(samples)), self.card
         arrays = match_arrays(samples, card)

@@ -16,6 +16,7 @@ from secateur.data.cache import RowCache
 from secateur.data.frame import Floats, Frame, as_float
 from secateur.data.images import decode, decode_mask
 from secateur.data.tree import Tree
+from secateur.spec.models import Card
 
 Ints = npt.NDArray[np.int64]
 Array = npt.NDArray[Any]
@@ -66,6 +67,10 @@ class Samples(ABC):
             return np.bincount(self.labels[indices], minlength=classes)
         assert self.pixels is not None
         return self.pixels[indices].sum(axis=0)
+
+    def encoded(self, card: Card) -> "Samples":
+        """The samples as a model with this card takes them. Only texts depend on the model."""
+        return self
 
     def loader_workers(self, frame: Frame | None) -> int:
         """How many threads should read ahead."""

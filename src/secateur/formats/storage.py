@@ -46,6 +46,7 @@ class Header(Versioned, Strict):
     graph: EncodedGraph
     masks: list[str]
     origin: EncodedOrigin | None = None
+    tokenizer: str | None = None
 
 
 # No key of a `state_dict` starts with a dot.
@@ -74,6 +75,7 @@ def write_model(model: Model, path: Path) -> None:
         graph=encode_graph(model.graph),
         masks=list(model.masks),
         origin=encoded,
+        tokenizer=model.card.tokenizer,
     )
     # Copies, because safetensors refuses tensors that are channels-last or that share memory.
     packed = {k: t.cpu().clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
@@ -111,7 +113,8 @@ def read_model(stored: Mapping[str, StoredTensor], text: str) -> Model:
             _check_origin(origin, tensors)
         if unread:
             raise InvalidModelError(f"its graph has no place for {next(iter(unread))!r:.120}")
-        model = Model(graph, tensors, header.card, masks, origin)
+        card = header.card.model_copy(update={"tokenizer": header.tokenizer})
+        model = Model(graph, tensors, card, masks, origin)
         check_activations(model.graph, model.shapes)
     return model
 

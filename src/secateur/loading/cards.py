@@ -11,6 +11,7 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
 from secateur.tasks import infer_task, task_of
 
+_STATED = {"resize", "crop", "interpolation", "channel_order", "detections"}
 _UNNORMALISED = "No `mean` and `std` are known, so the model is given pixels from 0 to 1."
 
 
@@ -18,7 +19,7 @@ def from_module(module: nn.Module, input_size: tuple[int, ...]) -> Card:
     """What a live module says of itself, where it is ours, timm's or Hugging Face's."""
     fields: dict[str, Any] = {}
     if isinstance(module, Model):
-        fields = module.card.model_dump()
+        fields = dict(module.card)
     elif isinstance(config := getattr(module, "pretrained_cfg", None), Mapping):
         fields = from_timm(config)
     else:  # also inside a wrapper that only picks the logits
@@ -61,6 +62,7 @@ def complete(model: Model, options: ModelOptions) -> Card:
     ):
         notes.append(_UNNORMALISED)
     fields |= {"task": task, "num_classes": width, "class_offset": offset}
+    fields |= options.model_dump(include=_STATED, exclude_none=True)
     return card.model_copy(
         update=fields | {"classes": options.classes or known, "notes": tuple(notes)}
     )

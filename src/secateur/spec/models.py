@@ -9,7 +9,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from secateur.spec.base import Record, Spec
 from secateur.spec.errors import InvalidRequestError
+from secateur.spec.onnx_source import OnnxSource
 from secateur.spec.tasks import TASKS, Task, TaskInfo
+from secateur.spec.text import TextCard
 
 MAX_INPUT_VALUES = 2**26
 MAX_CLASSES = 100_000
@@ -37,6 +39,11 @@ Means = Annotated[tuple[Annotated[float, Field(allow_inf_nan=False)], ...], Fiel
 Deviations = Annotated[
     tuple[Annotated[float, Field(gt=0, allow_inf_nan=False)], ...], Field(min_length=1)
 ]
+Resize = Literal["crop", "stretch", "letterbox"]
+Crop = Annotated[float, Field(ge=0.1, le=2.0)]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
+ChannelOrder = Literal["rgb", "bgr"]
+Detections = Literal["yolov5", "yolov8", "detr", "xyxy"]
 Names = Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_CLASSES)]
 
 
@@ -63,6 +70,16 @@ class ModelOptions(Spec):
     """Cut the head down to these classes, in this order."""
     class_offset: int | None = Field(default=None, ge=0, lt=MAX_CLASSES)
     """Outputs before the first real class: 1 for an ImageNet model with 1,001 outputs."""
+    free_size: bool = False
+    """Leave the height and the width free in every delivered file."""
+    resize: Resize | None = None
+    """How an image is brought to `input_size`."""
+    crop: Crop | None = None
+    """The share of the resized image's side that the centre crop keeps."""
+    interpolation: Interpolation | None = None
+    channel_order: ChannelOrder | None = None
+    detections: Detections | None = None
+    """The layout of a detector's outputs. By default it is inferred, where that is safe."""
     weights_key: str | None = None
     """Which weights to take from a checkpoint that holds several sets."""
 
@@ -123,9 +140,17 @@ class Card(Record):
     mean: Means | None = None
     """Subtracted from pixels in 0..1. None means that the model takes them as they are."""
     std: Deviations | None = None
-    crop: float = Field(default=1.0, ge=0.1, le=2.0)
+    resize: Resize | None = None
+    """By default `crop`, and `stretch` where the outputs keep the image's frame."""
+    crop: Crop = 1.0
     """The share of the resized image's side that the centre crop keeps for scoring."""
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
+    channel_order: ChannelOrder = "rgb"
+    detections: Detections | None = None
+    text: TextCard | None = None
+    tokenizer: str | None = Field(default=None, exclude=True, repr=False)
+    """The text of `tokenizer.json`. It is stored beside the card, which is shown everywhere."""
+    onnx: OnnxSource | None = None
     architecture: str | None = None
     weights: Literal["given", "captured", "random", "derived"] = "given"
     """Uploaded, read or downloaded; taken from a live module; fresh; or made by a job."""

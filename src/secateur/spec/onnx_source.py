@@ -1,0 +1,9 @@
+"""What the delivered ONNX file keeps of a source that was ONNX."""
+
+from secateur.spec.base import Record
+
+
+class OnnxSource(Record):
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    metadata: dict[str, str]
