@@ -13,6 +13,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from secateur.model.editing import hides_nothing
 from secateur.model.execution import Interpreter, infer_shapes
 from secateur.model.graph import Node, Size, Stored, Value, leaves
 from secateur.model.inputs import placeholders
@@ -21,6 +22,8 @@ from secateur.model.module import SHAPE_BATCH, Model
 from secateur.spec.models import BATCH
 
 OPSET = 20
+
+_ANY_TYPE = ("topk", "eq", "expand")  # the other rules are for float32 results
 
 
 def translate(model: Model, output_names: Sequence[str]) -> onnx.ModelProto:
@@ -64,7 +67,8 @@ class _Writer:
             self.fixed.values[node.name] = self.fixed.call(node)
             return
         results = leaves(self.model.shapes.values[node.name])
-        _require(node.kind in _RULES and all(r.dtype == torch.float32 for r in results))
+        _require(node.kind in _RULES)
+        _require(node.kind in _ANY_TYPE or all(r.dtype == torch.float32 for r in results))
         _require(not batched or node.kind in ("reshape", "unflatten", "expand"))
         self.layer = self.model.layer_of(node)
         made = _RULES[node.kind](self, node)
@@ -274,6 +278,7 @@ def _expand(out: _Writer, node: Node) -> str:
 def _attention(out: _Writer, node: Node) -> str:
     mask, shape = node["attn_mask"], out.shape(node["query"])
     _require(not (node["is_causal"] or node["dropout_p"] or node["enable_gqa"]))
+    mask = None if hides_nothing(out.model, mask) else mask
     _require(mask is None or out.model.shapes[mask].is_floating_point())
     *outer, rows, columns = range(len(shape))
     keys = out.emit("Transpose", node["key"], perm=[*outer, columns, rows])
@@ -281,6 +286,23 @@ def _attention(out: _Writer, node: Node) -> str:
     scores = out.emit("Mul", out.emit("MatMul", node["query"], keys), scale)
     scores = out.emit("Add", scores, mask) if mask else scores
     return out.emit("MatMul", out.emit("Softmax", scores, axis=-1), node["value"])
+
+
+def _top(out: _Writer, node: Node) -> list[str]:
+    values = out.emit("TopK", node.operand, [node["k"]], axis=node["dim"], largest=node["largest"])
+    out.nodes[-1].output.append(indices := f"{values}_indices")
+    return [values, indices]
+
+
+def _equal(out: _Writer, node: Node) -> str:
+    _require(node.op == "eq.Tensor")
+    _require(len({out.model.shapes[operand].dtype for operand in node.operands}) == 1)
+    return out.emit("Equal", node["self"], node["other"])
+
+
+def _subtract_from(out: _Writer, node: Node) -> str:
+    _require(node["alpha"] == 1)
+    return out.emit("Sub", node["other"], node["self"])
 
 
 def _same(out: _Writer, node: Node) -> str:
@@ -335,4 +357,10 @@ _RULES: dict[str, Callable[[_Writer, Node], str | list[str]]] = {
     "select": lambda out, n: out.emit("Gather", n.operand, torch.tensor(n["index"]), axis=n["dim"]),
     "slice": _slice,
     "expand": _expand,
+    "topk": _top,
+    "eq": _equal,
+    "rsub": _subtract_from,
+    "log": partial(_unary, "Log"),
+    "rsqrt": lambda out, n: out.emit("Reciprocal", out.emit("Sqrt", n.operand)),
+    **dict.fromkeys(["to", "_to_copy"], partial(_unary, "Cast", to=onnx.TensorProto.FLOAT)),
 }

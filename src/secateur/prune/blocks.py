@@ -1,0 +1,132 @@
+"""Dropping whole residual branches: a convolutional block, an attention, or an MLP.
+
+A dropped block saves more time than its MACs suggest (Wang and Wu, "Practical Network Acceleration
+with Tiny Sets", 2023). That paper tries every block with a quick repair. Here one backward pass
+ranks them all, by the Fisher information of a gate on what each adds, and only the set that is to
+go is repaired and tried.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from secateur.cost.macs import node_macs
+from secateur.model.editing import GraphEditor
+from secateur.model.execution import Interpreter
+from secateur.model.graph import Graph, Node, Value
+from secateur.model.module import Model
+from secateur.reconstruct.calibration import Calibration, fisher_probe
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """`join` computes `shortcut + branch`."""
+
+    name: str
+    join: Node
+    shortcut: Value
+    branch: Value
+    nodes: Sequence[Node]
+    """Those that only the branch needs, in running order."""
+    layers: Sequence[str]
+
+
+def find_blocks(model: Model) -> list[Block]:
+    """In running order. Of branches within branches, only the innermost count."""
+    graph, macs, blocks = model.graph, node_macs(model), dict[str, Block]()
+    place = {node.name: index for index, node in enumerate(graph.nodes)}
+    for join in filter(partial(_is_sum, model), graph.nodes):
+        sides = [(value, _only_for(graph, join, value)) for value in (join["self"], join["other"])]
+        sides.sort(key=lambda side: sum(macs.get(name, 0) for name in side[1]))
+        (shortcut, projection), (branch, names) = sides
+        nodes = [graph.by_name[name] for name in sorted(names, key=place.__getitem__)]
+        forks = {shortcut.name}.union(*(graph.by_name[name].sources for name in projection))
+        weighted = [
+            n for n in nodes if n.name in macs and not all(map(graph.is_activation, n.operands))
+        ]
+        reads_fork = any(forks.intersection(node.sources) & graph.activations for node in nodes)
+        if weighted and reads_fork and names.isdisjoint(blocks):
+            layers = list(dict.fromkeys(map(model.layer_of, weighted)))
+            blocks[join.name] = Block(_name(layers), join, shortcut, branch, nodes, layers)
+    return list(blocks.values())
+
+
+def drop_blocks(model: Model, blocks: Collection[Block]) -> Model:
+    """The model with the blocks' shortcuts in place of their sums. It shares its tensors."""
+    graph, editor = model.graph, GraphEditor(model)
+    bypassed = {block.join.name: block.shortcut for block in blocks}
+    for node in graph.nodes:
+        if node.kind == "relu" and node.operand.name in bypassed:
+            earlier = graph.by_name.get(bypassed[node.operand.name].name)
+            if earlier and earlier.kind == "relu":  # twice is as good as once
+                bypassed[node.name] = Value(earlier.name)
+        if node.name in bypassed:
+            editor.redirect(Value(node.name), editor.current(bypassed[node.name]))
+        else:
+            editor.append(editor.rewired(node))
+    return editor.finish()
+
+
+def block_losses(
+    model: Model,
+    blocks: Sequence[Block],
+    calibration: Calibration,
+    progress: Callable[[float], None],
+) -> list[float]:
+    """The divergence that dropping each block would cause, to second order and up to a factor."""
+    losses = dict.fromkeys(blocks, 0.0)
+
+    def gate(block: Block, env: Interpreter, node: Node) -> Tensor:
+        total, branch = env.call(node), env[block.branch].detach()
+        if not total.requires_grad:
+            total = total.requires_grad_().clone()
+
+        def backward(gradient: Tensor) -> None:
+            # Summed over each sample. The probe's noise makes samples independent, so where the
+            # batch is not the first axis their total has the same expected square.
+            rows = env.batch if len(branch) == env.batch else 1
+            losses[block] += float((gradient * branch).reshape(rows, -1).sum(1).square().sum())
+
+        total.register_hook(backward)
+        return total
+
+    hooks = {block.join.name: partial(gate, block) for block in blocks}
+    tensors, generator = calibration.tensors(model), calibration.generator()
+    for batch in calibration.batches(progress):
+        with torch.enable_grad():
+            fisher_probe(model, tensors, batch, hooks, generator).backward()
+    return [loss / len(calibration) for loss in losses.values()]
+
+
+def _is_sum(model: Model, node: Node) -> bool:
+    if node.op != "add.Tensor" or node["alpha"] != 1 or node["self"] == node["other"]:
+        return False
+    one, other = node["self"], node["other"]
+    both = model.graph.is_activation(one) and model.graph.is_activation(other)
+    return both and model.shapes[one].shape == model.shapes[other].shape
+
+
+def _only_for(graph: Graph, join: Node, value: Value) -> set[str]:
+    """The nodes that nothing would need if the sum no longer read `value`."""
+    returned = {output.name for output in graph.outputs}
+    found, waiting = set[str](), [value.name]
+    while waiting:
+        name = waiting.pop()
+        readers = {user.name for user in graph.users[name]} - found
+        if name == value.name:
+            readers.discard(join.name)
+        if not readers and name in graph.by_name and name not in returned | found:
+            found.add(name)
+            waiting += graph.by_name[name].sources
+    return found
+
+
+def _name(layers: Sequence[str]) -> str:
+    """The module that holds all the layers, or else the first of them."""
+    levels = zip(*(layer.split(".") for layer in layers), strict=False)
+    shared = takewhile(lambda names: len(set(names)) == 1, levels)
+    return ".".join(names[0] for names in shared) or layers[0]
