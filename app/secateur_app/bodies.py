@@ -25,6 +25,14 @@ IdempotencyKey = Annotated[
         description="Repeating a request with the same key gives the first one's answer.",
     ),
 ]
+NamePart = Annotated[
+    str | None,
+    Query(
+        max_length=255,
+        pattern=r"^[^\x00]*$",
+        description="Only those whose name holds this text, in any case.",
+    ),
+]
 
 
 async def _by_id(

@@ -109,8 +109,10 @@ class Client:
     def add_model(
         self, file: str | Path | None = None, *, on_progress: OnBytes | None = None, **options: Any
     ) -> ModelInfo:
-        """Upload a model file, or name an architecture, with the options of `load_model`."""
-        return self._add(ModelInfo, "/models", file, options, on_progress)
+        """Upload a model's file or folder, or name an architecture, as for `load_model`."""
+        # The Hugging Face cache keeps each of a model's files as a link.
+        with _as_file(file, follow_links=True) as packed:
+            return self._add(ModelInfo, "/models", packed, options, on_progress)
 
     def add_dataset(
         self, file: str | Path | None = None, *, on_progress: OnBytes | None = None, **options: Any
@@ -210,14 +212,17 @@ class Client:
     def job(self, job: Ref) -> JobInfo:
         return self._get(JobInfo, _path(job, "job"))
 
-    def models(self) -> Iterator[ModelInfo]:
-        return self._pages(Page[ModelInfo], "/models")
+    def models(self, *, name: str | None = None) -> Iterator[ModelInfo]:
+        """Newest first. `name` keeps those whose name holds that text, in any case."""
+        return self._pages(Page[ModelInfo], "/models", name=name)
 
-    def datasets(self) -> Iterator[DatasetInfo]:
-        return self._pages(Page[DatasetInfo], "/datasets")
+    def datasets(self, *, name: str | None = None) -> Iterator[DatasetInfo]:
+        return self._pages(Page[DatasetInfo], "/datasets", name=name)
 
-    def jobs(self, status: JobStatus | None = None) -> Iterator[JobInfo]:
-        return self._pages(Page[JobInfo], "/jobs", **({"status": status} if status else {}))
+    def jobs(
+        self, status: JobStatus | None = None, *, name: str | None = None
+    ) -> Iterator[JobInfo]:
+        return self._pages(Page[JobInfo], "/jobs", status=status, name=name)
 
     def workers(self) -> Iterator[WorkerInfo]:
         return self._pages(Page[WorkerInfo], "/workers")
@@ -235,6 +240,7 @@ class Client:
         return self._retry(lambda: _parsed(record, self._http.get(path, params=query)))
 
     def _pages(self, record: type[Page[Any]], path: str, **query: Any) -> Iterator[Any]:
+        query = {field: value for field, value in query.items() if value}
         while True:
             page = self._get(record, path, **query)
             yield from page.data
@@ -260,8 +266,7 @@ class Client:
         if file is None:
             return self._post(record, path, options)
         if not Path(file).is_file():
-            hint = "a folder" if Path(file).is_dir() else "not there"
-            raise InvalidRequestError(f"file: {file} is {hint}")
+            raise InvalidRequestError(f"file: {file} is not there")
         headers, form = {"Idempotency-Key": secrets.token_hex(16)}, {"options": _json(options)}
 
         def send() -> A:
@@ -321,7 +326,7 @@ class _WatchedFile(io.BufferedReader):
 
 
 @contextmanager
-def _as_file(path: str | Path | None) -> Iterator[str | Path | None]:
+def _as_file(path: str | Path | None, *, follow_links: bool = False) -> Iterator[str | Path | None]:
     """Yield a file as it is, or a folder as a temporary tar that a retry can send again."""
     if path is None or not Path(path).is_dir():
         yield path
@@ -329,7 +334,9 @@ def _as_file(path: str | Path | None) -> Iterator[str | Path | None]:
     folder = Path(path).resolve()
     with TemporaryDirectory() as scratch:
         packed = Path(scratch, f"{folder.name}.tar")
-        with tarfile.open(packed, "w", format=tarfile.GNU_FORMAT) as archive:
+        with tarfile.open(
+            packed, "w", format=tarfile.GNU_FORMAT, dereference=follow_links
+        ) as archive:
             for entry in sorted(folder.iterdir()):
                 archive.add(entry, entry.name)
         yield packed

@@ -117,7 +117,22 @@ def test_mistakes_get_one_clear_line(api, tmp_path):
         Client(f"http://127.0.0.1:{free_port()}", patience=0).add_model(**NET)
     with pytest.raises(ServiceError, match="unknown or revoked"):
         Client(api.url, "wrong").add_model(**NET)
-    with pytest.raises(InvalidRequestError, match="is a folder"):
-        api.client.add_model(tmp_path)
+    with pytest.raises(InvalidRequestError, match="is not there"):
+        api.client.add_model(tmp_path / "missing")
     with pytest.raises(ServiceError, match="it is checking"):
         api.client.download(api.client.add_model(**NET), "model.onnx", tmp_path)
+
+
+def test_lists_are_searched_by_name_on_the_server(api):
+    client, names = api.client, ["Кошки 50%", "кошки 505", "Cafe\u0301_1", "CAFÉ-1"]
+    for name in names:
+        model = client.add_model(architecture="mlp", name=name)
+        client.add_dataset(source="mnist", name=name)
+        client.submit([{"type": "analyze"}], model=model, name=name)
+    searches = {"КОШ": names[:2], "кошки 50%": names[:1], "café": names[2:], "é_": names[2:3]}
+    for listing in (client.models, client.datasets, client.jobs):
+        for part, expected in searches.items():
+            assert [record.name for record in listing(name=part)] == expected[::-1]
+    page = api.http.get("/v1/jobs", params={"name": "кош", "limit": 1}).json()
+    assert (page["data"][0]["name"], page["has_more"]) == (names[1], True)
+    assert api.http.get("/v1/jobs?name=%00").status_code == 422

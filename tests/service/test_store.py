@@ -13,6 +13,7 @@ from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, tables
 from secateur.store.backends import Store
 from secateur.store.errors import InUseError, NotFoundError, SettingsError, StoreError
 from secateur.store.leases import FencedError
+from secateur.store.migrations import upgrade
 from secateur.store.paging import Window
 from secateur.store.settings import Settings
 from secateur_app.sweeper import Sweeper
@@ -69,6 +70,26 @@ def is_stored(store, blob):
 def test_the_migrations_build_the_schema_that_the_code_uses(store):
     with store.read() as db:
         assert compare_metadata(MigrationContext.configure(db), tables.metadata) == []
+
+
+def test_names_from_before_the_search_can_be_searched(store):
+    submit(store, name="Übung"), submit(store)
+    with store.write() as db:
+        assets.add(db, "p", "model", tables.new_id("model"), {}, name="ÜBUNG.pt")
+        for table, columns in {
+            "jobs": "folded_name cores runtime meter",
+            "assets": "folded_name",
+            "workers": "trouble",
+            "litter": "asset_id",
+        }.items():
+            for column in columns.split():
+                db.exec_driver_sql(f"ALTER TABLE {table} DROP COLUMN {column}")
+        db.exec_driver_sql("UPDATE alembic_version SET version_num = '0001'")
+    upgrade(store.database)
+    with store.read() as db:
+        (job,), _ = jobs.page(db, "p", Window(9), None, "übu")
+        (model,), _ = assets.page(db, "p", "model", Window(9), "übu")
+    assert (job.request["name"], model.name) == ("Übung", "ÜBUNG.pt")
 
 
 def test_several_processes_may_migrate_at_once(tmp_path, backing):

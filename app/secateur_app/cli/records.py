@@ -42,6 +42,9 @@ def list_records(
         Literal["queued", "running", "succeeded", "failed", "cancelled"] | None,
         typer.Option(help="Only the jobs that have this status."),
     ] = None,
+    name: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only those whose name holds this.")
+    ] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
     server: flags.Server = None,
     as_json: flags.Json = False,
@@ -52,7 +55,9 @@ def list_records(
     if status and kind != "jobs":
         raise InvalidRequestError("--status applies only to jobs")
     with remote.connect(server) as client:
-        every = client.jobs(status) if kind == "jobs" else getattr(client, kind)()
+        every = (
+            client.jobs(status, name=name) if kind == "jobs" else getattr(client, kind)(name=name)
+        )
         records = list(islice(every, limit))
     if as_json:
         show_json(records)

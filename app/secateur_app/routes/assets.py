@@ -24,7 +24,7 @@ from secateur.store.errors import NotFoundError, StoreError
 from secateur.store.settings import Settings
 from secateur_app import openapi, uploads, views
 from secateur_app.access import Caller, Identity, look_up
-from secateur_app.bodies import IdempotencyKey, IdWindow, reply, reply_page
+from secateur_app.bodies import IdempotencyKey, IdWindow, NamePart, reply, reply_page
 from secateur_app.downloads import download
 from secateur_app.uploads import Upload
 
@@ -86,10 +86,10 @@ def _router(
         return reply(views.asset(row), 202, f"/v1/{kind}s/{row.id}")
 
     @router.get("", name=f"list_{kind}s", response_model=Page[info])  # type: ignore[valid-type]
-    def page(caller: Caller, window: IdWindow) -> Response:
+    def page(caller: Caller, window: IdWindow, name: NamePart = None) -> Response:
         """Newest first."""
         with caller.store.read() as db:
-            return reply_page(assets.page(db, caller.project, kind, window), views.asset)
+            return reply_page(assets.page(db, caller.project, kind, window, name), views.asset)
 
     @router.get("/{id}", name=f"get_{kind}", response_model=info)
     def get(caller: Caller, id: str) -> Response:

@@ -29,6 +29,7 @@ from secateur_app.bodies import (
     LAST_NUMBER,
     IdempotencyKey,
     IdWindow,
+    NamePart,
     NumberWindow,
     read_json,
     reply,
@@ -77,10 +78,12 @@ async def submit_job(
 
 
 @router.get("", response_model=Page[JobInfo])
-def list_jobs(caller: Caller, window: IdWindow, status: JobStatus | None = None) -> Response:
+def list_jobs(
+    caller: Caller, window: IdWindow, status: JobStatus | None = None, name: NamePart = None
+) -> Response:
     """Newest first."""
     with caller.store.read() as db:
-        page = jobs.page(db, caller.project, window, status)
+        page = jobs.page(db, caller.project, window, status, name)
         waits = fleet.waits(db, page[0])
     return reply_page(page, lambda row: views.job(row, waits))
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, select
 
 from secateur.spec.errors import InvalidRequestError
-from secateur.store import blob_gc
+from secateur.store import blob_gc, names
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, NotFoundError
@@ -23,6 +23,7 @@ def add(
 ) -> None:
     blob_gc.keep(db, files.values())
     values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
+    values["folded_name"] = names.folded(more.get("name"))
     db.execute(
         assets.insert().values(id=asset_id, project=project, kind=kind, files=files, **values)
     )
@@ -44,8 +45,8 @@ def get(
     return row
 
 
-def page(db: Connection, project: str, kind: Kind, window: Window) -> Rows:
-    query = assets.select().filter_by(project=project, kind=kind)
+def page(db: Connection, project: str, kind: Kind, window: Window, name: str | None = None) -> Rows:
+    query = names.containing(assets.select().filter_by(project=project, kind=kind), name)
     return window.fetch(db, query, newest_first=True)
 
 

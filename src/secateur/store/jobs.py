@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, blob_gc, fleet, journal
+from secateur.store import assets, blob_gc, fleet, journal, names
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
@@ -83,9 +83,9 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     # A job that computes on the CPU but is timed on a GPU must have that GPU to itself.
     queue = "cuda" if request.target.device == "cuda" else request.device
     gpus = int(queue == "cuda") if request.device == "cpu" else request.devices
-    fresh = new_id("job")
+    fresh, name = new_id("job"), names.folded(request.name)
     job_id = admission.admit(
-        db, stored, id=fresh, kind="job", request=stored, queue=queue, gpus=gpus
+        db, stored, id=fresh, kind="job", request=stored, folded_name=name, queue=queue, gpus=gpus
     )
     if job_id == fresh:
         _hold_inputs(db, admission.project, job_id, request)
@@ -157,8 +157,10 @@ def of_any_project(db: Connection, ids: Iterable[str]) -> Sequence[Row[Any]]:
     return db.execute(_GET_MANY, {"ids": list(filter(is_id, set(ids)))}).all()
 
 
-def page(db: Connection, project: str, window: Window, status: JobStatus | None) -> Rows:
-    query = jobs.select().filter_by(project=project, kind="job")
+def page(
+    db: Connection, project: str, window: Window, status: JobStatus | None, name: str | None = None
+) -> Rows:
+    query = names.containing(jobs.select().filter_by(project=project, kind="job"), name)
     return window.fetch(db, query.filter_by(status=status) if status else query, newest_first=True)
 
 
