@@ -49,6 +49,10 @@ def deliver(model: Model, folder: Path) -> Delivery:
     files = {name: exporter.write(folder / name) for name in ("model.safetensors", "model.pt2")}
     if model.int8:
         files[INT8_FILE] = exporter.write(folder / INT8_FILE)
+    if model.card.tokenizer is not None:
+        with _atomic(path := folder / "tokenizer.json") as draft:
+            draft.write_text(model.card.tokenizer, encoding="utf-8")
+        files[path.name] = path
     notes = []
     for name in ("model.onnx", "masked.pt"):
         try:

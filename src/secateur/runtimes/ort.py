@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from secateur.spec.errors import ExportError, MeterError
 MAX_ONNX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+_IDENTITY = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["": 20]> g (float[1] x) => (float[1] y) { y = Identity(x) }'
+).SerializeToString()
 
 
 class OnnxRuntime(Runtime):
@@ -36,13 +40,33 @@ class OnnxRuntime(Runtime):
                 f"target: this ONNX Runtime has no {provider}; install onnxruntime-gpu in its "
                 'place, or write "runtime": "torch"'
             )
+        open_session(_IDENTITY, 1, self.target.device)  # a listed provider may still not load
 
     def compile(self, model: Model, *, checked: bool) -> bytes:
-        return model.int8 or onnx_file(model, checked=checked)
+        return deployed_file(model, checked=checked)
 
     def load(self, artifact: bytes, inputs: Inputs) -> Call:
         session = open_session(artifact, self.target.threads, self.target.device)
-        return partial(session.run, None, feeds(session, inputs))
+        if self.target.device == "cpu":
+            return partial(session.run, None, feeds(session, inputs))
+        # Inputs and outputs stay on the GPU, as they do for torch, so that no copy is timed.
+        binding = session.io_binding()
+        for name, array in feeds(session, inputs).items():
+            on_device = onnxruntime.OrtValue.ortvalue_from_numpy(array, self.target.device, 0)
+            binding.bind_ortvalue_input(name, on_device)
+        for output in session.get_outputs():
+            binding.bind_output(output.name, self.target.device)
+
+        def call() -> None:
+            session.run_with_iobinding(binding)
+            binding.synchronize_outputs()
+
+        return call
+
+
+def deployed_file(model: Model, *, checked: bool = True) -> bytes:
+    """The ONNX file that is scored and timed: the quantised one, where there is one."""
+    return model.int8 or onnx_file(model, checked=checked)
 
 
 def onnx_file(model: Model, *, checked: bool = True) -> bytes:
@@ -81,7 +105,13 @@ def open_session(
     options.log_severity_level = 4  # failures are raised; they need not be printed as well
     # An idle session's threads would otherwise spin on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(file, options, providers=[_PROVIDERS[device]])
+    session = onnxruntime.InferenceSession(file, options, providers=[_PROVIDERS[device]])
+    if _PROVIDERS[device] not in session.get_providers():  # it falls back to the CPU by itself
+        raise MeterError(
+            f"target: ONNX Runtime could not load its {_PROVIDERS[device]}; install the CUDA and "
+            'cuDNN libraries that this onnxruntime-gpu was built for, or write "runtime": "torch"'
+        )
+    return session
 
 
 def feeds(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, object]:

@@ -1,11 +1,11 @@
 """Where speed and energy are measured, and what a measurement says."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from secateur.spec.base import Record, Spec
-from secateur.spec.runtimes import RUNTIMES, RuntimeName
+from secateur.spec.runtimes import RUNTIMES, Precision, RuntimeName
 
 Metric = Literal["latency", "energy"]
 
@@ -27,10 +27,28 @@ class Target(Spec):
     device: Literal["cpu", "cuda"] = "cpu"
     batch: int = Field(default=1, ge=1, le=4096)
     threads: int = Field(default=1, ge=1, le=1024)
+    length: int | None = Field(default=None, ge=1, le=65_536)
+    """The tokens that a text model's speed is measured at. By default the model's own."""
+    processor: Literal["any", "x86-vnni", "arm"] = "any"
+    """Where an int8 file will run. For `any`, weights keep to 7 bits, as older x86 needs."""
+
+    @model_validator(mode="after")
+    def _runtime_has_the_device(self) -> Self:
+        if self.device not in (devices := RUNTIMES[self.runtime].precisions):
+            raise ValueError(
+                f"{self.runtime} does not run on {self.device}; write "
+                f'"device": "{next(iter(devices))}", or "runtime": "onnxruntime"'
+            )
+        return self
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """The quantised files that it runs."""
+        return RUNTIMES[self.runtime].precisions[self.device]
 
     @property
     def runs_int8(self) -> bool:
-        return self.device in RUNTIMES[self.runtime].int8_devices
+        return "int8" in self.precisions
 
 
 class Comparison(Record):
