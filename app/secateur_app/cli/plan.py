@@ -14,7 +14,8 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import MODEL_FILE
 from secateur_app.cli.recipes import Inputs, Recipe
 
-_HUBS = ("timm:", "torchvision:")
+_HUBS = ("timm:", "torchvision:", "hf:")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RESULT = (
     REPORT_FILE,
     RESULT_FILE,
@@ -82,7 +83,9 @@ def _source(kind: str, given: str | None, spec: Spec, *, needs_no_file: bool) ->
             )
         return Source(None, {}, given)
     if not (path := Path(given).expanduser()).exists():
-        raise InvalidRequestError(f"--{kind}: there is no file or folder {given}")
+        on_hub = kind == "model" and _HUB_NAME.fullmatch(given) and not path.parent.exists()
+        hint = f"; for the model on the Hugging Face Hub, write hf:{given}" if on_hub else ""
+        raise InvalidRequestError(f"--{kind}: there is no file or folder {given}{hint}")
     return Source(path, options)
 
 

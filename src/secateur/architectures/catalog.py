@@ -56,7 +56,7 @@ class Architecture:
                 f"pretrained: {self.card.architecture} has no published weights; send a checkpoint"
             )
         try:
-            with _limited_parameters():
+            with limited_parameters():
                 return self.construct(variant).eval()
         except SecateurError:
             raise
@@ -75,7 +75,7 @@ def find(name: str) -> Architecture:
         return _FAMILIES[family](name, detail)
     if name in _NETWORKS:
         return _NETWORKS[name](name)
-    known = [*_NETWORKS, "convnet", "timm:NAME", "torchvision:NAME"]
+    known = [*_NETWORKS, "convnet", "timm:NAME", "torchvision:NAME", "hf:ORG/NAME"]
     raise InvalidRequestError(
         f"architecture: {name!r} is unknown; {suggest(name, known)} "
         "(a name from timm or torchvision takes its prefix, as in 'timm:resnet18')"
@@ -83,7 +83,7 @@ def find(name: str) -> Architecture:
 
 
 @contextmanager
-def _limited_parameters() -> Iterator[None]:
+def limited_parameters() -> Iterator[None]:
     """Count parameters as they are registered, to refuse a huge network before it is filled."""
     total = 0
 

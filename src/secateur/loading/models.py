@@ -21,7 +21,7 @@ from secateur.formats.programs import read_program
 from secateur.formats.sniffing import Kind, sniff
 from secateur.formats.storage import METADATA_KEY, read_model
 from secateur.formats.weights import fill, listing
-from secateur.loading import cards
+from secateur.loading import cards, huggingface
 from secateur.loading.heads import keep_classes
 from secateur.model.comparison import difference, outputs
 from secateur.model.inputs import examples, trials, with_batch
@@ -76,6 +76,8 @@ def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model
 
 
 def _read(path: Path, options: ModelOptions) -> Model:
+    if huggingface.is_saved_model(path):
+        return _capture(*huggingface.from_saved(path, options))
     kind = sniff(path)
     if kind is Kind.PROGRAM:
         return _admit(read_program(path, options.input_size), options)
@@ -108,6 +110,8 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
             "torchvision:resnet50 or timm:NAME), or for a class of your own send the file that "
             "secateur.capture(module, example).save('model.safetensors') writes"
         )
+    if options.architecture.startswith(huggingface.PREFIX):
+        return _capture(*huggingface.from_hub(options, checkpoint))
     architecture = catalog.find(options.architecture)
     stock = architecture.card
     variant = catalog.Variant(

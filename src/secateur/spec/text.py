@@ -2,6 +2,8 @@
 
 from secateur.spec.base import Record
 
+TOKENIZER_FILE = "tokenizer.json"
+
 
 class TextCard(Record):
     max_length: int

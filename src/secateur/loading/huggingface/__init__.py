@@ -1,0 +1,95 @@
+"""Hugging Face models: by name, or as `save_pretrained` wrote them.
+
+Their files are data. Only classes that `transformers` itself has are built, from a configuration
+that names no code, and weights go through our own readers.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from secateur.formats.checkpoints import Checkpoint
+from secateur.loading.huggingface import text, vision
+from secateur.loading.huggingface.networks import build_network, read_blueprint
+from secateur.loading.huggingface.repository import HubRepository, Repository, is_saved_model, saved
+from secateur.loading.huggingface.weights import State, read_checkpoint, read_weights
+from secateur.spec.errors import InvalidModelError, SecateurError
+from secateur.spec.models import Card, ModelOptions
+from secateur.tracing.signature import Example
+
+__all__ = ["PREFIX", "from_hub", "from_saved", "is_saved_model"]
+
+PREFIX = "hf:"
+
+Built = tuple[nn.Module, Example, Card]
+
+
+def from_saved(path: Path, options: ModelOptions) -> Built:
+    """The model in a folder, a zip or a tar."""
+    with saved(path) as repository:
+        return _build(repository, options, partial(read_weights, repository))
+
+
+def from_hub(options: ModelOptions, checkpoint: Checkpoint | None) -> Built:
+    """The named model, with its published weights, a checkpoint's, or random ones."""
+    assert options.architecture
+    repository = HubRepository(options.architecture.removeprefix(PREFIX))
+    if checkpoint is not None:
+        return _build(
+            repository, options, partial(read_checkpoint, checkpoint, options.weights_key)
+        )
+    weights = partial(read_weights, repository) if options.pretrained else None
+    try:
+        return _build(repository, options, weights)
+    except InvalidModelError as error:
+        raise InvalidModelError(f"{options.architecture}: {error}") from error.__cause__
+
+
+def _build(
+    repository: Repository, options: ModelOptions, weights: Callable[[], State] | None
+) -> Built:
+    with _calling_transformers():
+        # The small files come first, so that a refusal never waits for the weights' download.
+        blueprint = read_blueprint(repository, options)
+        modality = text.TextModel if blueprint.takes_text else vision.VisionModel
+        interface = modality(repository, blueprint, options)
+        network, notes = build_network(blueprint, weights and weights())
+        inputs, card = interface.attach(network)
+    card = card.with_notes(notes).model_copy(
+        update={
+            "architecture": options.architecture or PREFIX + type(network).__name__,
+            "task": blueprint.task,
+            "classes": blueprint.classes,
+            "weights": "given" if weights else "random",
+        }
+    )
+    return network, Example.of(network, inputs), card
+
+
+@contextmanager
+def _calling_transformers() -> Iterator[None]:
+    """Seeds new weights, silences the library's log, and makes its errors the user's."""
+    from transformers.utils import logging  # here, as everywhere, because it takes seconds
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    except SecateurError:
+        raise
+    except Exception as error:  # a malformed configuration may raise anything
+        raise InvalidModelError(
+            f"transformers cannot build it ({' '.join(str(error).split()):.300}); load it there, "
+            "and save it again with save_pretrained"
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,212 @@
+"""From config.json to a network of `transformers`: its class, its task and its weights."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secateur.architectures.catalog import limited_parameters
+from secateur.formats.weights import listing
+from secateur.loading.huggingface.repository import CONFIG, Repository
+from secateur.loading.huggingface.weights import State
+from secateur.spec.errors import InvalidModelError, InvalidRequestError
+from secateur.spec.models import ModelOptions
+
+# Each head, as it ends a class's name, with its task and the outputs that are kept.
+_HEADS = {
+    "SequenceClassification": ("classification", ("logits",)),
+    "ImageClassification": ("classification", ("logits",)),
+    "SemanticSegmentation": ("segmentation", ("logits",)),
+    "ObjectDetection": ("detection", ("logits", "pred_boxes")),
+    "TokenClassification": ("outputs", ("logits",)),
+    "QuestionAnswering": ("outputs", ("start_logits", "end_logits")),
+    "DepthEstimation": ("outputs", ("predicted_depth",)),
+}
+_LABELLED_TASKS = ("classification", "binary", "multilabel", "regression")
+# Keys that make `transformers` fetch or import something, or return more than the outputs.
+_DROPPED = re.compile(
+    r"_.*|auto_map|custom_pipelines|.*_implementation|transformers_weights|use_pretrained_backbone"
+    r"|output_(attentions|hidden_states|loading_info)|return_dict|torchscript|(torch_)?dtype"
+)
+_COUNTER = "num_batches_tracked"
+_LIVE = "load it yourself, and send what secateur.capture(module, example).save(path) writes"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What is known of a network before its weights are read."""
+
+    config: Any
+    kind: Any
+    """Its class."""
+    head: str | None
+    """A key of `_HEADS`, or None for a bare encoder."""
+    new_head: bool
+    """Whether the user asked for a head that the weights do not have."""
+
+    @property
+    def takes_text(self) -> bool:
+        return self.kind.main_input_name == "input_ids"
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return _HEADS[self.head][1] if self.head else ()
+
+    @property
+    def task(self) -> str:
+        task = _HEADS[self.head][0] if self.head else "embedding"
+        if task != "classification":
+            return task
+        if self.config.problem_type == "multi_label_classification":
+            return "multilabel" if self.config.num_labels > 1 else "binary"
+        scores = self.config.problem_type == "regression" or self.config.num_labels == 1
+        return "regression" if scores else task
+
+    @property
+    def classes(self) -> tuple[str, ...] | None:
+        names = tuple(str(name) for _, name in sorted((self.config.id2label or {}).items()))
+        return names if self.head and names and names[0] != "LABEL_0" else None
+
+
+def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
+    import transformers
+
+    given = repository.json(CONFIG)
+    config = _parse_config(given)
+    saved_as = str((config.architectures or [""])[0])
+    saved_kind = getattr(transformers, saved_as, None) if saved_as.isidentifier() else None
+    embeds = repository.find("modules.json") is not None
+    if not embeds and getattr(saved_kind, "can_generate", bool)():
+        raise InvalidModelError(
+            f"it is a generative model ({saved_as}), and those are not supported; give an encoder, "
+            "such as a classifier, a reranker or a sentence embedder"
+        )
+    if saved_kind is None and given.get("auto_map"):
+        raise InvalidModelError(f"{saved_as} needs remote code, which is never run here; {_LIVE}")
+    head = next((head for head in _HEADS if f"For{head}" in saved_as), None)
+    kind = saved_kind if head and saved_kind else _auto_class(config, head)
+    if kind.main_input_name not in ("input_ids", "pixel_values") or hasattr(config, "text_config"):
+        raise InvalidModelError(f"{kind.__name__} takes other inputs than text or images; {_LIVE}")
+
+    width = options.num_classes or len(options.classes or ()) + (options.class_offset or 0)
+    width = width or int(options.task in ("binary", "regression") and head is None)
+    if head is None and (width or options.task in _LABELLED_TASKS):
+        if not width:
+            raise InvalidRequestError(
+                f"task: {kind.__name__} has no head; give `classes` or `num_classes` for a new one"
+            )
+        text = kind.main_input_name == "input_ids"
+        head = "SequenceClassification" if text else "ImageClassification"
+        kind = _auto_class(config, head)
+    elif head is None or options.num_classes in (None, config.num_labels):
+        return Blueprint(config, kind, head, new_head=False)
+    config.id2label = {index: f"LABEL_{index}" for index in range(width)}
+    config.problem_type = None
+    return Blueprint(config, kind, head, new_head=True)
+
+
+def build_network(blueprint: Blueprint, state: State | None) -> tuple[Any, list[str]]:
+    """The network in eval mode, with these weights or random ones, and what to note of it."""
+    with limited_parameters(), torch.device("cpu" if state is None else "meta"):
+        network = blueprint.kind(blueprint.config)
+    if state is None:
+        return network.eval(), []
+    base = f"{network.base_model_prefix}."
+    network, report = blueprint.kind.from_pretrained(
+        None,
+        config=blueprint.config,
+        state_dict=_unwrapped(state, base),
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    unfilled = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if blueprint.head is None and any(key.startswith("pooler.") for key in unfilled):
+        network.pooler = None  # it was saved from under a head, which has no use for one
+        unfilled = {key for key in unfilled if not key.startswith("pooler.")}
+    if blueprint.new_head:
+        unfilled = {key for key in unfilled if key.startswith(base) and ".pooler." not in key}
+    if unfilled:
+        raise InvalidModelError(
+            f"its weights lack {listing(sorted(unfilled))}, or have them in other shapes than "
+            f"{CONFIG} gives; save both together with save_pretrained"
+        )
+    notes = []
+    if surplus := sorted(key for key in report["unexpected_keys"] if not key.endswith(_COUNTER)):
+        notes.append(f"Ignored weights that {type(network).__name__} lacks: {listing(surplus)}.")
+    if blueprint.new_head:
+        width = blueprint.config.num_labels
+        notes.append(f"The head for {width} outputs is new; train it before use.")
+    return network.eval(), notes
+
+
+def replace_outputs(network: nn.Module, outputs: Callable[..., dict[str, Tensor]]) -> None:
+    """Make the network return `outputs(network, its inputs, its outputs)`.
+
+    A hook, unlike a wrapper, leaves the keys of the `state_dict` as the source has them.
+    """
+    network.register_forward_hook(
+        lambda module, _args, inputs, output: outputs(module, inputs, output), with_kwargs=True
+    )
+
+
+def keep_outputs(network: nn.Module, names: tuple[str, ...]) -> None:
+    replace_outputs(network, lambda _network, _inputs, all_: {name: all_[name] for name in names})
+
+
+def _parse_config(given: Any) -> Any:
+    import transformers
+
+    family = given.get("model_type") if isinstance(given, dict) else None
+    if family in (None, "timm_wrapper"):
+        raise InvalidModelError(
+            f"its {CONFIG} describes no model of transformers; for one of timm's write timm:NAME, "
+            "and for another give the file of weights with its `architecture`"
+        )
+    if family not in transformers.CONFIG_MAPPING:
+        cause = "needs remote code, which is never run here"
+        if "auto_map" not in given:
+            cause = f"is unknown to transformers {transformers.__version__}"
+        raise InvalidModelError(f"its architecture {family!r:.60} {cause}; {_LIVE}")
+    if given.get("quantization_config"):
+        raise InvalidModelError("its weights are quantised; give the float model")
+    return transformers.CONFIG_MAPPING[family].from_dict(_inert(given))
+
+
+def _inert(config: Any) -> Any:
+    """A configuration, and those inside it, without what would reach beyond the model's files."""
+    if not isinstance(config, dict):
+        return config
+    if isinstance(backbone := config.get("backbone"), str) and not config.get("backbone_config"):
+        import timm
+
+        if not re.fullmatch(r"[\w.-]+", backbone) or not timm.is_model(backbone):
+            raise InvalidModelError(
+                f"its {CONFIG} takes the backbone {backbone!r:.80} from elsewhere; load it in "
+                "transformers, and save it again with save_pretrained"
+            )
+    if config.get("model_type") == "timm_wrapper":  # its arguments may name files to unpickle
+        raise InvalidModelError(f"it wraps one of timm's models; {_LIVE}")
+    return {key: _inert(value) for key, value in config.items() if not _DROPPED.fullmatch(key)}
+
+
+def _auto_class(config: Any, head: str | None) -> Any:
+    import transformers
+
+    auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    if type(config) not in auto._model_mapping:
+        raise InvalidModelError(f"transformers has no {auto.__name__} for {config.model_type}")
+    found = auto._model_mapping[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def _unwrapped(state: State, base: str) -> State:
+    """Without the prefix that a wrapper, such as DDP or Lightning, puts before the base model."""
+    found = (re.match(rf"(|.*?\.){re.escape(base)}", key) for key in state)
+    prefix = min((match[1] for match in found if match), key=len, default="")
+    if not all(key.startswith(prefix) for key in state):
+        return state
+    return {key.removeprefix(prefix): tensor for key, tensor in state.items()}
