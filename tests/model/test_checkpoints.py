@@ -235,7 +235,7 @@ def test_weights_need_an_architecture(load):
         (b"\n<!DOCTYPE html><html>Sign in</html>", "HTML page.*direct"),
         (gzip.compress(b"weights", mtime=0), "unpack it"),
         (pickle.dumps({"a": 1}), "torch.save"),
-        (b"\x08\x0a\x12\x07pytorch", "ONNX"),
+        (b"\x08\x0a\x12\x07pytorch", "cut short"),
         (b'{"architectures": ["ViT"]}', "JSON"),
         (b"just some words, and no weights", "not a model file"),
     ],

@@ -5,11 +5,13 @@ from enum import Enum, auto
 from pathlib import Path
 
 from secateur.formats.archives import DAMAGED, open_archive
+from secateur.formats.onnx.files import onnx_members
 from secateur.spec.errors import InvalidModelError
 
 _SAVE_WEIGHTS = "save the weights with torch.save(model.state_dict(), path)"
 _SAVE_MODEL = "save the original PyTorch module with secateur.capture(module, example).save(path)"
 _TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_ONNX_START = rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]"  # the IR version, and the next field
 
 # Files that people send by mistake, by their magic bytes.
 _MISTAKES = {
@@ -23,8 +25,7 @@ _MISTAKES = {
         "a compressed archive; unpack it and send the checkpoint inside"
     ),
     rb"(?s).{257}ustar": f"a tar archive; unpack it, or if torch wrote it, {_SAVE_WEIGHTS}",
-    rb"\x89HDF": f"an HDF5 (Keras) file, and only PyTorch models are read; {_SAVE_WEIGHTS}",
-    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a]": f"ONNX, which is not read; {_SAVE_MODEL}",
+    rb"\x89HDF": "an HDF5 (Keras) file, which is not read; convert it to ONNX, and send that",
     rb"\x80[\x02-\x05]": f"a pickle that torch.save did not write, or did not end; {_SAVE_WEIGHTS}",
     rb"\s*[{\[]": "JSON, such as a configuration; send the file of weights",
 }
@@ -38,11 +39,15 @@ class Kind(Enum):
     """From `torch.save`."""
     OLD_CHECKPOINT = auto()
     """From `torch.save` before torch 1.6."""
+    ONNX = auto()
+    """A file, or a folder or zip with one and its external data."""
 
 
 def sniff(path: Path) -> Kind:
     """The file's kind, or an error that says what the file is and what to do."""
     try:
+        if path.is_dir() and onnx_members(child.name for child in path.iterdir()):
+            return Kind.ONNX
         with path.open("rb") as file:
             head = file.read(512)
     except OSError as error:
@@ -55,13 +60,15 @@ def sniff(path: Path) -> Kind:
         return _sniff_zip(path)
     if _TORCH_MAGIC in head[:32]:
         return Kind.OLD_CHECKPOINT
+    if re.match(_ONNX_START, head):
+        return Kind.ONNX
     for start, what in _MISTAKES.items():
         if re.match(start, head):
             raise InvalidModelError(f"it is {what}")
     if len(head) < 16:
         raise InvalidModelError(DAMAGED)
     raise InvalidModelError(
-        "it is not a model file; send a torch.save checkpoint, a .safetensors or a .pt2"
+        "it is not a model file; send a torch.save checkpoint, a .safetensors, a .pt2 or an .onnx"
     )
 
 
@@ -78,6 +85,8 @@ def _sniff_zip(path: Path) -> Kind:
         return Kind.PROGRAM
     if "data.pkl" in names:
         return Kind.ZIP_CHECKPOINT
+    if onnx_members(names):
+        return Kind.ONNX
     listing = ", ".join(name[:60] for name in names[:3])
     raise InvalidModelError(
         f"it is a zip of other files ({listing}); unpack it and send the model file itself"

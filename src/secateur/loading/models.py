@@ -23,6 +23,7 @@ from secateur.formats.storage import METADATA_KEY, read_model
 from secateur.formats.weights import fill, listing
 from secateur.loading import cards, huggingface
 from secateur.loading.heads import keep_classes
+from secateur.loading.onnx import read_onnx
 from secateur.model.comparison import difference, outputs
 from secateur.model.inputs import examples, trials, with_batch
 from secateur.model.module import Model
@@ -59,7 +60,7 @@ def capture(module: nn.Module, example: Any, **options: Any) -> Model:
 def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model:
     """Read a model file of any kind, or build an architecture. See `ModelOptions`.
 
-    A checkpoint needs its `architecture`; a `.pt2` or a file of Secateur's does not. An
+    A checkpoint needs its `architecture`; a `.pt2`, ONNX or a file of Secateur's does not. An
     architecture with no file has seeded random weights, unless it is `pretrained`. Nothing in a
     file is ever imported or run as code.
     """
@@ -79,6 +80,8 @@ def _read(path: Path, options: ModelOptions) -> Model:
     if huggingface.is_saved_model(path):
         return _capture(*huggingface.from_saved(path, options))
     kind = sniff(path)
+    if kind is Kind.ONNX:
+        return _admit(read_onnx(path, options), options)
     if kind is Kind.PROGRAM:
         return _admit(read_program(path, options.input_size), options)
     if kind is Kind.SAFETENSORS:

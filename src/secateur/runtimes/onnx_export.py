@@ -1,5 +1,6 @@
 """A model as an ONNX graph: by our own translator, or by torch's exporter."""
 
+from itertools import chain
 from typing import Any
 
 import onnx
@@ -41,9 +42,33 @@ def export_onnx(program: ExportedProgram, model: Model) -> onnx.ModelProto:
 
 
 def serialise(proto: onnx.ModelProto, model: Model) -> bytes:
-    """The file's bytes, with the card among its metadata."""
-    onnx.helper.set_model_props(proto, {CARD_FILE: model.card.model_dump_json()})
+    """The file's bytes, with the card, and with an ONNX source's own names and metadata."""
+    metadata = {CARD_FILE: model.card.model_dump_json()}
+    if source := model.card.onnx:
+        metadata = source.metadata | metadata
+        _rename_ends(proto.graph, [*source.input_names, *source.output_names])
+    onnx.helper.set_model_props(proto, metadata)
     return proto.SerializeToString()
+
+
+def _rename_ends(graph: onnx.GraphProto, names: list[str]) -> None:
+    """Give the inputs and then the outputs these names. A value that had one steps aside."""
+    ends = [value.name for value in (*graph.input, *graph.output)]
+    if len(ends) == len(set(names)):
+        _rename(
+            graph, {name: f"{name}/inner" for name in names} | dict(zip(ends, names, strict=True))
+        )
+
+
+def _rename(graph: onnx.GraphProto, names: dict[str, str]) -> None:
+    for value in chain(graph.input, graph.output, graph.initializer, graph.value_info):
+        value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for values in (node.input, node.output):
+            values[:] = [names.get(name, name) for name in values]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _rename(attribute.g, names)
 
 
 def _output_names(model: Model) -> list[str]:

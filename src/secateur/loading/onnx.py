@@ -1,0 +1,130 @@
+"""A model from an ONNX file, accepted only once it gives what ONNX Runtime gives."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from secateur.formats.onnx.conversion import convert, real_inputs
+from secateur.formats.onnx.description import declared_batch, describe
+from secateur.formats.onnx.files import read_proto
+from secateur.formats.onnx.screening import OLDEST_OPSET, opset_of, screen
+from secateur.model.comparison import difference, outputs
+from secateur.model.graph import Graph
+from secateur.model.inputs import examples, placeholders
+from secateur.model.module import SHAPE_BATCH, Model
+from secateur.model.validation import check_activations, check_graph, check_values, malformed
+from secateur.runtimes.ort import feeds, open_session
+from secateur.spec.errors import InvalidModelError
+from secateur.spec.models import Card, ModelOptions
+from secateur.tracing.free_batch import free_batch
+from secateur.tracing.signature import with_vocabularies
+
+_IR_VERSION = 10
+"""Later versions add only types that are refused, and every supported ONNX Runtime reads this."""
+
+
+def read_onnx(path: Path, options: ModelOptions) -> Model:
+    """From a file, or from a folder or zip that also holds its external data."""
+    with malformed("ONNX graph"):
+        proto, notes = screen(read_proto(path))
+        card = describe(proto, options.input_size).with_notes(notes)
+        *hopeful, last = _attempts(card, declared_batch(proto))
+        for attempt in hopeful:
+            with suppress(InvalidModelError):
+                return _checked(proto, *attempt)
+        return _checked(proto, *last)
+
+
+def _attempts(card: Card, batch: int | None) -> Iterator[tuple[Card, int | None]]:
+    """A file may declare a size free and yet have it written in. So each is given up in turn."""
+    yield card, batch
+    if card.dims:
+        inputs = tuple(
+            each.model_copy(update={"shape": (each.shape[0], *card.shape_of(each, 1)[1:])})
+            for each in card.inputs
+        )
+        note = f"Fixed the length at {max(card.dims.values())}, since no other could be checked."
+        card = card.model_copy(update={"inputs": inputs, "dims": {}}).with_notes([note])
+        yield card, batch
+    if batch is None:
+        yield card, 1
+
+
+def _checked(proto: onnx.ModelProto, card: Card, batch: int | None) -> Model:
+    """The model, read at a fixed `batch` or with a free one."""
+    first = batch or SHAPE_BATCH
+    probes = [placeholders(card, first), *[placeholders(card, first + 1)] * (batch is None)]
+    probes += [placeholders(card, first, **{dim: size - 1}) for dim, size in card.dims.items()]
+    graph, tensors = convert(proto, [each.name for each in card.signature], probes)
+    check_graph(graph)
+    check_values(tensors, graph)
+    card = _with_valid_ids(card, graph, tensors)
+    if batch is not None:
+        graph = _freed(graph, tensors, card, batch)
+        card = card.with_notes([f"Freed the fixed batch size of {batch}."])
+    model = Model(graph, tensors, card)
+    check_activations(model.graph, model.shapes)
+
+    reference = _reference(proto)
+    shorter = {dim: max(size - 3, 2) for dim, size in card.dims.items()}  # no probe had these
+    checks = [examples(card, batch or 1), examples(card, batch or 4, **shorter)]
+    for inputs in checks[: 1 if batch and not shorter else 2]:
+        if problem := difference(reference(*inputs), outputs(model, inputs)):
+            raise InvalidModelError(
+                f"as read, it differs from ONNX Runtime: {problem}; give its PyTorch module to "
+                "secateur.capture instead"
+            )
+    return model
+
+
+def _with_valid_ids(card: Card, graph: Graph, tensors: dict[str, Tensor]) -> Card:
+    """A file has no example, so token ids are drawn from the whole table that they index."""
+    inputs = tuple(
+        each.model_copy(update={"values": (0, each.vocabulary - 1)})
+        if each.vocabulary and each.values == (0, 0)
+        else each
+        for each in with_vocabularies(card.inputs, graph, tensors)
+    )
+    return card.model_copy(update={"inputs": inputs})
+
+
+def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card, batch: int) -> Graph:
+    if freed := free_batch(graph, tensors, card, batch):
+        return freed
+    raise InvalidModelError(
+        f"its batch size is fixed at {batch}, and cannot be freed safely; export it from an "
+        "example batch of two with dynamic_shapes=({0: 'batch'},), or for YOLO with dynamic=True"
+    )
+
+
+def _reference(proto: onnx.ModelProto) -> Callable[..., list[Tensor]]:
+    """The file in ONNX Runtime, which only sees a graph that has passed our own limits."""
+    opset = min(opset_of(proto), _newest_opset())
+    plain = onnx.helper.make_model(
+        proto.graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=_IR_VERSION
+    )
+    inputs = real_inputs(proto.graph)
+    del plain.graph.input[:]
+    plain.graph.input.extend(inputs)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = open_session(plain.SerializeToString(), options=options)
+    return lambda *inputs: [*map(torch.from_numpy, session.run(None, feeds(session, inputs)))]
+
+
+@cache
+def _newest_opset() -> int:
+    """ONNX Runtime lags behind the standard, whose late opsets add only types and operators."""
+    for opset in range(onnx.defs.onnx_opset_version(), OLDEST_OPSET, -1):
+        header = f'<ir_version: {_IR_VERSION}, opset_import: ["" : {opset}]>'
+        probe = onnx.parser.parse_model(header + "g (float x) => (float y) { y = Identity(x) }")
+        with suppress(Exception):  # its errors have no common base
+            open_session(probe.SerializeToString())
+            return opset
+    return OLDEST_OPSET
