@@ -9,7 +9,7 @@ from torch import nn
 from secateur import capture
 from secateur.runtimes.onnx_export import serialise, translate_onnx
 from secateur.runtimes.ort import load_onnx
-from tests.model.nets import Net, inputs, transformer, two_headed
+from tests.model.nets import Net, inputs, transformer
 
 
 def chain(*layers):
@@ -60,6 +60,15 @@ NETS = {
         lambda x: x.reshape(x.shape[0] * 3, 64).unflatten(1, (4, 16)),
         lambda x: F.scaled_dot_product_attention(x, x, x, torch.eye(8), scale=0.2) @ x,
     ),
+    "integers and booleans": lambda: branches(
+        lambda x: ((x * 4).long().div(3, rounding_mode="floor").abs() + x.shape[0]) / 2,
+        lambda x: (x > 0).cumsum(1).clamp(1, 2) * x.masked_fill((x <= 1) & ~(x != x.abs()), 3),
+        lambda x: torch.where(x.long() == 0, torch.arange(x.shape[0])[:, None, None, None], x),
+        lambda x: x[torch.arange(x.shape[0])[:, None], (x[:, 0, 0] > 0).long()],
+        lambda x: x.gather(2, (x > 0).long()).repeat(2, 1, 1, 1, 2).amax(0),
+        lambda x: torch.stack([F.normalize(x, dim=1), torch.full_like(x, 2).minimum(x) ** 2], 1),
+        lambda x: F.scaled_dot_product_attention(x, x, x, (x > 0) | torch.eye(8).bool()),
+    ),
     "transformer": transformer,
 }
 
@@ -79,4 +88,4 @@ def test_rules_compute_what_torch_does(tmp_path, name):
 
 def test_an_operator_with_no_rule_is_declined():
     with pytest.raises(NotImplementedError):
-        translate_onnx(capture(two_headed(), inputs()))
+        translate_onnx(capture(branches(torch.lgamma), inputs()))
