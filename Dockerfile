@@ -10,12 +10,16 @@ RUN python -m venv /opt/secateur \
     && pip install --index-url "https://download.pytorch.org/whl/${TORCH}" \
         "torch>=2.14,<2.15" "torchvision>=0.29,<0.30"
 COPY . /source
-RUN pip install /source
+# The two builds of ONNX Runtime share their files, so one has to make way for the other.
+RUN pip install /source \
+    && case "$TORCH" in cu*) pip uninstall --yes onnxruntime && pip install onnxruntime-gpu ;; esac
 
 FROM python:3.11-slim-bookworm
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/secateur secateur
 COPY --from=build /opt/secateur /opt/secateur
 ENV PATH=/opt/secateur/bin:$PATH SECATEUR_HOME=/var/lib/secateur
+# torch would hand some CUDA operators to Triton, which needs a C compiler.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 USER 10001
 WORKDIR /var/lib/secateur
 VOLUME /var/lib/secateur

@@ -1,6 +1,6 @@
-"""Run many small jobs on each set-up while its processes and servers are killed and frozen.
+"""Run many small jobs on each set-up while its processes, servers and disks fail.
 
-    python -m benchmarks.faults [--jobs 200] [--setup embedded|distributed] [--seed 0]
+    python -m benchmarks.faults [--jobs 200] [--setup embedded|distributed] [--every 8] [--seed 0]
 
 It needs the servers that .ci/servers installs, and exits with 1 if any promise was broken.
 """
@@ -18,6 +18,7 @@ from itertools import cycle
 
 import psutil
 
+from secateur.client import ServiceError
 from secateur.spec.service import UNFINISHED
 from tests.service import faults
 from tests.service.deployment import Deployment
@@ -28,7 +29,7 @@ SETTINGS = {"lease_seconds": 5, "snapshot_seconds": 0.2}
 WORKERS = 2
 BACKLOG = 12
 """Jobs are submitted throughout the run, so that submissions meet the faults too."""
-JOBS_BETWEEN_FAULTS = 8
+DISK = 256 * 2**20
 
 KINDS = {
     "evaluate": [{"type": "evaluate"}],
@@ -48,7 +49,7 @@ class Run:
         self.unbroken = {kind: self.work.submit(steps) for kind, steps in KINDS.items()}
         for job in self.unbroken.values():
             self.client.wait(job)
-        self.accepted = []
+        self.accepted, self.refused = [], 0
         self.injected = Counter()
 
     def unfinished(self):
@@ -57,13 +58,23 @@ class Run:
     def submit_all(self):
         for kind in self.plan:
             until(lambda: self.unfinished() < BACKLOG, 900, pause=1)
-            self.accepted.append((self.work.submit(KINDS[kind], name=kind), kind))
+            self.accepted.append((until(lambda kind=kind: self.submit(kind), 900), kind))
 
-    def inject(self, submitting):
-        kinds = [*faults.ANYWHERE, *(faults.OF_SERVERS if self.deployment.servers else ())]
+    def submit(self, kind):
+        try:
+            return self.work.submit(KINDS[kind], name=kind)
+        except ServiceError as error:
+            if error.code != "storage_full":
+                raise
+            self.refused += 1
+            return None
+
+    def inject(self, submitting, every):
+        kinds = [*faults.ANYWHERE, *faults.OF_DISKS]
+        kinds += faults.OF_SERVERS if self.deployment.servers else ()
         self.random.shuffle(kinds)
         for fault in cycle(kinds):
-            due = len(self.accepted) + JOBS_BETWEEN_FAULTS
+            due = len(self.accepted) + every
             until(lambda due=due: len(self.accepted) >= due or submitting.done(), 900)
             if submitting.done():
                 return
@@ -78,8 +89,9 @@ class Run:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
                 time.sleep(0.5)  # one that has just reported its end is killed by now
-                if not faults.gone(process):
+                if not faults.gone(process) and self.deployment.worker_of(process):
                     return process
+                process.resume()
         return None
 
     def resume_jobs(self):
@@ -105,6 +117,7 @@ class Run:
         files = [(model, name) for model in models for name in model.files]
         figures = {
             "accepted": len(self.accepted),
+            "refused for a full disk": self.refused,
             "succeeded": len(succeeded),
             "took several attempts": sum(job.attempt > 1 for job in ours),
             "resumed in mid-training": sum(job.resumed_from > 0 for job in ours),
@@ -124,17 +137,17 @@ class Run:
         return hashlib.sha256(content).hexdigest() == model.files[name].sha256
 
 
-def trial(setup, count, seed):
+def trial(setup, count, every, seed):
     with ExitStack() as stack:
         servers = stack.enter_context(Servers()) if setup == "distributed" else None
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="secateur-faults-"))
-        deployment = stack.enter_context(Deployment(folder, servers, **SETTINGS))
+        deployment = stack.enter_context(Deployment(folder, servers, DISK, **SETTINGS))
         deployment.start_api("--no-worker")
         for _ in range(WORKERS):
             deployment.start_worker()
         run, start = Run(deployment, count, seed), time.monotonic()
         with ThreadPoolExecutor(1) as pool:
-            run.inject(submitting := pool.submit(run.submit_all))
+            run.inject(submitting := pool.submit(run.submit_all), every)
         submitting.result()
         until(lambda: not run.unfinished(), 900, pause=1)
         seconds = time.monotonic() - start
@@ -154,10 +167,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--setup", choices=["embedded", "distributed"])
+    parser.add_argument("--every", type=int, default=8, help="jobs between faults")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     setups = [arguments.setup] if arguments.setup else ["embedded", "distributed"]
-    kept = [trial(setup, arguments.jobs, arguments.seed) for setup in setups]
+    kept = [trial(setup, arguments.jobs, arguments.every, arguments.seed) for setup in setups]
     sys.exit(not all(kept))
 
 

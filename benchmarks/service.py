@@ -1,10 +1,11 @@
 """The API's speed and memory, on both set-ups.
 
-    python -m benchmarks.service [polls] [scale] [memory] [--setup embedded|distributed]
+    python -m benchmarks.service [polls] [scale] [memory] [streams] [--setup embedded|distributed]
 
 polls   Status polls against a bare FastAPI route, served by the same uvicorn.
 scale   Polls and list pages with 100,000 stored jobs against 1,000.
 memory  The API's peak resident size through a 2 GB upload and download.
+streams The API's processor time with 20 and with 200 idle event streams, and their delay.
 
 Whatever is compared takes turns, and the figure is the median ratio over the rounds.
 """
@@ -13,6 +14,7 @@ import argparse
 import asyncio
 import random
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -174,8 +176,54 @@ def memory(deploy):
     print(f"  peak memory through {size / GIGABYTE:.1f} GB up and down: {peak / 1e6:.0f} MB")
 
 
+def streams(deploy):
+    deployment = deploy().start_api("--no-worker")
+    client, api = deployment.client, psutil.Process(deployment.api.pid)
+    model = client.add_model(**NET)
+    jobs = [client.submit([{"type": "analyze"}], model=model).id for _ in range(200)]
+
+    @contextmanager
+    def following(count):
+        with ExitStack() as stack:
+            address = ("127.0.0.1", deployment.port)
+            lines = [stack.enter_context(socket.create_connection(address)) for _ in range(count)]
+            for line, job in zip(lines, jobs, strict=False):
+                line.sendall(
+                    f"GET /v1/jobs/{job}/events/stream HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+                )
+                _read_until(line, b"Queued")
+            time.sleep(1)
+            yield lines
+
+    def cores(count):
+        with following(count):
+            api.cpu_percent()
+            time.sleep(16)  # long enough for a keep-alive
+            return api.cpu_percent() / 100
+
+    counts = (0, 20, 200)
+    rounds = [[cores(count) for count in counts] for _ in range(3)]
+    for count, shares in zip(counts, zip(*rounds, strict=True), strict=True):
+        print(f"  {count} idle streams: {median(shares):.4f} of a core")
+    with following(200) as lines:
+        delays = []
+        for line, job in zip(lines[:20], jobs, strict=False):
+            start = time.perf_counter()
+            client.cancel(job)
+            _read_until(line, b"event: end")
+            delays.append(time.perf_counter() - start)
+    print(f"  from a request to its event, among 200 streams: at most {max(delays):.2f} s")
+
+
+def _read_until(line, words):
+    received = b""
+    while words not in received:
+        received += (chunk := line.recv(4096))
+        assert chunk, received
+
+
 def main():
-    parts = {part.__name__: part for part in (polls, scale, memory)}
+    parts = {part.__name__: part for part in (polls, scale, memory, streams)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--setup", choices=["embedded", "distributed"])

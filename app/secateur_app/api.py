@@ -12,6 +12,7 @@ from secateur_app import openapi
 from secateur_app.polls import Polls
 from secateur_app.problems import handle_errors
 from secateur_app.routes import assets, health, jobs, reports, workers
+from secateur_app.streams import Streams
 from secateur_app.sweeper import Sweeper
 from secateur_app.telemetry import Meters, Observer
 from secateur_app.web import routes as pages
@@ -36,6 +37,7 @@ def create_app(store: Store, *, exposed: bool = False) -> FastAPI:
     )
     app.state.store, app.state.exposed, app.state.meters = store, exposed, Meters(store)
     app.state.polls, app.state.closing = Polls(store), lambda: False
+    app.state.streams = Streams(store, lambda: app.state.closing())
     for router in (jobs.router, reports.router, assets.models, assets.datasets, workers.router):
         app.include_router(router, prefix="/v1")
     app.include_router(health.router)

@@ -41,7 +41,7 @@ class Sweeper:
     def wake_workers(self) -> None:
         with self._store.read() as db:
             waiting = [queue for queue in QUEUES if leases.has_runnable(db, queue)]
-            workers = fleet.size(db)[0] if waiting else 0
+            workers = len(fleet.alive(db)) if waiting else 0
         for queue in waiting:
             # Only into an empty queue, or wake-ups would pile up where no worker listens.
             # One for each worker, because those that are busy take theirs and do nothing.
@@ -51,6 +51,8 @@ class Sweeper:
     def collect(self) -> None:
         sweep_spool(self._store.settings)
         self._store.collect()
+        if reserve := self._store.database.reserve:
+            reserve.refill()
 
     @contextmanager
     def running(self) -> Iterator[None]:

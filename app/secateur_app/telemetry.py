@@ -61,8 +61,12 @@ class Meters(Collector):
                     jobs.add_metric([queue, status], row.jobs if row else 0)
                 row = census.get((queue, "queued"))
                 waits.add_metric([queue], fleet.seconds_since_made(db, row.oldest) if row else 0)
-            alive, _ = fleet.size(db)
-        return [jobs, waits, GaugeMetricFamily("secateur_workers", "Live workers", value=alive)]
+            troubles = [worker.trouble for worker in fleet.alive(db)]
+        alive = GaugeMetricFamily("secateur_workers", "Live workers", value=len(troubles))
+        unhealthy = GaugeMetricFamily(
+            "secateur_unhealthy_workers", "Those that claim no jobs", value=sum(map(bool, troubles))
+        )
+        return [jobs, waits, alive, unhealthy]
 
 
 class Observer:

@@ -16,15 +16,21 @@ from sqlalchemy import text
 
 from secateur.client import Client
 from secateur.store.database import Database
+from tests.service.disks import SmallDisk
 from tests.service.servers import free_port, until
 
 SECATEUR = str(Path(sys.executable).with_name("secateur"))
+_QUERY = """import sqlite3, sys
+for (line,) in sqlite3.connect(sys.argv[1] + "/secateur.db").execute(sys.argv[2]): print(line)"""
 
 
 class Deployment:
-    """Embedded, in one home; or, given `servers`, with a home of its own for each process."""
+    """Embedded, in one home; or, given `servers`, with a home of its own for each process.
 
-    def __init__(self, folder, servers=None, **settings):
+    With `disk`, the homes and the temporary folder are on a disk of that many bytes.
+    """
+
+    def __init__(self, folder, servers=None, disk=None, **settings):
         self.folder, self.servers, self.port = Path(folder), servers, free_port()
         self.folder.mkdir(exist_ok=True)
         self.url = f"http://127.0.0.1:{self.port}"
@@ -41,6 +47,11 @@ class Deployment:
             "CUDA_VISIBLE_DEVICES": "",
             "DEPLOYMENT_UNDER_TEST": self.mark,
         }
+        self.disk = disk and SmallDisk(self.folder / "disk", disk)
+        self.command_start = [*self.disk.enter, SECATEUR] if disk else [SECATEUR]
+        if disk:
+            (self.disk.outside / "tmp").mkdir()
+            self.environment["TMPDIR"] = str(self.disk.folder / "tmp")
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60)
         self.client = Client(self.url, patience=120)
         self.api, self.workers, self.started = None, [], []
@@ -56,14 +67,16 @@ class Deployment:
                 process.kill()
         for process in self.started:
             process.wait()
+        if self.disk:
+            self.disk.close()
 
     def home(self, name="api"):
-        return self.folder / (name if self.servers else "home")
+        return (self.disk or self).folder / (name if self.servers else "home")
 
     def spawn(self, name, *arguments):
         with (self.folder / f"{name}.log").open("ab") as log:
             process = subprocess.Popen(
-                [SECATEUR, *arguments, "--home", self.home(name)],
+                [*self.command_start, *arguments, "--home", self.home(name)],
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -74,7 +87,7 @@ class Deployment:
         return process
 
     def command(self, *arguments):
-        command = [SECATEUR, *arguments, "--home", self.home()]
+        command = [*self.command_start, *arguments, "--home", self.home()]
         return subprocess.run(command, env=self.environment, capture_output=True, text=True)
 
     def start_api(self, *flags):
@@ -118,11 +131,18 @@ class Deployment:
                 output = Path(f"/proc/{process.pid}/fd/2").readlink()
                 if output.name == "output.log" and os.getpgid(process.pid) == process.pid:
                     found[output.parent.name.partition(".")[0]] = process
+        found.pop("rehearsal", None)
         return found
 
+    def fork_server(self):
+        """The first worker's. What it forks has the same command line."""
+        alike = [p for p in self.processes() if "forkserver" in " ".join(p.cmdline())]
+        return min(alike, key=lambda process: process.create_time())
+
     def worker_of(self, job_process):
+        """None for a job that has outlived its fork server."""
         ancestors = {parent.pid for parent in job_process.parents()}
-        return next(worker for worker in self.workers if worker.pid in ancestors)
+        return next((worker for worker in self.workers if worker.pid in ancestors), None)
 
     def blobs(self):
         """The keys of what is really in the file store."""
@@ -135,6 +155,16 @@ class Deployment:
     def database(self):
         url = self.environment.get("SECATEUR_DATABASE_URL")
         return Database(url or f"sqlite:///{self.home()}/secateur.db")
+
+    def setbacks(self):
+        """How often each job has been blamed for an attempt's end, for those that have been."""
+        query = "SELECT id || ' ' || (crashes + lapses) FROM jobs WHERE crashes + lapses > 0"
+        if self.disk and not self.servers:
+            command = [*self.disk.enter, sys.executable, "-c", _QUERY, self.home(), query]
+            lines = subprocess.check_output(command, text=True).splitlines()
+        else:
+            lines = self.rows(query, None)
+        return {job: int(count) for job, count in map(str.split, lines)}
 
     def rows(self, statement, id):
         """The first column of one statement, for what the API neither shows nor allows."""

@@ -1,6 +1,7 @@
 """The faults that the service must come through. Each is given the process of a running job."""
 
 import os
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -51,6 +52,27 @@ def kill_api(deployment, process):
     deployment.start_api("--no-worker")
 
 
+def clean_temporary_folder(deployment, process):
+    for entry in (deployment.disk.outside / "tmp").iterdir():
+        shutil.rmtree(entry, ignore_errors=True)
+
+
+def remove_work_folder(deployment, process):
+    for folder in deployment.disk.outside.glob("*/work"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def fill_disk(deployment, process):
+    """For longer than a lease, with something that takes whatever room comes free."""
+    deployment.disk.fill()
+    with suppress(psutil.NoSuchProcess):
+        process.resume()
+    for _ in range(12):
+        time.sleep(_lease(deployment) / 10)
+        deployment.disk.fill()
+    deployment.disk.free()
+
+
 def empty_redis(deployment, process):
     deployment.servers.redis.call("FLUSHALL")
 
@@ -75,4 +97,6 @@ def restart_s3(deployment, process):
 
 INTERRUPTING = (kill_job, kill_guard, kill_worker, freeze_worker)
 ANYWHERE = (*INTERRUPTING, kill_api)
+OF_DISKS = (clean_temporary_folder, remove_work_folder, fill_disk)
+"""These need a deployment with a disk of its own."""
 OF_SERVERS = (empty_redis, restart_redis, restart_postgres, restart_s3)

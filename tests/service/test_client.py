@@ -133,6 +133,8 @@ def test_lists_are_searched_by_name_on_the_server(api):
     for listing in (client.models, client.datasets, client.jobs):
         for part, expected in searches.items():
             assert [record.name for record in listing(name=part)] == expected[::-1]
+    assert next(client.datasets(name=client.add_dataset(source="svhn").id)).name is None
+    assert [data.options for data in client.datasets(name="SVH")] == [{"source": "svhn"}]
     page = api.http.get("/v1/jobs", params={"name": "кош", "limit": 1}).json()
     assert (page["data"][0]["name"], page["has_more"]) == (names[1], True)
     assert api.http.get("/v1/jobs?name=%00").status_code == 422

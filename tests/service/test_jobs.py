@@ -67,7 +67,7 @@ def test_checkpoints_are_models(work):
     assert work.run([{"type": "evaluate"}], model=kept[0].id).after.top1 > 0.5
 
 
-def test_an_upload_is_described_and_its_original_is_let_go(work):
+def test_an_upload_is_described_and_its_original_goes_with_it(work):
     before = work.deployment.blobs()
     upload = work.client.add_model(work.download(work.trained, "model.safetensors"), name="again")
     (original,) = {key for key in work.deployment.blobs() - before if key.startswith("upload")}
@@ -76,7 +76,8 @@ def test_an_upload_is_described_and_its_original_is_let_go(work):
     assert model.macs == 64 * 27 * 8 + 16 * 72 * 8 + 32 * 4
     assert list(model.files) == ["model.safetensors"]
     assert work.client.dataset(work.dataset).summary.splits == {"train": 320, "test": 80}
-    until(lambda: original not in work.deployment.blobs())
+    work.client.delete(model)
+    assert original not in work.deployment.blobs()
 
 
 def test_an_unreadable_upload_is_invalid_and_fails_the_jobs_that_cite_it(work, tmp_path):

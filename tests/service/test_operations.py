@@ -6,12 +6,14 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from secateur.client import Client
+from secateur.store import keys
 from secateur.store.settings import Settings
 from secateur_app.demo import tour
 from tests.service.deployment import Deployment
@@ -36,8 +38,7 @@ def test_nor_have_they_loaded_it_after_a_job(service, work):
 
 
 def test_jobs_are_forked_from_a_process_with_no_other_thread(service, work):
-    launchers = [p for p in service.processes() if "forkserver" in " ".join(p.cmdline())]
-    assert min(launchers, key=lambda process: process.create_time()).num_threads() == 1
+    assert service.fork_server().num_threads() == 1
 
 
 def test_logs_carry_request_and_job_ids(service, work):
@@ -146,3 +147,26 @@ def test_the_demo(monkeypatch, capsys):
     assert float(re.search(r"Top-1 +\S+ +(\S+)%", table)[1]) > 60
     assert re.search(r"Latency +[\d.]+ ms +[\d.]+ ms", table)
     assert tour.SAMPLE.stat().st_size <= 3_000_000
+
+
+def test_torchs_threads_do_not_spin_in_jobs(service, work):
+    assert service.fork_server().environ()["OMP_WAIT_POLICY"] == "PASSIVE"
+
+
+def test_streams_are_limited_and_end_when_their_caller_loses_access(tmp_path):
+    with Deployment(tmp_path, max_event_streams=2) as deployment, ExitStack() as stack:
+        client, http = deployment.start_api("--no-worker").client, deployment.http
+        model = client.add_model(architecture="mlp")
+        ending, idle = (client.submit([{"type": "analyze"}], model=model) for _ in range(2))
+
+        def follow(job):
+            return stack.enter_context(http.stream("GET", f"/v1/jobs/{job.id}/events/stream"))
+
+        first, second = (follow(job).iter_text() for job in (ending, idle))
+        assert "Queued" in next(first) and "Queued" in next(second)
+        assert follow(idle).status_code == 429
+        client.cancel(ending)
+        assert "event: end" in "".join(first)
+        with deployment.database.write() as db:
+            keys.create(db, "default")  # from now on, a call without one is refused
+        assert "".join(second) == ""

@@ -7,6 +7,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from secateur.spec.errors import SecateurError
 from secateur.spec.events import Point
 from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
 from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, tables
@@ -32,14 +33,30 @@ def store(tmp_path, backing, monkeypatch):
     store.database.engine.dispose()
 
 
+def machine(*gpus, **more):
+    gpus = [Gpu(uuid=uuid, name="a GPU", memory_bytes=1) for uuid in gpus]
+    return Hardware(**{"cpu": "", "cores": 2, "memory_bytes": 1, "gpus": gpus, **more})
+
+
+def announce(store, worker, hardware, trouble=None):
+    with store.write() as db:
+        fleet.announce(db, worker, "host", hardware, 30, trouble)
+
+
+def wait_of(store, job):
+    with store.read() as db:
+        return fleet.waits(db, [jobs.get(db, "p", job)])[job]
+
+
 def add_model(store):
     with store.write() as db:
         assets.add(db, "p", "model", model := tables.new_id("model"), {})
     return model
 
 
-def submit(store, model=None, **fields):
-    request = JobRequest(model=model or add_model(store), steps=[{"type": "analyze"}], **fields)
+def submit(store, model=None, step=None, **fields):
+    steps = [step or {"type": "analyze"}]
+    request = JobRequest(model=model or add_model(store), steps=steps, **fields)
     with store.write() as db:
         return jobs.submit(db, ADMISSION, request).id
 
@@ -116,7 +133,7 @@ def test_each_job_is_claimed_once_and_in_order(store):
     submitted = [submit(store) for _ in range(24)]
 
     def drain(worker):
-        slots = Slots(store, f"worker{worker}", cpus=24, gpus=[])
+        slots = Slots(store, f"worker{worker}", cpus=24, hardware=machine())
         return [claimed.job.id for claimed in iter(slots.claim, None)]
 
     with ThreadPoolExecutor(6) as pool:
@@ -194,7 +211,7 @@ def test_a_job_waits_for_its_upload_and_shares_its_fate(store):
     with store.write() as db:
         upload = jobs.submit_check(db, ADMISSION, "model", {}, ModelUpload()).id
     waiting, free = submit(store, upload), submit(store)
-    slots = Slots(store, "worker", cpus=2, gpus=[])
+    slots = Slots(store, "worker", cpus=2, hardware=machine())
     check, other = iter(slots.claim, None)
     assert (check.job.id, other.job.id) == (upload, free)
     with pytest.raises(InUseError), store.write() as db:
@@ -205,7 +222,7 @@ def test_a_job_waits_for_its_upload_and_shares_its_fate(store):
 
 
 def test_each_gpu_is_one_slot(store):
-    slots = Slots(store, "worker", cpus=1, gpus=["GPU-a", "GPU-b"])
+    slots = Slots(store, "worker", cpus=1, hardware=machine("GPU-a", "GPU-b"))
     too_wide = submit(store, device="cuda", devices=3)
     one, both, last = submit(store), submit(store, devices=2), submit(store, device="cuda")
     on_cpu = submit(store, device="cpu")
@@ -219,15 +236,64 @@ def test_each_gpu_is_one_slot(store):
 
 
 def test_auto_goes_to_a_gpu_while_a_worker_has_one(store):
-    job, slots = submit(store), Slots(store, "cpu", cpus=1, gpus=[])
-    gpu = Gpu(uuid="GPU-a", name="a GPU", memory_bytes=1)
-    with store.write() as db:
-        fleet.announce(db, "gpu", "host", Hardware(cpu="", cores=1, memory_bytes=1, gpus=[gpu]), 30)
-        assert fleet.waits(db, [jobs.get(db, "p", job)]) == {job: "a GPU to come free"}
-    assert slots.claim() is None
-    with store.write() as db:
-        fleet.leave(db, "gpu")
+    job, slots = submit(store), Slots(store, "cpu", cpus=1, hardware=machine())
+    announce(store, "gpu", machine("GPU-a"))
+    assert (wait_of(store, job), slots.claim()) == ("a GPU to come free", None)
+    announce(store, "gpu", machine("GPU-a"), trouble="its disk is full")
+    assert wait_of(store, job) == "a healthy worker; one is online, but its disk is full"
     assert slots.claim().job.id == job
+
+
+@pytest.mark.parametrize(
+    ("job", "has", "words"),
+    [
+        ({"devices": 64}, {"cores": 64}, "64 cores"),
+        ({"devices": 3, "device": "cpu"}, {"cores": 3}, "3 cores"),
+        ({"target": {"threads": 8}}, {"cores": 8}, "8 cores"),
+        ({"target": {"runtime": "openvino"}}, {"runtimes": {"openvino": ["cpu"]}}, "openvino"),
+        ({"step": {"type": "profile", "metric": "energy"}}, {"meters": ["rapl"]}, "energy meter"),
+    ],
+)
+def test_a_job_goes_only_to_a_worker_that_can_run_it(store, job, has, words):
+    job = {"step": {"type": "profile"}, **job}
+    queued, ordinary = submit(store, **job), submit(store)  # with no worker online, any is accepted
+    announce(store, "lacking", machine("GPU-a"))
+    assert words in wait_of(store, queued)
+    with pytest.raises(SecateurError, match=f"no worker has .*{words}"):
+        submit(store, **job)
+    lacking = Slots(store, "lacking", cpus=2, hardware=machine("GPU-a"))
+    assert [claimed.job.id for claimed in iter(lacking.claim, None)] == [ordinary]
+    announce(store, "able", machine(**has))
+    assert wait_of(store, queued).endswith("to come free")
+    assert Slots(store, "able", cpus=1, hardware=machine(**has)).claim().job.id == queued
+
+
+def test_a_gpu_target_needs_its_runtime_on_the_gpu(store):
+    job = submit(store, step={"type": "profile"}, target={"device": "cuda"})
+    assert Slots(store, "w", cpus=1, hardware=machine("GPU-a")).claim() is None
+    able = machine("GPU-a", runtimes={"onnxruntime": ["cpu", "cuda"]})
+    assert Slots(store, "w", cpus=1, hardware=able).claim().job.id == job
+
+
+def test_only_a_job_that_overfills_a_disk_three_times_fails_for_it(store):
+    job = submit(store)
+    for setback in ["blameless"] * 9 + ["overflow"] * 3:
+        claimed = claim(store, job)
+        with store.write() as db:
+            leases.requeue(db, claimed, setback, "the disk is full")
+    assert read(store, job).error["code"] == "storage_full"
+
+
+@pytest.mark.parametrize("grace", [0, 3600])
+def test_a_replaced_file_outlasts_a_backup_but_not_its_record(store, grace):
+    blob, model = put(store), tables.new_id("model")
+    with store.write() as db:
+        assets.add(db, "p", "model", model, {"upload": blob})
+        assets.replace_files(db, model, {}, grace)
+    assert is_stored(store, blob) == bool(grace)
+    with store.write() as db:
+        assets.delete(db, "p", "model", model)
+    assert not is_stored(store, blob)
 
 
 def test_only_blobs_that_nothing_kept_are_collected(store):

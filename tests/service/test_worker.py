@@ -1,24 +1,27 @@
 """A worker's parts, on their own."""
 
+import errno
 import hashlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from secateur.spec.errors import ExportError
 from secateur.spec.events import Progress, Snapshot
-from secateur.spec.service import Gpu
 from secateur.store.errors import UnavailableError
 from secateur.store.settings import Settings
 from secateur_app.uploads import sweep_spool
 from secateur_workers import guard
-from secateur_workers.disk import Cache, workspace
-from secateur_workers.hardware import visible
-from secateur_workers.messages import Order, SnapshotSaved
+from secateur_workers.disk import Cache, Workspace
+from secateur_workers.health import Health
+from secateur_workers.messages import Hindered, Order, SnapshotSaved, Stopped
 from secateur_workers.process import JobProcess
 from secateur_workers.relay import Interrupted, Relay
 from secateur_workers.timing_lock import TimingLock
@@ -126,7 +129,7 @@ class Remote:
 
 def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path):
     remote = Remote()
-    cache = Cache(remote, tmp_path / "cache", capacity=8)
+    cache = Cache(remote, tmp_path / "cache", 8, tmp_path / "engine")
     keys = ["aaaa", "bbbb", "aaaa", "cccc", "aaaa", "bbbb", "far too large", "aaaa"]
     for index, key in enumerate(keys):
         blob = {"key": key, "size": len(key), "sha256": hashlib.sha256(key.encode()).hexdigest()}
@@ -141,7 +144,9 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path):
 
 def test_what_dead_processes_left_on_disk_is_removed(tmp_path):
     (tmp_path / "work" / "dead" / "job").mkdir(parents=True)
-    with workspace(tmp_path / "work", "one"), workspace(tmp_path / "work", "two"):
+    with ExitStack() as stack:
+        for name in ("one", "two"):
+            stack.enter_context(closing(Workspace(tmp_path / "work", name))).ensure()
         assert {path.name for path in (tmp_path / "work").iterdir()} == {"one", "two"}
 
     (spool := tmp_path / "spool").mkdir()
@@ -152,10 +157,31 @@ def test_what_dead_processes_left_on_disk_is_removed(tmp_path):
     assert [path.name for path in spool.iterdir()] == ["new"]
 
 
+def test_a_worker_whose_jobs_cannot_start_is_unhealthy_until_they_can(tmp_path, monkeypatch):
+    broken = SimpleNamespace(context=multiprocessing.get_context("fork"), ensure=lambda: None)
+    cache = Cache(Remote(), tmp_path / "inputs", 8, tmp_path / "cache")
+    with closing(Workspace(tmp_path / "work", "one")) as workspace:
+        health = Health(Settings(home=tmp_path), workspace, cache, broken)
+        monkeypatch.setitem(sys.modules, "secateur_workers.compute", None)
+        assert not health.check() and "secateur_workers.compute" in health.trouble
+        mended = SimpleNamespace(main=lambda order, pipe: pipe.send(Stopped()))
+        monkeypatch.setitem(sys.modules, "secateur_workers.compute", mended)
+        assert health.check() and health.trouble is None
+
+
 @pytest.mark.parametrize(
-    ("setting", "names"),
-    [(None, "abc"), ("", ""), ("2,0", "ca"), ("GPU-b", "b"), ("1,-1,0", "b"), ("7", "")],
+    ("cause", "full"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), True),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), True),
+        (RuntimeError("I/O error: No space left on device (os error 28)"), True),
+        (OSError(errno.ENOENT, "No such file", "No space left on device"), False),
+    ],
 )
-def test_visible_gpus(setting, names):
-    gpus = [Gpu(uuid=f"GPU-{name}123", name=name, memory_bytes=1) for name in "abc"]
-    assert "".join(gpu.name for gpu in visible(gpus, setting)) == names
+def test_a_full_disk_is_known_whatever_it_was_turned_into(cause, full):
+    with pytest.raises(ExportError) as caught:
+        try:
+            raise cause
+        except Exception:
+            raise ExportError("it was not written") from None
+    assert Hindered.by(caught.value).full == full

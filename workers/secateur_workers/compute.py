@@ -1,9 +1,10 @@
 """The job process: the only part of the service that reads uploads or runs torch."""
 
-import errno
 import faulthandler
 import os
 import signal
+import socket
+import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,6 +17,7 @@ from secateur.cost.macs import count_macs, count_params
 from secateur.data.loading import load_dataset
 from secateur.data.saving import deliver_dataset, write_splits
 from secateur.loading.models import load_model
+from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.pipeline.result import Result
@@ -27,11 +29,14 @@ from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Progress, Savable
 from secateur.spec.jobs import Job
 from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
+from secateur.store import space
+from secateur_workers.guard import scratch_is_intact
 from secateur_workers.messages import (
     Check,
     Died,
     Ending,
     Failed,
+    Hindered,
     Order,
     Product,
     Run,
@@ -41,6 +46,8 @@ from secateur_workers.messages import (
 )
 from secateur_workers.relay import Interrupted, Relay
 
+_SILENT_SERVER_SECONDS = 60
+
 
 def main(order: Order, pipe: Connection) -> None:
     faulthandler.enable()
@@ -49,7 +56,10 @@ def main(order: Order, pipe: Connection) -> None:
     relay = Relay(order, pipe, _keep, _deliver)
     ending: Ending
     try:
-        if isinstance(order.work, Check):
+        if order.work is None:
+            ending = Stopped()
+        elif isinstance(order.work, Check):
+            socket.setdefaulttimeout(_SILENT_SERVER_SECONDS)  # torch.hub would wait for ever
             ending = _check(order.work, order.folder)
         else:
             signal.signal(signal.SIGTERM, relay.stop)
@@ -60,11 +70,8 @@ def main(order: Order, pipe: Connection) -> None:
             ending = _run(order.work, order.folder, relay)
     except Interrupted:
         ending = Stopped()
-    except SecateurError as error:
-        ending = Failed(Failure(code=error.code, detail=str(error)))
-    except Exception as error:
-        traceback.print_exc()
-        ending = _explain(error)
+    except BaseException as error:  # Rust's panics are no `Exception`
+        ending = _hindrance(error, order) or _explain(error)
     relay.send(ending)
 
 
@@ -138,12 +145,22 @@ def _plain(record: Record) -> dict[str, Any]:
     return from_json(record.model_dump_json())
 
 
-def _explain(error: Exception) -> Failed | Died:
+def _hindrance(error: BaseException, order: Order) -> Hindered | None:
+    """The worker's own trouble, which the engine may have taken for a fault of an input."""
+    if not scratch_is_intact(order):
+        return Hindered("the job's scratch files were removed from the worker")
+    if space.ran_out(error) or any(map(space.is_full, (order.folder, Path(tempfile.gettempdir())))):
+        return Hindered("the worker's disk is full", full=True)
+    return None
+
+
+def _explain(error: BaseException) -> Failed | Died:
+    if isinstance(error, SecateurError):
+        return Failed(Failure(code=error.code, detail=str(error)))
+    traceback.print_exc()
     summary = str(error).strip().partition("\n")[0][:500]
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in summary:
+    if is_out_of_memory(error) or "allocate memory" in summary:
         detail = "the job ran out of memory; use a smaller batch or input, or a larger worker"
         return Failed(Failure(code="out_of_memory", detail=detail))
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in summary:
-        return Failed(Failure(code="storage_full", detail="the worker's disk is full; free some"))
     # Retry: it may be a bug, but a killed subprocess or a lost GPU looks the same.
     return Died(f"its process failed with {type(error).__name__}: {summary}")

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from secateur.store.blob_gc import Blob
@@ -14,23 +14,29 @@ from secateur.store.blobs import Blobs, storage_errors
 from secateur.store.errors import UnavailableError
 
 
-@contextmanager
-def workspace(root: Path, worker: str) -> Iterator[Path]:
-    """A folder of this worker's own. Those that killed workers left are removed first."""
-    root.mkdir(parents=True, exist_ok=True)
-    folder = root / worker
-    with _locked(root):
-        for other in root.iterdir():
-            with suppress(OSError), _locked(other, fcntl.LOCK_NB):
-                shutil.rmtree(other)
-        folder.mkdir()
-        held = os.open(folder, os.O_RDONLY)
-        fcntl.flock(held, fcntl.LOCK_EX)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.close(held)
+class Workspace:
+    """A folder of one worker's own, which it holds locked."""
+
+    def __init__(self, root: Path, worker: str) -> None:
+        self.folder = root / worker
+        self._held = ExitStack()
+
+    def ensure(self) -> None:
+        """Make the folder, if it is not there. Those that killed workers left are removed first."""
+        if self.folder.is_dir():
+            return
+        self._held.close()
+        (root := self.folder.parent).mkdir(parents=True, exist_ok=True)
+        with _locked(root):
+            for other in root.iterdir():
+                with suppress(OSError), _locked(other, fcntl.LOCK_NB):
+                    shutil.rmtree(other)
+            self.folder.mkdir()
+            self._held.enter_context(_locked(self.folder))
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self._held.close()
 
 
 @contextmanager
@@ -49,9 +55,15 @@ class Cache:
     A job gets a hard link, so an eviction never takes a file from under it, and nothing is locked.
     """
 
-    def __init__(self, blobs: Blobs, folder: Path, capacity: int) -> None:
+    def __init__(self, blobs: Blobs, folder: Path, capacity: int, engine_folder: Path) -> None:
         self._blobs, self._folder, self._capacity = blobs, folder, capacity
-        folder.mkdir(parents=True, exist_ok=True)
+        self.engine_folder = engine_folder
+        """Where jobs keep decoded images and downloads."""
+
+    def clear(self) -> None:
+        """Drop the copies of inputs and the decoded images, which may be of deleted datasets."""
+        for path in (*self._folder.glob("*"), *self.engine_folder.glob("decoded/*.rows")):
+            path.unlink(missing_ok=True)
 
     def fetch(self, blob: Blob, target: Path, *, keep: bool = True) -> Path:
         with storage_errors():
@@ -80,6 +92,7 @@ class Cache:
             raise UnavailableError(f"the file store's copy of {blob['key']} is damaged")
 
     def _add(self, source: Path, cached: Path) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
         with suppress(OSError):  # another slot has added the same blob
             cached.hardlink_to(source)
             os.utime(cached)

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Row
 from secateur.store import leases
 from secateur.store.backends import Store
 from secateur.store.blob_gc import Blob
-from secateur.store.errors import NotFoundError, UnavailableError
+from secateur.store.errors import NotFoundError, StorageFullError, UnavailableError
 from secateur.store.leases import FencedError
 from secateur_workers.process import JobProcess
 
@@ -48,8 +48,9 @@ class Lease:
 
     @property
     def out_of_time(self) -> bool:
+        settings, download = self.store.settings, self.job.queue == "download"
         spent = self.job.seconds + time.monotonic() - self._started
-        return spent > self.store.settings.max_job_seconds
+        return spent > (settings.max_download_seconds if download else settings.max_job_seconds)
 
     def renew(self) -> None:
         """Extend the lease and tell the guard so, or else kill a job that is no longer ours."""
@@ -66,13 +67,13 @@ class Lease:
                 self.process.renew()
 
     def persist(self, action: Callable[[], T]) -> T:
-        """Retry `action` through an outage, until the lease is lost or time runs out."""
+        """Retry `action` while a store is down or full, until the lease or the time runs out."""
         # A file store that is starting up may deny having a file that it has.
         retry_missing_until = time.monotonic() + self.store.settings.lease_seconds
         while not self._lost.is_set():
             try:
                 return action()
-            except UnavailableError:
+            except (UnavailableError, StorageFullError):
                 if self.drain.overdue or self.out_of_time:
                     raise
                 retry_missing_until = time.monotonic() + self.store.settings.lease_seconds
@@ -94,9 +95,13 @@ class Lease:
 
     def put(self, path: Path) -> Blob:
         """Store a file under this attempt's own prefix, and remove the local copy."""
-        blob = self.persist(lambda: self.store.put(f"{self.job.id}.{self.job.attempt}", path))
-        self._unrecorded.append(blob)
-        path.unlink()
+
+        def store() -> Blob:
+            path.stat()  # a file that is gone is no outage of the store, to be waited out
+            return self.store.put(f"{self.job.id}.{self.job.attempt}", path)
+
+        self._unrecorded.append(blob := self.persist(store))
+        path.unlink(missing_ok=True)
         return blob
 
     def tidy(self) -> None:

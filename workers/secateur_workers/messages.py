@@ -5,10 +5,11 @@ The job process reads and writes local files only. Its supervisor does all the s
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from secateur.spec.events import Log, Point, Progress, Timing
 from secateur.spec.service import Failure
+from secateur.store.space import ran_out
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Order:
-    work: Check | Run
+    work: Check | Run | None
+    """None only shows that a job process can start."""
     folder: Path
     """Scratch space, removed after the attempt."""
     environment: dict[str, str]
@@ -104,5 +106,24 @@ class Died:
     """Whether its guard killed it because the lease was not renewed."""
 
 
-Ending = Succeeded | Failed | Stopped | Died
+@dataclass(frozen=True)
+class Hindered:
+    """The worker, and not the job, is why the attempt cannot go on."""
+
+    reason: str
+    full: bool = False
+    """Whether a disk ran out of space."""
+    gpus: tuple[str, ...] = ()
+    """Those that have stopped working."""
+
+    @classmethod
+    def by(cls, error: BaseException) -> Self:
+        where = f" at {name}" if (name := getattr(error, "filename", None)) else ""
+        if ran_out(error):
+            return cls(f"the worker's disk is full{where}", full=True)
+        what = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        return cls(f"the worker cannot run a job ({what}{where})")
+
+
+Ending = Succeeded | Failed | Stopped | Died | Hindered
 Message = Log | Progress | Point | Timing | SnapshotSaved | CheckpointSaved | Ending

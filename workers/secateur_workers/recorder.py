@@ -85,7 +85,9 @@ class Recorder:
             assert product is not None
             jobs.end(db, job, "succeeded", "Ready")
             previews.add(db, job.id, done.previews)
-            assets.update(db, job.id, files or None, status="ready", details=product.details)
+            if files:
+                assets.replace_files(db, job.id, files, self._lease.store.settings.backup_seconds)
+            assets.update(db, job.id, status="ready", details=product.details)
 
         def finish_job(db: Connection, job: Row[Any]) -> None:
             model, dataset = job.request["model"], None
@@ -104,7 +106,8 @@ class Recorder:
 
     def fail(self, failure: Failure) -> None:
         failure = Failure(code=failure.code, detail=printable(failure.detail))
-        self._write(lambda db, job: jobs.fail(db, job, failure))
+        grace = self._lease.store.settings.backup_seconds
+        self._write(lambda db, job: jobs.fail(db, job, failure, grace))
 
     def requeue(self, setback: leases.Setback, reason: str) -> None:
         self._write(lambda db, job: leases.requeue(db, job, setback, printable(reason)))

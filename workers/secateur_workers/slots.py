@@ -1,14 +1,17 @@
-"""A worker's job slots: one for checks of uploads, some for the CPU, and one for each GPU."""
+"""A worker's job slots: for checks of uploads, for downloads, for the CPU, and one for each GPU."""
 
 import threading
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Row
+from sqlalchemy import Connection, Row
 
+from secateur.spec.service import Hardware
 from secateur.store import fleet, leases
 from secateur.store.backends import Store
 from secateur.store.leases import Lane
+
+_DOWNLOADS = 4
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,14 @@ class Claim:
 
 
 class Slots:
-    def __init__(self, store: Store, worker: str, cpus: int, gpus: list[str]) -> None:
-        self._store, self._worker, self._gpus = store, worker, len(gpus)
-        self._free = {"check": ["check"], "gpu": list(gpus), "cpu": ["cpu"] * cpus}
+    def __init__(self, store: Store, worker: str, cpus: int, hardware: Hardware) -> None:
+        self._store, self._worker, self._hardware = store, worker, hardware
+        self._free = {
+            "check": ["check"],
+            "download": ["download"] * _DOWNLOADS,
+            "gpu": [gpu.uuid for gpu in hardware.gpus],
+            "cpu": ["cpu"] * cpus,
+        }
         self._lock = threading.Lock()
         self.count = sum(map(len, self._free.values()))
 
@@ -46,15 +54,18 @@ class Slots:
         store = self._store
         while True:
             with store.read() as db:
-                if name == "check":
-                    lane = Lane(["check"])
-                elif name == "gpu":
-                    lane = Lane(["cuda", "auto"], self._gpus, free_gpus=len(self._free[name]))
-                else:
-                    lane = Lane(["cpu", "auto"], fleet_gpus=max(self._gpus, fleet.size(db)[1]))
-                job_id = leases.candidate(db, lane)
+                job_id = leases.candidate(db, self._lane(db, name))
             if job_id is None:
                 return None
             with store.write() as db:
                 if job := leases.claim(db, job_id, self._worker, store.settings.lease_seconds):
                     return job
+
+    def _lane(self, db: Connection, name: str) -> Lane:
+        hardware = self._hardware
+        if name == "gpu":
+            return Lane(["cuda", "auto"], hardware, free_gpus=len(self._free[name]))
+        if name == "cpu":
+            # Its own GPUs too, which the database may not list yet.
+            return Lane(["cpu", "auto"], hardware, rivals=[hardware, *fleet.with_gpus(db)])
+        return Lane([name], hardware)

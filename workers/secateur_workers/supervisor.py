@@ -1,14 +1,13 @@
 """One attempt at one job: fetch its inputs, start its process, follow it, record its end."""
 
+import errno
 import logging
-import os
 import shutil
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import ByteSize
@@ -17,20 +16,25 @@ from sqlalchemy import Row
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Point, Progress, Timing
 from secateur.spec.service import Failure, Hardware
+from secateur.store import space
 from secateur.store.backends import Store
-from secateur.store.errors import NotFoundError, StoreError, UnavailableError
+from secateur.store.errors import NotFoundError, StorageFullError, StoreError, UnavailableError
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
-from secateur_workers.disk import Cache
+from secateur_workers.disk import Cache, Workspace
 from secateur_workers.guard import OUTPUT
+from secateur_workers.health import Health, failed_gpu
 from secateur_workers.inputs import Inputs
 from secateur_workers.lease import Drain, Lease
 from secateur_workers.messages import (
+    Check,
     CheckpointSaved,
     Died,
     Ending,
     Failed,
+    Hindered,
     Order,
+    Run,
     SnapshotSaved,
     Stopped,
     Succeeded,
@@ -50,9 +54,10 @@ class Site:
 
     store: Store
     hardware: Hardware
-    workspace: Path
+    workspace: Workspace
     cache: Cache
     launcher: Launcher
+    health: Health
     timing_lock: TimingLock
     drain: Drain
 
@@ -63,7 +68,7 @@ class Supervisor:
         self._settings = site.store.settings
         self._lease = Lease(site.store, job, site.drain)
         self._recorder = Recorder(self._lease)
-        self._folder = site.workspace / f"{job.id}.{job.attempt}"
+        self._folder = site.workspace.folder / f"{job.id}.{job.attempt}"
 
     def run(self) -> None:
         """Run the attempt. Never raises: if its end cannot be recorded, the sweeper requeues it."""
@@ -83,8 +88,8 @@ class Supervisor:
 
     def _attempt(self) -> None:
         try:
-            self._conclude(self._compute())
-        except UnavailableError as error:
+            self._conclude(self._judge(self._compute()))
+        except (UnavailableError, StorageFullError) as error:
             # `Lease.persist` gives up only at a shutdown or at the job's time limit.
             self._conclude(Stopped() if self._site.drain.begun else _failed(error.code, str(error)))
         except SecateurError as error:
@@ -92,10 +97,25 @@ class Supervisor:
                 # As after a restore, where the files were copied later than the database.
                 self._recorder.start_over("a file is missing, which may be its snapshot")
                 return
-            shutil.rmtree(self._folder, ignore_errors=True)  # the disk may be full of it
             self._conclude(_failed(error.code, str(error)))
         except (OSError, EOFError) as error:
-            self._conclude(Died(f"its process could not be started ({error!r})"))
+            self._conclude(Hindered.by(error))
+
+    def _judge(self, ending: Ending) -> Ending:
+        """Blame the worker for a death that a full disk or a broken GPU explains."""
+        if not isinstance(ending, Died) or self._site.drain.begun:
+            return ending
+        if self._site.health.is_full():
+            return Hindered("the worker's disk is full", full=True)
+        return failed_gpu(self._gpus) or ending
+
+    def _stage(self, inputs: Inputs) -> Check | Run:
+        """Fetch the inputs. Trouble with this machine's disk is raised as the `OSError` it is."""
+        space.check_room(self._folder)
+        try:
+            return inputs.stage(self._site.cache, self._folder / "inputs")
+        except StorageFullError as error:
+            raise OSError(errno.ENOSPC, str(error)) from error
 
     def _compute(self) -> Ending:
         site, lease = self._site, self._lease
@@ -105,17 +125,16 @@ class Supervisor:
             self._recorder.ancestor = inputs.ancestor
         slots = self._settings.cpu_slots
         order = Order(
-            work=lease.persist(lambda: inputs.stage(site.cache, self._folder / "inputs")),
+            work=lease.persist(lambda: self._stage(inputs)),
             folder=self._folder,
             environment={
                 "CUDA_VISIBLE_DEVICES": ",".join(self._gpus),
-                "SECATEUR_CACHE_DIR": os.environ.get("SECATEUR_CACHE_DIR")
-                or str(self._settings.home / "cache"),
+                "SECATEUR_CACHE_DIR": str(site.cache.engine_folder),
             },
             threads=max(1, site.hardware.cores // slots) if slots > 1 else None,
             snapshot_seconds=self._settings.snapshot_seconds,
         )
-        lease.process = JobProcess(site.launcher, order, self._settings.lease_seconds)
+        lease.process = JobProcess(site.launcher.context, order, self._settings.lease_seconds)
         with closing(lease.process) as process, site.timing_lock.shared_by(process):
             return self._follow(process)
 
@@ -132,7 +151,7 @@ class Supervisor:
                     self._recorder.checkpoint(message)
                 case Timing():
                     self._time(process, message.active)
-                case Succeeded() | Failed() | Stopped() | Died():
+                case Succeeded() | Failed() | Stopped() | Died() | Hindered():
                     return message
             self._recorder.flush_if_due()
             now = time.monotonic()
@@ -157,6 +176,12 @@ class Supervisor:
             return Stopped()
         if drain.begun:
             process.signal(signal.SIGTERM)
+        if self._lease.out_of_time and self._job.queue == "download":
+            return _failed(
+                "time_limit",
+                f"the download did not end within {settings.max_download_seconds:g} seconds; "
+                "try again, upload the file yourself, or raise SECATEUR_MAX_DOWNLOAD_SECONDS",
+            )
         if self._lease.out_of_time:
             return _failed(
                 "time_limit",
@@ -185,9 +210,22 @@ class Supervisor:
             case Died(reason, lapsed) if not self._site.drain.begun:
                 self._recorder.requeue("lapse" if lapsed else "crash", reason)
                 log.warning("%s: %s", self._job.id, reason, extra=self._output())
+            case Hindered():
+                self._give_back(ending)
             case _:
                 self._recorder.requeue("blameless", "its worker shut down")
                 log.info("%s: queued again", self._job.id)
+
+    def _give_back(self, hindrance: Hindered) -> None:
+        """Queue the job again. That counts against it only if it fills a roomy disk by itself."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        if hindrance.full and self._site.health.has_ample_room():
+            reason = "it filled its worker's disk, or /dev/shm; give the worker more room"
+            self._recorder.requeue("overflow", reason)
+        else:
+            self._site.health.doubt(hindrance)
+            self._recorder.requeue("blameless", hindrance.reason)
+        log.warning("%s: %s", self._job.id, hindrance.reason)
 
     def _output(self) -> dict[str, Any]:
         """The tail of the process's output, for the operator's log."""

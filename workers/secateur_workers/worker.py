@@ -6,10 +6,12 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 
 from celery.worker import state
 
+from secateur.settings import read_settings
 from secateur.spec.service import Hardware
 from secateur.store import fleet, logs
 from secateur.store.backends import Store
@@ -18,10 +20,11 @@ from secateur.store.errors import StoreError
 from secateur.store.jobs import QUEUES
 from secateur.store.periodic import every
 from secateur.store.tables import new_id
-from secateur_workers.disk import Cache, workspace
+from secateur_workers.disk import Cache, Workspace
 from secateur_workers.hardware import survey
+from secateur_workers.health import Health
 from secateur_workers.lease import Drain
-from secateur_workers.process import launcher
+from secateur_workers.process import Launcher
 from secateur_workers.slots import Slots
 from secateur_workers.supervisor import Site, Supervisor
 from secateur_workers.timing_lock import TimingLock
@@ -32,19 +35,23 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, worker_id: str, site: Site) -> None:
         self.id, self._site = worker_id, site
-        gpus = [gpu.uuid for gpu in site.hardware.gpus]
-        self._slots = Slots(site.store, self.id, site.store.settings.cpu_slots, gpus)
+        self._slots = Slots(site.store, self.id, site.store.settings.cpu_slots, site.hardware)
+        self._announced: tuple[str | None, float] = (None, 0.0)
+        """The trouble that was last announced, and when the next heartbeat is due."""
 
     def work(self) -> None:
         """Run jobs, one after another, while any is queued that a free slot suits."""
         with suppress(StoreError):  # the sweeper sends another wake-up
-            while not self._site.drain.begun and (claim := self._slots.claim()):
+            while self._is_ready() and (claim := self._slots.claim()):
                 logged = logs.job_id.set(claim.job.id)
                 try:
                     Supervisor(self._site, claim.job, claim.gpus).run()
                 finally:
                     self._slots.release(claim)
                     logs.job_id.reset(logged)
+
+    def _is_ready(self) -> bool:
+        return self._site.health.check() and not self._site.drain.begun
 
     def stop(self, *_: object) -> None:
         self._site.drain.begin()
@@ -73,17 +80,21 @@ class Worker:
             without_heartbeat=True,
         )
         log.info("worker %s started: %s", self.id, _describe(hardware))
-        with every(store.settings.lease_seconds / 4, self._announce):
+        tick = store.settings.tick_seconds
+        with every(tick, self._announce), every(tick, self._site.health.check):
             controller.start()
         with suppress(StoreError), store.write() as db:
             fleet.leave(db, self.id)
         return int(not self._site.drain.begun)
 
     def _announce(self) -> None:
-        store = self._site.store
-        with store.write() as db:
-            seconds = store.settings.lease_seconds
-            fleet.announce(db, self.id, socket.gethostname(), self._site.hardware, seconds)
+        site, (told, due) = self._site, self._announced
+        trouble, seconds = site.health.trouble, site.store.settings.lease_seconds
+        if trouble == told and time.monotonic() < due:
+            return
+        with site.store.write() as db:
+            fleet.announce(db, self.id, socket.gethostname(), site.hardware, seconds, trouble)
+        self._announced = trouble, time.monotonic() + seconds / 5
 
 
 def _describe(hardware: Hardware) -> str:
@@ -92,21 +103,31 @@ def _describe(hardware: Hardware) -> str:
     )
 
 
-def is_alive_here(store: Store) -> bool:
+def trouble_here(store: Store) -> str | None:
+    """Why this host has no healthy worker, or None if it has one."""
     with store.read() as db:
-        return any(worker.host == socket.gethostname() for worker in fleet.alive(db))
+        troubles = [w.trouble for w in fleet.alive(db) if w.host == socket.gethostname()]
+    if not troubles:
+        return "no worker on this host has reported within its lease"
+    return None if None in troubles else troubles[0]
 
 
 def main(store: Store, *, attached: bool = False) -> int:
     """Work until SIGTERM or SIGINT, or, if `attached`, until standard input closes."""
-    settings, hardware, worker_id = store.settings, survey(), new_id("worker")
-    with workspace(settings.home / "work", worker_id) as folder:
+    settings, found, worker_id = store.settings, survey(), new_id("worker")
+    for problem in found.problems:
+        log.warning("%s", problem)
+    engine_cache = read_settings().cache_dir or settings.home / "cache"
+    cache = Cache(store.blobs, settings.home / "inputs", settings.input_cache_size, engine_cache)
+    launcher = Launcher(has_gpus=bool(found.hardware.gpus))
+    with closing(Workspace(settings.home / "work", worker_id)) as workspace:
         site = Site(
             store=store,
-            hardware=hardware,
-            workspace=folder,
-            cache=Cache(store.blobs, settings.home / "inputs", settings.input_cache_size),
-            launcher=launcher(has_gpus=bool(hardware.gpus)),
+            hardware=found.hardware,
+            workspace=workspace,
+            cache=cache,
+            launcher=launcher,
+            health=Health(settings, workspace, cache, launcher),
             timing_lock=TimingLock(),
             drain=Drain(settings.drain_seconds),
         )

@@ -50,14 +50,14 @@ def serve(
 def worker(
     home: Home = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Only say whether a worker on this host is alive.")
+        bool, typer.Option("--check", help="Only say whether a worker on this host is healthy.")
     ] = False,
     attached: Annotated[bool, typer.Option("--attached", hidden=True)] = False,
 ) -> None:
     """Run jobs for an API that has the same settings."""
-    from secateur_workers.worker import is_alive_here, main
+    from secateur_workers.worker import main, trouble_here
 
     if not check:
         raise typer.Exit(main(open_store(home, log=True), attached=attached))
-    if not is_alive_here(open_store(home)):
-        raise SecateurError("no worker on this host has reported within its lease")
+    if trouble := trouble_here(open_store(home)):
+        raise SecateurError(trouble)

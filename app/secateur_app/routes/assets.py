@@ -98,9 +98,8 @@ def _router(
 
     @router.delete("/{id}", name=f"delete_{kind}", status_code=204)
     def delete(caller: Caller, id: str) -> None:
-        """Refused with a 409 while an unfinished job needs it."""
-        with caller.store.write() as db:
-            assets.delete(db, caller.project, kind, id)
+        """Stops its check. Refused with a 409 while an unfinished job needs it."""
+        caller.store.free(lambda db: assets.delete(db, caller.project, kind, id))
         with suppress(StoreError):  # then the sweeper frees the space later
             caller.store.collect()
 

@@ -6,8 +6,10 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 
-from secateur.store.errors import UnavailableError
+from secateur.store.blobs import FULL
+from secateur.store.errors import StorageFullError, UnavailableError
 from secateur_app.bodies import reply
+from secateur_app.problems import RefusedError
 
 router = APIRouter(tags=["health"])
 
@@ -20,11 +22,13 @@ async def healthz() -> Response:
 
 @router.get("/readyz", response_model=dict[str, str])
 async def readyz(request: Request) -> Response:
-    """Whether the database, the file store and the broker answer."""
+    """Whether the database, the file store and the broker answer, and have room."""
     store = request.app.state.store
     parts = {"database": store.database, "storage": store.blobs, "broker": store.broker}
     checks = [run_in_threadpool(part.check) for part in parts.values()]
     outcomes = await asyncio.gather(*checks, return_exceptions=True)
+    if await run_in_threadpool(store.is_full):
+        raise RefusedError(503, StorageFullError.code, FULL)
     if down := [name for name, error in zip(parts, outcomes, strict=True) if error]:
         raise UnavailableError(f"not answering: {', '.join(down)}")
     return reply({"status": "ok", **dict.fromkeys(parts, "ok")})

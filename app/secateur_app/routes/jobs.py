@@ -1,17 +1,13 @@
 """`/v1/jobs`."""
 
-from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
-import anyio
-import pydantic_core
 from fastapi import APIRouter, BackgroundTasks, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection, Row
 from starlette.concurrency import run_in_threadpool
 
 from secateur.spec.service import (
-    UNFINISHED,
     JobEvent,
     JobInfo,
     JobRequest,
@@ -21,10 +17,8 @@ from secateur.spec.service import (
     Page,
 )
 from secateur.store import assets, fleet, jobs, journal, logs
-from secateur.store.errors import StoreError
-from secateur.store.paging import Window
 from secateur_app import openapi, views
-from secateur_app.access import Caller, look_up, project_of
+from secateur_app.access import Caller
 from secateur_app.bodies import (
     LAST_NUMBER,
     IdempotencyKey,
@@ -35,12 +29,8 @@ from secateur_app.bodies import (
     reply,
     reply_page,
 )
-from secateur_app.problems import RefusedError
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
-
-_POLL_SECONDS = 0.5
-_KEEPALIVE_SECONDS = 15
 
 
 def _view(db: Connection, row: Row[Any]) -> views.View:
@@ -91,15 +81,13 @@ def list_jobs(
 @router.post("/{id}/cancel", response_model=JobInfo)
 def cancel_job(caller: Caller, id: str) -> Response:
     """Repeatable. A job that has already ended stays as it is."""
-    with caller.store.write() as db:
-        return reply(_view(db, jobs.cancel(db, caller.project, id)))
+    return reply(caller.store.free(lambda db: _view(db, jobs.cancel(db, caller.project, id))))
 
 
 @router.delete("/{id}", status_code=204)
 def delete_job(caller: Caller, id: str) -> None:
     """Delete a job that has ended, with its log and series. The models that it made stay."""
-    with caller.store.write() as db:
-        jobs.delete(db, caller.project, id)
+    caller.store.free(lambda db: jobs.delete(db, caller.project, id))
 
 
 @router.get("/{id}/metrics", response_model=Page[MetricPoint])
@@ -138,35 +126,6 @@ def stream_events(
     with caller.store.read() as db:
         jobs.get(db, caller.project, id)  # here, while a 404 can still be sent
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    stream = _follow(request, id, max(after, last_event_id))
+    request.app.state.streams.check_room()
+    stream = request.app.state.streams.follow(request, id, max(after, last_event_id))
     return StreamingResponse(stream, headers=headers, media_type="text/event-stream")
-
-
-async def _follow(request: Request, job_id: str, after: int) -> AsyncIterator[bytes]:
-    def look(db: Connection) -> tuple[views.View, list[Row[Any]], bool]:
-        # The job before its log, so that no line of a job that has ended can be missed.
-        job = _view(db, jobs.get(db, project_of(db, request), job_id))
-        return job, *journal.read_log(db, job_id, Window(500, after))
-
-    progress, spoke = None, anyio.current_time()
-    while not request.app.state.closing():
-        try:
-            job, lines, more = await look_up(request.app.state.store, look)
-        except (StoreError, RefusedError):
-            return  # the client connects again, and is then told what is wrong
-        frames = [_frame(f"id: {line.id}", views.event(line)) for line in lines]
-        after = lines[-1].id if lines else after
-        if job["status"] not in UNFINISHED and not more:
-            yield b"".join([*frames, _frame("event: end", job)])
-            return
-        if job["progress"] != progress:
-            progress = job["progress"]
-            frames.append(_frame("event: progress", progress))
-        if frames or anyio.current_time() > spoke + _KEEPALIVE_SECONDS:
-            spoke = anyio.current_time()
-            yield b"".join(frames) or b": waiting\n\n"
-        await anyio.sleep(0 if more else _POLL_SECONDS)
-
-
-def _frame(head: str, data: Any) -> bytes:
-    return b"%s\ndata: %s\n\n" % (head.encode(), pydantic_core.to_json(data))

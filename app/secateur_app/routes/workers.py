@@ -13,7 +13,7 @@ router = APIRouter(tags=["workers"])
 
 @router.get("/workers", response_model=Page[WorkerInfo])
 def list_workers(caller: Caller) -> Response:
-    """Every live worker, with its hardware and its jobs."""
+    """Every live worker, with its health, its hardware and its jobs."""
     with caller.store.read() as db:
         workers, running = fleet.alive(db), fleet.running(db)
     listed = []
@@ -23,6 +23,8 @@ def list_workers(caller: Caller) -> Response:
             {
                 "id": worker.id,
                 "host": worker.host,
+                "healthy": worker.trouble is None,
+                "trouble": worker.trouble,
                 "hardware": worker.hardware,
                 "running": len(jobs),
                 "jobs": [job.id for job in jobs if job.project == caller.project],

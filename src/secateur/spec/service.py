@@ -186,11 +186,19 @@ class Hardware(Record):
     gpus: tuple[Gpu, ...] = ()
     meters: tuple[str, ...] = ("latency",)
     """What can be measured here: `latency`, and energy by `nvml` or `rapl`."""
+    runtimes: dict[str, tuple[str, ...]] = Field(
+        default={"onnxruntime": ("cpu",), "torch": ("cpu",)}
+    )
+    """The runtimes that a target may name, and the devices that each runs on."""
 
 
 class WorkerInfo(Record):
     id: str
     host: str
+    healthy: bool = True
+    """False while it cannot run jobs, and so claims none."""
+    trouble: str | None = None
+    """Why it is not healthy."""
     hardware: Hardware
     running: int
     """Jobs in progress, of every project."""

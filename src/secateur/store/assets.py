@@ -23,7 +23,7 @@ def add(
 ) -> None:
     blob_gc.keep(db, files.values())
     values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
-    values["folded_name"] = names.folded(more.get("name"))
+    values["folded_name"] = names.of_asset(more.get("name"), more.get("options", {}))
     db.execute(
         assets.insert().values(id=asset_id, project=project, kind=kind, files=files, **values)
     )
@@ -61,16 +61,16 @@ def checkpoint_ids(db: Connection, job_id: str) -> dict[tuple[int, int], str]:
     return {(row.lineage["step"], row.lineage["iteration"]): row.id for row in rows}
 
 
-def update(
-    db: Connection, asset_id: str, files: Mapping[str, Blob] | None = None, **values: Any
-) -> None:
-    """Change a record. `files`, where given, take the place of those it had."""
-    if files is not None:
-        old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
-        blob_gc.discard(db, old.values())
-        blob_gc.keep(db, files.values())
-        values["files"] = files
+def update(db: Connection, asset_id: str, **values: Any) -> None:
     db.execute(assets.update().filter_by(id=asset_id).values(values))
+
+
+def replace_files(db: Connection, asset_id: str, files: Mapping[str, Blob], grace: float) -> None:
+    """The files that it had are kept for `grace` seconds, or until it is deleted."""
+    old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
+    blob_gc.retire(db, old.values(), asset_id, grace)
+    blob_gc.keep(db, files.values())
+    update(db, asset_id, files=files)
 
 
 def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
@@ -82,6 +82,7 @@ def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
         raise InUseError(f"{user} still needs this {kind}; wait for that job, or cancel it")
     db.execute(assets.delete().filter_by(id=asset_id))
     blob_gc.discard(db, row.files.values())
+    blob_gc.discard_retired(db, asset_id)
 
 
 def permitted_path(path: str, settings: Settings) -> Path:

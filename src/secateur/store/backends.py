@@ -5,14 +5,16 @@ import secrets
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from secateur.store import blob_gc
+from secateur.store import blob_gc, space
 from secateur.store.blob_gc import Blob
-from secateur.store.blobs import open_blobs, storage_errors
+from secateur.store.blobs import Folder, open_blobs, storage_errors
 from secateur.store.broker import Broker
 from secateur.store.database import Database
 from secateur.store.errors import SettingsError, StoreError, UnavailableError
+from secateur.store.homes import adopt_stray, sqlite_url
 from secateur.store.migrations import upgrade
 from secateur.store.settings import Settings
 
@@ -26,14 +28,17 @@ class Store:
         home = settings.home
         try:
             home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.database = Database(settings.database_url or f"sqlite:///{home}/secateur.db")
+            if not settings.database_url:
+                adopt_stray(home / "secateur.db")
+            self.database = Database(settings.database_url or sqlite_url(home / "secateur.db"))
             self.blobs = open_blobs(settings.storage_url or str(home / "blobs"))
         except OSError as error:
             raise SettingsError(
                 f"cannot use {error.filename}: {error.strerror}; choose another folder"
             ) from None
-        self.broker = Broker(settings.broker_url or f"sqlite:///{home}/broker.db")
+        self.broker = Broker(settings.broker_url or sqlite_url(home / "broker.db"))
         self.read, self.write = self.database.read, self.database.write
+        self.free = self.database.free
         self._migrate()
 
     def _migrate(self) -> None:
@@ -79,8 +84,16 @@ class Store:
                 return
             for key in keys:
                 self.blobs.delete(key)
-            with self.write() as db:
-                blob_gc.forget(db, keys)
+            self.free(partial(blob_gc.forget, keys=keys))
+
+    def is_full(self) -> bool:
+        """Whether a disk of this machine that holds uploads, records or files is full."""
+        folders = {self.settings.home}
+        if self.database.reserve:
+            folders.add(self.database.reserve.path.parent)
+        if isinstance(self.blobs, Folder):
+            folders.add(self.blobs.root)
+        return any(map(space.is_full, folders))
 
     def wake(self, queue: str) -> None:
         """Wake a worker, after the commit. If the message is lost, the sweeper sends another."""

@@ -48,6 +48,16 @@ def discard(db: Connection, blobs: Iterable[Blob]) -> None:
         db.execute(blob_gc.insert(), rows)
 
 
+def retire(db: Connection, blobs: Iterable[Blob], asset_id: str, seconds: float) -> None:
+    """List blobs that an asset no longer points to, but that a backup under way may still need."""
+    for blob in blobs:
+        db.execute(blob_gc.insert().values(key=blob["key"], due=now() + seconds, asset_id=asset_id))
+
+
+def discard_retired(db: Connection, asset_id: str) -> None:
+    db.execute(blob_gc.update().filter_by(asset_id=asset_id).values(due=0))
+
+
 def due(db: Connection, limit: int) -> list[str]:
     query = blob_gc.select().where(blob_gc.c.due <= now()).limit(limit)
     return [row.key for row in db.execute(query)]

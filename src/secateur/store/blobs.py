@@ -1,6 +1,5 @@
 """Where files are kept: a folder, or an S3 bucket. A blob is written once, whole or not at all."""
 
-import errno
 import logging
 import os
 import shutil
@@ -14,11 +13,13 @@ from urllib.parse import unquote, urlsplit
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from secateur.store import space
 from secateur.store.errors import NotFoundError, SettingsError, StorageFullError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 CHUNK = 2**20
+FULL = "the server's disk is full; delete models or datasets that are no longer needed"
 
 
 class Blobs(Protocol):
@@ -54,10 +55,8 @@ def storage_errors() -> Iterator[None]:
         yield
     except (OSError, BaseError) as error:
         log.warning("storage: %s", str(error).partition("\n")[0])
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise StorageFullError(
-                "the server's disk is full; delete models or datasets that are no longer needed"
-            ) from error
+        if space.ran_out(error):
+            raise StorageFullError(FULL) from error
         raise UnavailableError("the file store is not answering; try again shortly") from error
 
 

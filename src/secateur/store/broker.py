@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import Empty
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 from celery import Celery
 from kombu.transport import sqlalchemy as sql
 from sqlalchemy import text
 
+from secateur.store.database import check_sqlite
 from secateur.store.errors import SettingsError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -99,8 +101,22 @@ def _transport(url: str) -> dict[str, Any]:
             "interval_step": 0.5,
             "interval_max": 2,
         }
-        return {"broker_url": url, "broker_transport_options": options}
+        return {"broker_url": _verifying(url), "broker_transport_options": options}
     if url.startswith(("sqlite:///", "sqla+sqlite:///")):
+        check_sqlite()
         transport = f"{__name__}:SqliteTransport"
         return {"broker_url": url.removeprefix("sqla+"), "broker_transport": transport}
     raise SettingsError("SECATEUR_BROKER_URL: write redis://HOST:PORT/NUMBER or sqlite:///FILE")
+
+
+def _verifying(url: str) -> str:
+    """Have TLS check the certificate and its name unless told not to. kombu checks neither."""
+    if not url.startswith("rediss://"):
+        return url
+    address, _, query = url.partition("?")
+    options = dict(parse_qsl(query))
+    level = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+    if level not in ("required", "optional", "none"):
+        raise SettingsError("SECATEUR_BROKER_URL: write ssl_cert_reqs=required, or =none")
+    options = {"ssl_check_hostname": str(level != "none"), **options, "ssl_cert_reqs": level}
+    return f"{address}?{urlencode(options)}"

@@ -1,21 +1,26 @@
 """Connections to SQLite or PostgreSQL, and the database's own clock."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import pydantic_core
 from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
+from secateur.store import space
 from secateur.store.errors import SettingsError, StorageFullError, UnavailableError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
 _FAULTS = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 
 
@@ -49,6 +54,9 @@ class Database:
         address = _address(url)
         self.is_sqlite = address.get_backend_name() == "sqlite"
         self.engine = _sqlite(address) if self.is_sqlite else _postgresql(address)
+        self.reserve = (
+            space.Reserve(Path(f"{address.database}-reserve")) if self.is_sqlite else None
+        )
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -57,28 +65,65 @@ class Database:
             with self.engine.connect() as connection:
                 yield connection
         except _FAULTS as error:
-            raise _explained(error) from error
+            raise self._explained(error) from error
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """A transaction, committed unless the block raises."""
-        with self.read() as connection, connection.begin():
-            # A deferred SQLite transaction that reads and then writes fails instead of waiting.
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
-            yield connection
+        try:
+            with self.read() as connection, connection.begin():
+                # A deferred SQLite transaction that reads and then writes fails instead of waiting.
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN")
+                yield connection
+        except StorageFullError:
+            # So that leases and heartbeats go on. The other half is for `free`.
+            self._make_room(keep=0.5)
+            raise
+
+    def free(self, change: Callable[[Connection], T]) -> T:
+        """Run a transaction on the way to freeing space, which a full disk must not stop."""
+        while True:
+            try:
+                with self.write() as connection:
+                    return change(connection)
+            except StorageFullError:
+                if not self._make_room(keep=0):
+                    raise
 
     def check(self) -> None:
         with self.read() as connection:
             connection.exec_driver_sql("SELECT 1")
 
+    def _make_room(self, keep: float) -> bool:
+        if self.reserve is None:
+            return False
+        released = self.reserve.release(keep=keep)
+        # After this, SQLite writes its log from the start again, in blocks that it already has.
+        with suppress(*_FAULTS), self.engine.connect() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(RESTART)")
+        return released
 
-def _explained(error: Exception) -> Exception:
-    cause = getattr(error, "orig", error)
-    log.warning("database: %s", cause)
-    full = getattr(cause, "sqlite_errorname", None) == "SQLITE_FULL"
-    if full or getattr(cause, "sqlstate", None) == "53100":
-        return StorageFullError("the database's disk is full; free some space there")
-    return UnavailableError("the database is not answering; try again shortly")
+    def _explained(self, error: Exception) -> Exception:
+        cause = getattr(error, "orig", error)
+        log.warning("database: %s", cause)
+        code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
+        # SQLite reports a quota, or no room for a new file, as a mere fault of the disk.
+        vague = code.startswith(("SQLITE_IOERR", "SQLITE_CANTOPEN"))
+        if code in ("SQLITE_FULL", "53100") or (
+            vague and self.reserve and space.is_full(self.reserve.path.parent)
+        ):
+            return StorageFullError(
+                "the database's disk is full; delete models, datasets or jobs, or free space there"
+            )
+        return UnavailableError("the database is not answering; try again shortly")
+
+
+def check_sqlite() -> None:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise SettingsError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and the service needs 3.35 or "
+            "later; use a newer Python, or set SECATEUR_DATABASE_URL and SECATEUR_BROKER_URL"
+        )
 
 
 def _address(url: str) -> URL:
@@ -109,6 +154,7 @@ def _engine(address: URL, **options: Any) -> Engine:
 
 
 def _sqlite(address: URL) -> Engine:
+    check_sqlite()
     Path(str(address.database)).parent.mkdir(parents=True, exist_ok=True)
     engine = _engine(address, max_overflow=-1, connect_args={"timeout": 15})
 

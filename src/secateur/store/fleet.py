@@ -5,23 +5,29 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
-from secateur.spec.errors import MeterError
-from secateur.spec.jobs import Job
+from secateur.spec.errors import InvalidRequestError, MeterError
 from secateur.spec.service import Hardware
 from secateur.spec.speed import ENERGY_METERS
+from secateur.store import demands
 from secateur.store.database import now
 from secateur.store.tables import assets, jobs, needs, workers
 
 _ALIVE = workers.c.alive_until > now()
-_SIZE = select(func.count(), func.coalesce(func.max(workers.c.gpus), 0)).where(_ALIVE)
 
 
-def announce(db: Connection, worker: str, host: str, hardware: Hardware, seconds: float) -> None:
+def announce(
+    db: Connection,
+    worker: str,
+    host: str,
+    hardware: Hardware,
+    seconds: float,
+    trouble: str | None = None,
+) -> None:
     """Record a heartbeat: the worker counts as alive for the next `seconds`."""
-    times = {"seen_at": now(), "alive_until": now() + seconds}
-    if not db.execute(workers.update().filter_by(id=worker).values(times)).rowcount:
+    state = {"seen_at": now(), "alive_until": now() + seconds, "trouble": trouble}
+    if not db.execute(workers.update().filter_by(id=worker).values(state)).rowcount:
         db.execute(workers.delete().where(~_ALIVE))
-        new = workers.insert().values(id=worker, host=host, **times)
+        new = workers.insert().values(id=worker, host=host, **state)
         db.execute(new.values(hardware=hardware, gpus=len(hardware.gpus)))
 
 
@@ -33,25 +39,33 @@ def alive(db: Connection) -> Sequence[Row[Any]]:
     return db.execute(workers.select().where(_ALIVE).order_by(workers.c.id)).all()
 
 
-def size(db: Connection) -> tuple[int, int]:
-    """How many workers are alive, and the most GPUs that one of them has."""
-    count, gpus = db.execute(_SIZE).one()
-    return count, gpus
+def with_gpus(db: Connection) -> list[Hardware]:
+    """The hardware of the healthy workers that have GPUs."""
+    return [_hardware(worker) for worker in alive(db) if worker.gpus and not worker.trouble]
 
 
-def check_target(db: Connection, job: Job) -> None:
-    """Refuse a target that no live worker can measure. With no worker online, accept any."""
-    fleet = [Hardware.model_validate(row.hardware) for row in alive(db)] if job.meters else []
-    target, cuda = job.target, job.target.device == "cuda"
-    able = [each for each in fleet if each.cores >= target.threads and (each.gpus or not cuda)]
-    if fleet and not able:
-        raise MeterError(
-            f"target: no worker has {'a GPU and ' * cuda}{target.threads} core(s); see what they "
-            "have at /v1/workers, and start one that does or choose another target"
-        )
-    meter = "nvml" if cuda else "rapl"
-    if fleet and "energy" in job.meters and not any(meter in each.meters for each in able):
+def _hardware(worker: Row[Any]) -> Hardware:
+    return Hardware.model_validate(worker.hardware)
+
+
+def check_able(db: Connection, job: Row[Any]) -> None:
+    """Refuse a job that no live worker could run.
+
+    With no worker online any is accepted, and so is one that lacks only GPUs to compute on.
+    """
+    lacks = [demands.lack(_hardware(worker), job) for worker in alive(db)]
+    wanted = dict(filter(None, lacks))
+    if not lacks or None in lacks or "gpus" in wanted:
+        return
+    if "meter" in wanted:
         raise MeterError(f"no worker has an energy meter for this target. {ENERGY_METERS}")
+    advice = "see what they have at /v1/workers, and start one that does or"
+    if "cores" in wanted and job.request["devices"] >= job.cores:
+        raise InvalidRequestError(
+            f"devices: no worker has {wanted['cores']}; {advice} ask for fewer"
+        )
+    what = " and ".join(wanted.values())
+    raise MeterError(f"target: no worker has {what}; {advice} choose another target")
 
 
 def running(db: Connection) -> Sequence[Row[str, str, str]]:
@@ -78,18 +92,25 @@ def waits(db: Connection, listed: Sequence[Row[Any]]) -> dict[str, str]:
     checking = select(needs).join(assets).where(assets.c.status == "checking")
     rows = db.execute(checking.where(needs.c.job_id.in_(list(queued))))
     unchecked = {row.job_id: row.asset_id for row in rows}
-    count, gpus = size(db)
-    return {name: _wait(job, unchecked.get(name), count, gpus) for name, job in queued.items()}
+    fleet = [(_hardware(worker), worker.trouble) for worker in alive(db)]
+    return {name: _wait(job, unchecked.get(name), fleet) for name, job in queued.items()}
 
 
-def _wait(job: Row[Any], unchecked: str | None, alive: int, gpus: int) -> str:
-    wanted = "a GPU" if job.gpus == 1 else f"{job.gpus} GPUs"
-    if job.queue == "cuda" and job.gpus > gpus:
-        return f"a worker with {wanted}; none is online"
-    if not alive:
+def _wait(job: Row[Any], unchecked: str | None, fleet: list[tuple[Hardware, str | None]]) -> str:
+    gpus = demands.gpus_in_words(job.gpus)
+    if job.queue == "cuda" and all(job.gpus > len(hardware.gpus) for hardware, _ in fleet):
+        return f"a worker with {gpus}; none is online"
+    if not fleet:
         return "a worker; none is online (start one with `secateur worker`)"
+    lacks = [demands.lack(hardware, job) for hardware, _ in fleet]
+    if None not in lacks:
+        return f"a worker with {' and '.join(dict(filter(None, lacks)).values())}; none is online"
+    able = [worker for worker, lack in zip(fleet, lacks, strict=True) if lack is None]
+    healthy = [hardware for hardware, trouble in able if not trouble]
+    if not healthy:
+        return f"a healthy worker; one is online, but {able[0][1]}"
     if unchecked:
         return f"the check of {unchecked}"
-    if job.queue != "cpu" and job.gpus <= gpus:
-        return f"{wanted} to come free"
+    if job.queue != "cpu" and any(job.gpus <= len(hardware.gpus) for hardware in healthy):
+        return f"{gpus} to come free"
     return "a CPU slot to come free"

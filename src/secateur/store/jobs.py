@@ -11,14 +11,14 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, blob_gc, fleet, journal, names
+from secateur.store import assets, blob_gc, demands, fleet, journal, names
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
 from secateur.store.paging import Rows, Window
 from secateur.store.tables import is_id, jobs, needs, new_id
 
-QUEUES = ("check", "cpu", "auto", "cuda")
+QUEUES = ("check", "download", "cpu", "auto", "cuda")
 
 _GET = jobs.select().filter_by(id=bindparam("id"), project=bindparam("project"), kind="job")
 _GET_MANY = jobs.select().where(jobs.c.id.in_(bindparam("ids")), jobs.c.kind == "job")
@@ -80,16 +80,13 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     )
     stored = request.model_dump(mode="json")
     stored["steps"] = [step.model_dump(mode="json", exclude_unset=True) for step in request.steps]
-    # A job that computes on the CPU but is timed on a GPU must have that GPU to itself.
-    queue = "cuda" if request.target.device == "cuda" else request.device
-    gpus = int(queue == "cuda") if request.device == "cpu" else request.devices
-    fresh, name = new_id("job"), names.folded(request.name)
+    fresh, name = new_id("job"), names.of_job(stored)
     job_id = admission.admit(
-        db, stored, id=fresh, kind="job", request=stored, folded_name=name, queue=queue, gpus=gpus
+        db, stored, id=fresh, kind="job", request=stored, folded_name=name, **demands.of(request)
     )
     if job_id == fresh:
         _hold_inputs(db, admission.project, job_id, request)
-        fleet.check_target(db, request)
+        fleet.check_able(db, get(db, admission.project, job_id))
         journal.log(db, job_id, "Queued")
     return get(db, admission.project, job_id)
 
@@ -101,14 +98,19 @@ def submit_check(
     options = given.model_dump(mode="json", exclude_unset=True, exclude={"name"})
     content = [kind, options, given.name, [blob["sha256"] for blob in files.values()]]
     fresh = new_id(kind)
-    asset_id = admission.admit(
-        db, content, id=fresh, kind="check", request={}, queue="check", gpus=0
-    )
+    queue = "download" if not files and _downloads(options) else "check"
+    asset_id = admission.admit(db, content, id=fresh, kind="check", request={}, queue=queue, gpus=0)
     if asset_id == fresh:
         name = given.name or next(iter(files), None)
         values = {"status": "checking", "name": name, "options": options}
         assets.add(db, admission.project, kind, asset_id, files, **values)
     return assets.get(db, admission.project, kind, asset_id)
+
+
+def _downloads(options: dict[str, Any]) -> bool:
+    """Whether the check waits for another's server. An `hf:` model's configuration is on one."""
+    on_the_hub = (options.get("architecture") or "").startswith("hf:")
+    return bool(options.get("pretrained") or options.get("source") or on_the_hub)
 
 
 def _hold_inputs(db: Connection, project: str, job_id: str, request: JobRequest) -> None:
@@ -191,11 +193,15 @@ def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values
     journal.log(db, job.id, message, "error" if status == "failed" else "info")
 
 
-def fail(db: Connection, job: Row[Any], failure: Failure) -> None:
-    """End a job. A failed check makes its upload invalid, and fails the jobs that cite it."""
+def fail(db: Connection, job: Row[Any], failure: Failure, grace: float = 0) -> None:
+    """End a job. A failed check makes its upload invalid, and fails the jobs that cite it.
+
+    The uploaded file is kept for `grace` seconds more.
+    """
     end(db, job, "failed", f"Failed: {failure.detail}", error=failure)
     if job.kind == "check":
-        assets.update(db, job.id, files={}, status="invalid", error=failure)
+        assets.replace_files(db, job.id, {}, grace)
+        assets.update(db, job.id, status="invalid", error=failure)
         citing = select(needs.c.job_id).filter_by(asset_id=job.id)
         waiting = jobs.select().where(jobs.c.id.in_(citing), jobs.c.status == "queued")
         reason = Failure(code=failure.code, detail=f"{job.id} is invalid: {failure.detail}")

@@ -3,14 +3,15 @@
 Writers hold the job's row, so a reader that goes on from the last number it saw misses nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Row, func, select
 
 from secateur.spec.events import Point
 from secateur.store.database import now
 from secateur.store.paging import Rows, Window
-from secateur.store.tables import events, points
+from secateur.store.tables import events, jobs, points
 
 
 def log(
@@ -42,3 +43,10 @@ def read_log(db: Connection, job_id: str, window: Window) -> Rows:
 
 def read_points(db: Connection, job_id: str, window: Window) -> Rows:
     return window.fetch(db, points.select().where(points.c.job_id == job_id), newest_first=False)
+
+
+def latest(db: Connection, job_ids: Iterable[str]) -> Sequence[Row[str, str, Any, int]]:
+    """Each job's id, status and progress, and the number of the last line of its log."""
+    last = select(func.max(events.c.id)).where(events.c.job_id == jobs.c.id).scalar_subquery()
+    query = select(jobs.c.id, jobs.c.status, jobs.c.progress, last)
+    return db.execute(query.where(jobs.c.id.in_(list(job_ids)))).all()

@@ -57,5 +57,10 @@ def required(db: Connection) -> bool:
     return db.scalar(_ANY) is not None
 
 
+def revision(db: Connection) -> int:
+    """A number that grows whenever a key is made or revoked."""
+    return db.execute(select(func.count(keys.c.id) + func.count(keys.c.revoked_at))).scalar_one()
+
+
 def project_of(db: Connection, secret: str) -> str | None:
     return db.scalar(_PROJECT, {"digest": _digest(secret)})

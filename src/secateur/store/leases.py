@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, and_, exists, func, select
 
-from secateur.spec.service import Failure
-from secateur.store import blob_gc, journal
+from secateur.spec.service import Failure, Hardware
+from secateur.store import blob_gc, demands, journal
 from secateur.store import jobs as records
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
@@ -17,7 +17,10 @@ MAX_CRASHES = 3
 MAX_LAPSES = 5
 """Expired leases in a row. A snapshot resets the count, so a job that progresses survives."""
 
-Setback = Literal["crash", "lapse", "blameless"]
+Setback = Literal["crash", "overflow", "lapse", "blameless"]
+"""Why an attempt ended early. An overflow is a job that itself fills its worker's disk."""
+
+_CODES = {"crash": "crashed", "overflow": "storage_full", "lapse": "worker_lost"}
 
 _UNCHECKED_INPUT = exists().where(
     needs.c.job_id == jobs.c.id, needs.c.asset_id == assets.c.id, assets.c.status == "checking"
@@ -34,17 +37,16 @@ class Lane:
     """The work that one kind of slot on a worker may take."""
 
     queues: Sequence[str]
-    gpus: int | None = None
-    """The worker's number of GPUs; None for slots that are not GPUs."""
-    free_gpus: int = 0
-    fleet_gpus: int = 0
-    """The most GPUs on any live worker. CPU slots take only `auto` jobs that need more."""
+    hardware: Hardware
+    free_gpus: int | None = None
+    """None for slots that are not GPUs."""
+    rivals: Sequence[Hardware] = ()
+    """Workers with GPUs. CPU slots take only the `auto` jobs that none of them can."""
 
     def suits(self, queue: str) -> ColumnElement[bool]:
-        here = jobs.c.queue == queue
-        if self.gpus is not None:
-            return here & (jobs.c.gpus <= self.gpus)
-        return here & (jobs.c.gpus > self.fleet_gpus) if queue == "auto" else here
+        own = demands.met_by(self.hardware, on_gpus=self.free_gpus is not None)
+        rivals = self.rivals if queue == "auto" else ()
+        return and_(jobs.c.queue == queue, own, *(~demands.met_by(r, on_gpus=True) for r in rivals))
 
 
 def _oldest(condition: ColumnElement[bool]) -> Select[Any]:
@@ -56,7 +58,7 @@ def candidate(db: Connection, lane: Lane) -> str | None:
     # One query to a queue, so that each is a single step along an index.
     heads = [row for queue in lane.queues for row in db.execute(_oldest(lane.suits(queue)))]
     oldest = min(heads, key=lambda row: row.id, default=None)
-    if oldest is None or (lane.gpus is not None and oldest.gpus > lane.free_gpus):
+    if oldest is None or (lane.free_gpus is not None and oldest.gpus > lane.free_gpus):
         return None
     return oldest.id
 
@@ -121,11 +123,11 @@ def drop_snapshot(db: Connection, job: Row[Any]) -> None:
 
 def requeue(db: Connection, job: Row[Any], setback: Setback, reason: str) -> None:
     """Queue a locked job for another attempt, or fail it where that has been tried enough."""
-    crashes, lapses = job.crashes + (setback == "crash"), job.lapses + (setback == "lapse")
+    crashes = job.crashes + (setback in ("crash", "overflow"))
+    lapses = job.lapses + (setback == "lapse")
     if crashes >= MAX_CRASHES or lapses >= MAX_LAPSES:
-        code = "crashed" if setback == "crash" else "worker_lost"
         detail = f"gave up after {job.attempt} attempts; in the last, {reason}"
-        records.fail(db, job, Failure(code=code, detail=detail))
+        records.fail(db, job, Failure(code=_CODES[setback], detail=detail))
         return
     progress = job.progress and {**job.progress, "eta_seconds": None}
     again = jobs.update().filter_by(id=job.id).values(crashes=crashes, lapses=lapses)

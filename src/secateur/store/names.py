@@ -4,17 +4,32 @@ Each record keeps a folded copy of its name, because a database's own `lower` ma
 """
 
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import Select
 
 
-def folded(name: str | None) -> str | None:
-    """One spelling whatever the case, and however accents are composed: macOS splits them."""
-    return name and unicodedata.normalize("NFKC", name).casefold()
+def of_asset(name: str | None, options: Mapping[str, Any]) -> str:
+    """An unnamed model or dataset goes by where it came from."""
+    origins = (options.get(option) for option in ("architecture", "source", "path"))
+    return _folded(name or next(filter(None, origins), ""))
+
+
+def of_job(request: Mapping[str, Any]) -> str:
+    """An unnamed job goes by its steps."""
+    return _folded(request["name"] or ", ".join(step["type"] for step in request["steps"]))
 
 
 def containing(query: Select[Any], part: str | None) -> Select[Any]:
+    """Keep the records whose name holds `part`, and the one whose id it is."""
     if not part:
         return query
-    return query.where(query.selected_columns.folded_name.contains(folded(part), autoescape=True))
+    columns = query.selected_columns
+    named = columns.folded_name.contains(_folded(part), autoescape=True)
+    return query.where(named | (columns.id == part))
+
+
+def _folded(name: str) -> str:
+    """One spelling whatever the case, and however accents are composed: macOS splits them."""
+    return unicodedata.normalize("NFKC", name).casefold()

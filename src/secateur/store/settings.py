@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -45,6 +46,8 @@ class Settings(BaseSettings):
     max_upload_size: ByteSize = ByteSize(200 * GIB)
     max_json_size: ByteSize = ByteSize(4 * 2**20)
     max_queued_jobs: PositiveInt = 10_000
+    max_event_streams: PositiveInt = 500
+    max_download_seconds: PositiveFloat = 3600
     max_job_seconds: PositiveFloat = 14 * 24 * 3600
     max_job_memory: ByteSize | None = None
     stall_seconds: PositiveFloat = 3600
@@ -55,6 +58,7 @@ class Settings(BaseSettings):
     snapshot_seconds: PositiveFloat = 30
     drain_seconds: PositiveFloat = 20
     abandoned_seconds: PositiveFloat = 6 * 3600
+    backup_seconds: NonNegativeFloat = 24 * 3600
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:

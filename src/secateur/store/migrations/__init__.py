@@ -5,6 +5,7 @@ from pathlib import Path
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
+from sqlalchemy import Connection
 
 from secateur.store.database import Database
 from secateur.store.errors import SettingsError
@@ -14,7 +15,8 @@ _LOCK = 0x5ECA7E04
 
 def upgrade(database: Database) -> None:
     """Migrate in one transaction, under a lock, so that many processes may start at once."""
-    with database.write() as connection:
+
+    def migrate(connection: Connection) -> None:
         if not database.is_sqlite:
             connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '5min'")
@@ -27,3 +29,5 @@ def upgrade(database: Database) -> None:
             raise SettingsError(
                 f"the database was written by a newer Secateur ({error}); upgrade this install"
             ) from error
+
+    database.free(migrate)  # a service has to start before anything can be deleted through it

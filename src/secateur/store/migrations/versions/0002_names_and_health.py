@@ -6,7 +6,7 @@ Jobs that are already queued ask nothing, so any worker may take them, as when t
 from alembic import op
 from sqlalchemy import JSON, Column, Integer, Text, bindparam, column, select, table
 
-from secateur.store.names import folded
+from secateur.store import names
 
 revision = "0002"
 down_revision = "0001"
@@ -20,10 +20,18 @@ def upgrade() -> None:
     op.add_column("litter", Column("asset_id", Text))
 
     db = op.get_bind()
-    names = {"assets": column("name"), "jobs": column("request", JSON)["name"].as_string()}
-    for records, name in names.items():
-        op.add_column(records, Column("folded_name", Text))
-        rows = table(records, column("id"), column("folded_name"))
-        named = db.execute(select(rows.c.id, name).where(name.is_not(None)))
-        if values := [{"key": key, "folded_name": folded(text)} for key, text in named]:
-            db.execute(rows.update().where(rows.c.id == bindparam("key")), values)
+    assets = table("assets", column("id"), column("name"), column("options", JSON))
+    jobs = table("jobs", column("id"), column("kind"), column("request", JSON))
+    _name(
+        "assets",
+        {row.id: names.of_asset(row.name, row.options) for row in db.execute(select(assets))},
+    )
+    submitted = db.execute(select(jobs).filter_by(kind="job"))
+    _name("jobs", {row.id: names.of_job(row.request) for row in submitted})
+
+
+def _name(records: str, folded: dict[str, str]) -> None:
+    op.add_column(records, Column("folded_name", Text))
+    rows = table(records, column("id"), column("folded_name"))
+    if values := [{"key": key, "folded_name": name} for key, name in folded.items()]:
+        op.get_bind().execute(rows.update().where(rows.c.id == bindparam("key")), values)
