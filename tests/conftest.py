@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 # Results go untimed, and so repeat exactly, except where a test asks otherwise.
 os.environ["SECATEUR_TIMING_SECONDS"] = "0"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = os.environ["NNCF_CI"] = "1"
 
 
 @pytest.fixture(scope="session")

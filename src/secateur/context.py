@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 
 from secateur.cost.bench import Bench
-from secateur.data.feed import Feed, Split
+from secateur.data.feed import Feed
+from secateur.data.split import Split
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter

@@ -1,18 +1,25 @@
 """`secateur.run`: a job from plain Python values, with no service."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from os import PathLike
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn
+from rich.progress import Progress as ProgressBar
+
 from secateur.data.dataset import Dataset
+from secateur.data.objective import Objective
 from secateur.loading.models import load_model
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.pipeline.result import Result
+from secateur.report.figures import duration
 from secateur.spec.base import StepSpec
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.events import Event
+from secateur.spec.events import Event, Progress
 from secateur.spec.jobs import Job
 
 # What each result was compressed from, so that a later `distill` finds its teacher.
@@ -29,15 +36,22 @@ def run(
     devices: int = 1,
     target: Mapping[str, Any] | None = None,
     on_event: Callable[[Event], None] | None = None,
+    metric: str | Callable[[Any, Any], float] | None = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    progress: bool = False,
 ) -> Result:
     """Run `steps` in this process. The model and the dataset are left as they are.
 
     A step's `teacher` is a `Model`, or the path of a file that `load_model` reads on its own.
+    `metric` is a name, or a function of a whole split's outputs and labels where higher is better.
+    `loss` is a function of a batch's. `progress` draws a bar on standard error.
     """
     _check_type("model", model, Model, "secateur.capture(module, example) or secateur.load_model")
     _check_type("dataset", dataset, Dataset, "secateur.load_dataset")
     if isinstance(steps, Mapping | StepSpec | str):
         raise InvalidRequestError("steps: give a list of steps, even where there is only one")
+    if loss is not None and not callable(loss):
+        raise InvalidRequestError("loss: give a function of a batch's outputs and labels")
     teachers: dict[str, Model] = {}
     job = Job.parse(
         {
@@ -46,16 +60,40 @@ def run(
             "device": device,
             "devices": devices,
             "target": target or {},
+            "metric": None if callable(metric) else metric,
         }
     )
     teachers |= {name: load_model(name) for name in job.teachers - teachers.keys()}
     ancestor = None if model is None else _ancestors.get(model)
-    result = execute(
-        job, model=model, dataset=dataset, teachers=teachers, ancestor=ancestor, on_event=on_event
-    )
+    with _progress_bar(on_event) if progress else nullcontext(on_event) as listener:
+        result = execute(
+            job,
+            model=model,
+            dataset=dataset,
+            teachers=teachers,
+            ancestor=ancestor,
+            on_event=listener,
+            objective=Objective(metric, loss),
+        )
     if result.model and result._ancestor:
         _ancestors[result.model] = result._ancestor
     return result
+
+
+@contextmanager
+def _progress_bar(on_event: Callable[[Event], None] | None) -> Iterator[Callable[[Event], None]]:
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    with ProgressBar(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def listen(event: Event) -> None:
+            if isinstance(event, Progress):
+                left = f", {duration(event.eta_seconds)} left" if event.eta_seconds else ""
+                bar.update(task, completed=event.fraction, description=event.phase + left)
+            if on_event:
+                on_event(event)
+
+        yield listen
 
 
 def _name_teacher(step: Any, teachers: dict[str, Model]) -> Any:

@@ -90,8 +90,7 @@ def test_masks_with_unlabelled_pixels(void):
     [
         ({"foo": X}, "no inputs among the arrays 'foo'"),
         ({"x": X, "y": Y[:5]}, "6 inputs, and labels of shape"),
-        ({"x": X, "y": Y / 4}, "regression"),
-        ({"x": X, "y": np.ones((6, 3))}, "not one-hot"),
+        ({"x": X, "y": Y * np.nan}, "labels hold NaN"),
         ({"x": X, "y": noise(6, 4, 4)}, "one label for each pixel"),
         ({"x": X, "images": X}, "second array"),
         ({"x": X[:0], "y": Y[:0]}, "one sample along the first axis"),

@@ -26,7 +26,7 @@ from tests.train.lab import classifier, context_for
 
 def test_a_job_runs_with_a_toy_task_in_a_toy_runtime(monkeypatch, tmp_path):
     monkeypatch.setitem(
-        TASKS, "ordinal", TaskInfo("tests.seams.toy_task:Ordinal", "classification")
+        TASKS, "ordinal", TaskInfo("tests.seams.toy_task:Ordinal", ("classification",))
     )
     monkeypatch.setitem(RUNTIMES, "reference", RuntimeInfo("tests.seams.toy_runtime:Reference"))
     monkeypatch.setenv("SECATEUR_TIMING_SECONDS", "0.1")

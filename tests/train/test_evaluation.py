@@ -97,7 +97,7 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
 
 
 def test_iou_is_taken_over_the_whole_split_and_not_averaged_over_batches():
-    metric = MeanIoU()
+    metric = MeanIoU(lambda logits, _: logits)
     for predicted, labels in [([0, 0, 0, 1], [0, 0, 1, 1]), ([0, 1, 1, 1], [1, IGNORE, IGNORE, 1])]:
         logits = functional.one_hot(torch.tensor([[predicted]]), 3).movedim(-1, 1).float()
         metric.add(logits, Batch((logits,), torch.tensor([[labels]])))

@@ -49,6 +49,14 @@ MaxDrop = Annotated[
         rich_help_panel=_GOAL,
     ),
 ]
+Metric = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="What --max-drop and the report go by, such as f1 or auroc.",
+        rich_help_panel=_GOAL,
+    ),
+]
 Budget = Annotated[
     list[str] | None,
     typer.Option(

@@ -27,6 +27,7 @@ def run(
         str | None, typer.Option(metavar="URL", help="Run on this service, and not here.")
     ] = None,
     as_json: flags.Json = False,
+    metric: flags.Metric = None,
 ) -> None:
     """Take a model, data and a goal, and leave the new model and its report in a folder.
 
@@ -36,6 +37,7 @@ def run(
     from secateur_app.cli.plan import output_folder
     from secateur_app.cli.summary import show_folder, show_verdict
 
+    settings = [*(settings or ()), *[f"metric={metric}"] * bool(metric)]
     plan = _plan(model, architecture, dataset, speedup, max_drop, budget, recipe, settings)
     with output_folder(out) as folder:
         if server is None:
@@ -63,10 +65,12 @@ def submit(
     settings: flags.Settings = None,
     server: flags.Server = None,
     as_json: flags.Json = False,
+    metric: flags.Metric = None,
 ) -> None:
     """Queue a job, uploading any files that it names, and print its id."""
     from secateur_app.cli import remote
 
+    settings = [*(settings or ()), *[f"metric={metric}"] * bool(metric)]
     plan = _plan(model, architecture, dataset, speedup, max_drop, budget, recipe, settings)
     with remote.connect(server) as client:
         job = remote.submit(client, plan)

@@ -11,7 +11,7 @@ from secateur_app.cli.terminal import aligned, show
 def show_verdict(outcome: Outcome, *, changed: bool) -> None:
     verdict = judge(outcome, changed=changed)
     rows = [(f"  {figure.label}", figure.value, figure.detail) for figure in verdict.figures]
-    show(verdict.headline, "", *aligned(rows), "", *verdict.basis)
+    show(*verdict.warnings, verdict.headline, "", *aligned(rows), "", *verdict.basis)
 
 
 def show_folder(folder: Path) -> None:

@@ -1,9 +1,12 @@
 """A batch, as a model takes it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
+
+from secateur.spec.models import Card
 
 
 @dataclass(frozen=True)
@@ -11,11 +14,18 @@ class Batch:
     inputs: tuple[Tensor, ...]
     """In the order of `Card.signature`. Images are normalised."""
     labels: Tensor | None = None
-    """(N,) or (N, H, W): indices of the model's outputs, or `IGNORE`."""
+    """Classes as (N,) or (N, H, W) indices of the model's outputs, or `IGNORE`; or else floats."""
     mask: Tensor | None = None
     """(N, sequence): True at the positions that are not padding."""
     main: int = 0
     """The place of the main input."""
+
+    @classmethod
+    def of(cls, card: Card, inputs: Sequence[Tensor], labels: Tensor | None) -> Self:
+        """With the mask and the main input that the card names."""
+        pairs = zip(card.signature, inputs, strict=True)
+        masks = (tensor.bool() == (spec.mask == "real") for spec, tensor in pairs if spec.mask)
+        return cls(tuple(inputs), labels, next(masks, None), card.main_input)
 
     def __len__(self) -> int:
         return len(self.inputs[0])

@@ -83,9 +83,10 @@ class Match(NamedTuple):
 
 def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Match:
     """Match a dataset's classes to a model's. `examples` names a mask for each class."""
-    assert card.num_classes is not None
-    width = card.num_classes - card.class_offset
+    width = card.class_count
     names = card.classes
+    if names is None and card.num_classes == len(classes) == 1 and not are_numbers(classes):
+        return Match([width - 1], (f"not {classes[0]}", classes[0])[-width:])
     if names is None and width == len(imagenet()) and set(classes) <= set(imagenet()):
         names = tuple(imagenet().values())
     if names is None:
@@ -121,6 +122,7 @@ def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, st
             f"the dataset has {len(classes)} classes, and the model has {width} outputs with no "
             "names; load the model with `classes` to name its outputs, "
             + ("with class_offset=1 if the first is a background class, " if shifted else "")
+            + 'with task="embedding" if they are features, '
             + f"or with num_classes={len(classes)} to train a new head"
         )
     note = None

@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 
-from secateur.data.samples import Ints, Samples
+from secateur.data.samples import IGNORE, Ints, Samples
 from secateur.data.saving import save
 from secateur.spec.datasets import DatasetSummary
 
-IGNORE = -100
-"""The label of pixels that count in no loss or score. It is torch's default `ignore_index`."""
+__all__ = ["IGNORE", "Contents", "Dataset", "Legend", "Remarks"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,9 @@ class Contents:
     splits: dict[str, Samples]
     classes: tuple[str, ...] = ()
     legend: Legend | None = None
+    task: str | None = None
+    """What the labels are for, where they are neither one class a sample nor masks."""
+    unsplit: bool = False
 
 
 @dataclass

@@ -18,6 +18,8 @@ Floats = npt.NDArray[np.float64]
 SMALL = 96 * 96
 """Up to this many pixels, decoding an image costs more than changing it."""
 LUMA = (0.299, 0.587, 0.114)
+LETTERBOX_GREY = 114  # as YOLO pads
+_TORCH_FILTERS = {"nearest": "nearest-exact", "lanczos": "bicubic"}
 
 
 @dataclass(frozen=True)
@@ -30,24 +32,34 @@ class Frame:
     crop: float | None = None
     """The share of the resized side that the centre crop keeps. None stretches the whole image."""
     interpolation: str = "bilinear"
+    resize: str = "crop"
+    """Before that crop, the image covers the frame, is stretched to it, or fits inside it."""
 
     @classmethod
     def of(cls, card: Card, *, crop: bool) -> Self:
         channels, height, width = card.input_size
-        return cls(channels, height, width, card.crop if crop else None, card.interpolation)
+        share = card.crop if crop else None
+        return cls(channels, height, width, share, card.interpolation, card.resize or "crop")
 
     @property
     def small(self) -> bool:
         return self.height * self.width <= SMALL
 
     def cover(self, height: int, width: int) -> tuple[int, int, int, int]:
-        """The size to resize to, then the top and left of the crop, rounded as torchvision does."""
+        """The size to resize to, then the top and left of the crop, rounded as torchvision does.
+
+        Where they are negative, the frame is padded.
+        """
         if self.crop is None:
             return self.height, self.width, 0, 0
-        tall, wide = (int(side / min(self.crop, 1) + 1e-6) for side in (self.height, self.width))
-        if tall * width >= wide * height:
+        tall, wide = (int(side / self.crop + 1e-6) for side in (self.height, self.width))
+        if self.resize == "letterbox":
+            scale = min(tall / height, wide / width)
+            tall, wide = max(1, round(height * scale)), max(1, round(width * scale))
+            return tall, wide, -((self.height - tall) // 2), -((self.width - wide) // 2)
+        if self.resize == "crop" and tall * width >= wide * height:
             wide = tall * width // height
-        else:
+        elif self.resize == "crop":
             tall = wide * height // width
         return tall, wide, round((tall - self.height) / 2), round((wide - self.width) / 2)
 
@@ -73,6 +85,10 @@ class Frame:
         tall, wide, top, left = self.cover(image.height, image.width)
         if (wide, tall) == size:
             return image if image.size == size else image.resize(size, resample)
+        if wide < self.width or tall < self.height:
+            padded = Image.new(image.mode, size, (LETTERBOX_GREY,) * len(image.getbands()))
+            padded.paste(image.resize((wide, tall), resample), (-left, -top))
+            return padded
         # Resizing only the part that stays: a long thin image would otherwise become enormous.
         x, y = image.width / wide, image.height / tall
         right, bottom = (left + self.width) * x, (top + self.height) * y
@@ -84,8 +100,12 @@ class Frame:
         images = _with_channels(images, self.channels)
         tall, wide, top, left = self.cover(*images.shape[2:])
         if images.shape[2:] != (tall, wide):
-            images = F.interpolate(images, (tall, wide), mode=self.interpolation, antialias=True)
-        return images[..., top : top + self.height, left : left + self.width]
+            mode = _TORCH_FILTERS.get(self.interpolation, self.interpolation)
+            images = F.interpolate(images, (tall, wide), mode=mode, antialias=mode.startswith("bi"))
+        if (tall, wide) == (self.height, self.width):
+            return images
+        margins = -left, left + self.width - wide, -top, top + self.height - tall
+        return F.pad(images, margins, value=LETTERBOX_GREY / 255)  # a negative margin crops
 
     def fit_masks(self, masks: Tensor) -> Tensor:
         """(N, h, w) -> (N, height, width), by the nearest neighbour."""
@@ -112,6 +132,9 @@ def as_float(images: Tensor) -> Tensor:
 
 
 def normalize(images: Tensor, card: Card) -> Tensor:
+    """RGB pixels in 0..1 as the model takes them. `mean` and `std` are in the model's order."""
+    if card.channel_order == "bgr":
+        images = images.flip(1)
     if card.mean is not None:
         images = images - _per_channel(card.mean, images)
     if card.std is not None:
@@ -121,12 +144,15 @@ def normalize(images: Tensor, card: Card) -> Tensor:
 
 def convert(images: Tensor, source: Card, target: Card) -> Tensor:
     """A batch that was prepared for one model, in the size and normalisation of another."""
-    if (source.input_size, source.mean, source.std) == (target.input_size, target.mean, target.std):
+    fields = "input_size", "mean", "std", "channel_order"
+    if all(getattr(source, name) == getattr(target, name) for name in fields):
         return images
     if source.std is not None:
         images = images * _per_channel(source.std, images)
     if source.mean is not None:
         images = images + _per_channel(source.mean, images)
+    if source.channel_order == "bgr":
+        images = images.flip(1)
     if len(source.input_size) == len(target.input_size) == 3:
         return normalize(Frame.of(target, crop=False).fit_batch(images), target)
     check_reshape(source.input_size, target.input_size)

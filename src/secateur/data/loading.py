@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
+from torch.utils.data import Dataset as TorchDataset
 
 from secateur.data.archives import Archive
 from secateur.data.classes import listed
 from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.downloads import download
-from secateur.data.layouts import arrays, folders, masks, originals, table
+from secateur.data.layouts import arrays, folders, loaders, masks, originals, pairs, table
 from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
@@ -32,6 +34,7 @@ _READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
     "svhn": originals.read_svhn,
     "tiny_imagenet": originals.read_tiny_imagenet,
     "cityscapes": masks.read_cityscapes,
+    "pairs": pairs.read_pairs,
     "masks": masks.read_masks,
     "csv": table.read_table,
     "folders": folders.read_folders,
@@ -41,19 +44,29 @@ _PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def load_dataset(
-    path: str | os.PathLike[str] | Mapping[str, Any] | None = None, **options: Any
+    path: str
+    | os.PathLike[str]
+    | Mapping[str, Any]
+    | TorchDataset[Any]
+    | DataLoader[Any]
+    | None = None,
+    **options: Any,
 ) -> Dataset:
-    """Open a folder, a zip, a tar, an .npz or a mapping of arrays; or download a `source`.
+    """Open a folder, a zip, a tar or an .npz; or download a `source`.
 
+    In place of a path it takes a dict of arrays, or torch datasets or loaders, alone or by split.
     The options are the fields of `secateur.spec.datasets.DatasetOptions`.
     """
     wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
     wanted.check_source(has_file=path is not None)
-    if isinstance(path, Mapping):
+    if loaders.are_loaders(path):
+        layout, contents = "torch", loaders.from_loaders(path, wanted, settings)
+    elif isinstance(path, Mapping):
         layout, contents = "arrays", arrays.from_arrays(path, wanted, remarks)
     elif not isinstance(path, str | os.PathLike | None):
         raise InvalidRequestError(
-            f"a dataset is a path, or arrays as {{'x': inputs, 'y': labels}}; "
+            f"a dataset is a path, a torch Dataset or DataLoader, or arrays as "
+            f" {{'x': inputs, 'y': labels}}; "
             f"got a {type(path).__name__}"
         )
     else:
@@ -103,10 +116,12 @@ def _read(survey: Survey) -> tuple[str, Contents]:
 def _ensure_report_split(contents: Contents, options: DatasetOptions, remarks: Remarks) -> None:
     """Done once here, not for each job, so that chained jobs are scored on the same images."""
     splits = {name: samples for name, samples in contents.splits.items() if len(samples)}
-    scorable = [name for name in splits if splits[name].labelled or not contents.classes]
+    any_labels = any(samples.labelled for samples in splits.values())
+    scorable = [name for name in splits if splits[name].labelled or not any_labels]
     if scorable == ["train"]:
         name = "val" if "test" in splits else "test"
         splits |= _divide(splits.pop("train"), name, options, remarks)
+        contents.unsplit = "train" in splits
     contents.splits = {name: splits[name] for name in ORDER if name in splits}
 
 
@@ -116,7 +131,9 @@ def _divide(
     share = options.test_share or min(TEST_SHARE, MAX_TEST / len(whole))
     if share == 1 or len(whole) == 1:
         return {name: whole}
-    classes = len(np.unique(whole.labels)) if options.balanced and whole.labels is not None else 0
+    # A class with one sample cannot stand on both sides.
+    sizes = np.bincount(whole.labels if options.balanced and whole.labels is not None else [0])
+    classes = sum(int(size > 1) for size in sizes)
     count = min(max(round(share * len(whole)), classes, 1), len(whole) - 1)
     kept, held = hold_out(whole, count, options.seed, balanced=options.balanced)
     remarks.notes.append(

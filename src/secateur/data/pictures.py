@@ -26,7 +26,9 @@ def picture(image: Tensor, side: int) -> str:
 
 def pixels(images: Tensor, card: Card) -> Tensor:
     """A model's normalised inputs, back in 0..1."""
-    return convert(images, card, card.model_copy(update={"mean": None, "std": None}))
+    return convert(
+        images, card, card.model_copy(update={"mean": None, "std": None, "channel_order": "rgb"})
+    )
 
 
 def overlay(image: Tensor, mask: Tensor, side: int) -> str:

@@ -18,6 +18,9 @@ from secateur.data.images import decode, decode_mask
 from secateur.data.tree import Tree
 from secateur.spec.models import Card
 
+IGNORE = -100
+"""A label that counts in no loss or score. It is torch's default `ignore_index`."""
+
 Ints = npt.NDArray[np.int64]
 Array = npt.NDArray[Any]
 
@@ -28,6 +31,8 @@ class Samples(ABC):
     """One entry for each sample."""
     labels: Ints | None = None
     """(N,) positions in the dataset's classes."""
+    targets: Array | None = None
+    """Any other labels: (N, classes) flags, (N, ...) numbers, or (N, C, H, W) images."""
     masks: Array | None = None
     pixels: Ints | None = None
     """(N, classes): how much of each mask belongs to each class."""
@@ -45,7 +50,7 @@ class Samples(ABC):
 
     @property
     def labelled(self) -> bool:
-        return self.labels is not None or self.masks is not None
+        return any(each is not None for each in (self.labels, self.targets, self.masks))
 
     @property
     def are_images(self) -> bool:
@@ -57,6 +62,7 @@ class Samples(ABC):
             inputs=self.inputs[indices],
             named={name: array[indices] for name, array in self.named.items()},
             labels=None if self.labels is None else self.labels[indices],
+            targets=None if self.targets is None else self.targets[indices],
             masks=None if self.masks is None else self.masks[indices],
             pixels=None if self.pixels is None else self.pixels[indices],
         )
@@ -67,6 +73,19 @@ class Samples(ABC):
             return np.bincount(self.labels[indices], minlength=classes)
         assert self.pixels is not None
         return self.pixels[indices].sum(axis=0)
+
+    def read_targets(self, indices: Ints, card: Card, outputs: Tensor | None) -> Tensor:
+        """`outputs` has the model's output for each class, where both have classes."""
+        assert self.targets is not None
+        targets = as_float(torch.from_numpy(self.targets[indices]))
+        if outputs is None:
+            return targets
+        unknown = targets.new_full((len(targets), card.num_classes or 0), IGNORE)
+        return unknown.index_copy_(1, outputs, targets)
+
+    def describe(self, index: int) -> str:
+        """One sample in words, for a report that cannot draw it."""
+        return f"Sample {index}"
 
     def encoded(self, card: Card) -> "Samples":
         """The samples as a model with this card takes them. Only texts depend on the model."""

@@ -7,7 +7,6 @@ from secateur.data.dataset import Contents, Remarks
 from secateur.data.frame import Frame, as_float
 from secateur.data.samples import Samples
 from secateur.spec.datasets import DatasetSummary
-from secateur.spec.models import Task
 
 # Statistics come from a sample, so that they take the same time for a dataset of any size.
 _SAMPLE = 1024
@@ -23,11 +22,13 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
     notes = list(remarks.notes)
     if remarks.unreadable:
         notes.append(f"Skipped {len(remarks.unreadable)} unreadable: {remarks.unreadable[0]}.")
-    if not contents.classes:
+    task = contents.task or (
+        "segmentation" if contents.legend else "classification" if contents.classes else None
+    )
+    if task is None:
         notes.append("There are no labels: the data can serve pruning and distillation only.")
-    task: Task | None = "segmentation" if contents.legend else "classification"
     return DatasetSummary(
-        task=task if contents.classes else None,
+        task=task,
         classes=contents.classes,
         splits={name: len(samples) for name, samples in splits.items()},
         layout=layout,
@@ -37,12 +38,13 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
                 samples.class_counts(np.arange(len(samples)), len(contents.classes)).tolist()
             )
             for name, samples in splits.items()
-            if samples.labelled
+            if samples.labels is not None or samples.pixels is not None
         },
         mean=mean,
         std=std,
         skipped=dict(remarks.skipped),
         unreadable=tuple(remarks.unreadable[:_MAX_LISTED]),
+        unsplit=contents.unsplit,
         notes=tuple(notes),
     )
 

@@ -10,6 +10,7 @@ from secateur.data import images
 from secateur.data.cache import RowCache
 from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
+from secateur.data.encoding import decode_text
 from secateur.data.samples import Files, Samples
 from secateur.data.splits import ORDER
 from secateur.data.threads import read_ahead
@@ -44,6 +45,11 @@ class Survey:
         """Read a file that is not an image, which then does not count as skipped."""
         self.use(name)
         return self.tree.read(self.others[name])
+
+    def read_text(self, name: str) -> str:
+        """A file's text. It still counts as skipped until it is used."""
+        data = self.tree.read(self.others[name])
+        return decode_text(name, data, self.options.encoding, self.remarks)
 
     def use(self, name: str) -> None:
         self._unread.discard(self.others[name])
@@ -89,7 +95,9 @@ class Survey:
         inputs = np.array(files, dtype=np.int64)
         return Files(tree=self.tree, inputs=inputs, shape=_common(shapes[file] for file in files))
 
-    def classified(self, splits: Mapping[str, Mapping[int, str | None]]) -> Contents:
+    def classified(
+        self, splits: Mapping[str, Mapping[int, str | None]], order: Sequence[str] | None = None
+    ) -> Contents:
         """Contents from each split's images and their class names, or None for no label."""
         shapes = self.measure([file for split in splits.values() for file in split])
         readable = {
@@ -98,7 +106,7 @@ class Survey:
             if split in splits
         }
         names = [{name for name in split.values() if name} for split in readable.values()]
-        classes, position = unite(names, self.options.classes) if any(names) else ((), {})
+        classes, position = unite(names, self.options.classes or order) if any(names) else ((), {})
         found: dict[str, Samples] = {}
         for split, members in readable.items():
             labels = {file: position[name] for file, name in members.items() if name}
@@ -108,6 +116,21 @@ class Survey:
                 samples = replace(samples, labels=np.array(list(labels.values())))
             found[split] = samples
         return Contents(found, classes)
+
+    def with_targets(
+        self, splits: Mapping[str, Mapping[int, Sequence[float] | None]]
+    ) -> dict[str, Samples]:
+        """Each split's images, given their targets, or None for no label."""
+        shapes = self.measure([file for split in splits.values() for file in split])
+        found: dict[str, Samples] = {}
+        for split in (split for split in ORDER if split in splits):
+            files = sorted(splits[split].keys() & shapes.keys())
+            rows = {file: row for file in files if (row := splits[split][file]) is not None}
+            found[split] = self.files(list(rows or files), shapes)
+            if rows:
+                self.remarks.skip("images with no label", len(files) - len(rows))
+                found[split] = replace(found[split], targets=np.array([*rows.values()], np.float32))
+        return found
 
 
 def _common(shapes: Iterable[Shape]) -> Shape | None:

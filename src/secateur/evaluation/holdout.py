@@ -1,10 +1,15 @@
 """Judging a model in training, on images that it neither trains on nor is reported on."""
 
+import math
+
 from secateur.context import Context
 from secateur.evaluation.inference import Predictor, positions
+from secateur.evaluation.scoring import Scorer
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
 from secateur.span import Span
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.metrics import metric_info
 from secateur.spec.training import Criterion, Review
 from secateur.tasks import task_of
 
@@ -26,33 +31,48 @@ class Holdout:
         self._split = feed.holdout.subset(count, context.seed)
         self._task, self._device = task_of(feed.card), context.device
         self._seed = context.seed if augment else None
+        self._by_metric = feed.objective.metric is not None
         self._guide = guide and Teacher(guide, feed.card, context.device)
-        self.criterion: Criterion = "score" if guide is None else "divergence"
+        self.criterion: Criterion = "score" if guide is None or self._by_metric else "divergence"
 
     def review(self, model: Model, iteration: int, span: Span) -> Review | None:
         """How the model does; None where there is nothing to judge it on."""
-        task = self._task
-        metric, divergence, agreed, counted = task.metric(), 0.0, None, 0.0
+        task, scorer = self._task, self._scorer()
+        divergence, agreed, counted = 0.0, None, 0.0
         for batch, output in Predictor(model, self._device).sweep(self._split, span, self._seed):
-            if batch.labels is not None:
-                metric.add(output, batch)
+            reference = self._guide and self._guide(batch)
+            if scorer and (batch.labels is not None or scorer.against_input):
+                scorer.add(output, reference, batch)
             if self._guide is not None:
-                reference, counts = self._guide(batch), task.counts(batch).double()
+                counts = task.counts(batch).double()
                 divergence += float(task.divergence(output, reference, batch).double() @ counts)
                 counted += float(counts.sum())
                 if (same := task.agreement(output, reference, batch)) is not None:
                     agreed = (agreed or 0) + float(same.double() @ counts)
-        if not counted and not metric.counted:
+        metric = scorer.headline if scorer and scorer.headline.counted else None
+        if not counted and metric is None:
             return None
+        score = metric.score if metric and math.isfinite(metric.score) else None
         return Review(
             iteration=iteration,
-            score=metric.score if metric.counted else None,
-            loss=metric.loss if metric.counted else None,
+            metric=metric.name if metric and self._by_metric and score is not None else None,
+            score=score,
+            loss=metric and metric.loss,
             divergence=divergence / counted if counted else None,
             agreement=agreed / counted if counted and agreed is not None else None,
         )
 
+    def _scorer(self) -> Scorer | None:
+        """None where the holdout has no labels, and the job names no metric that needs none."""
+        try:
+            scorer = Scorer(self._split, headline_only=True)
+        except InvalidRequestError:  # only the report's split has the labels that the metric needs
+            return None
+        return None if scorer.against_input and not self._by_metric else scorer
+
 
 def merit(review: Review) -> float:
-    """Higher is better: minus the divergence where there is one, or else the score."""
-    return -review.divergence if review.divergence is not None else review.score or 0.0
+    """Higher is better: by the job's own metric, or else the divergence, or else the score."""
+    if review.divergence is not None and review.metric is None:
+        return -review.divergence
+    return (review.score or 0.0) * (-1 if metric_info(review.metric).lower_is_better else 1)

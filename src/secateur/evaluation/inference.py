@@ -3,19 +3,19 @@
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
+from secateur.data.split import Split
 from secateur.memory import is_out_of_memory
-from secateur.model.graph import map_leaves
 from secateur.model.inputs import channels_last
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.models import Card
+from secateur.tasks.base import concatenate, map_tensors
 
 
 def positions(card: Card) -> int:
@@ -26,9 +26,28 @@ def positions(card: Card) -> int:
 
 
 def in_float32(output: Any) -> Any:
-    return map_leaves(
-        lambda x: x.float() if torch.is_tensor(x) and x.is_floating_point() else x, output
+    return map_tensors(lambda x: x.float() if x.is_floating_point() else x, output)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Really compute in float32. By default cuDNN does convolutions with a 10-bit mantissa."""
+    backends: Any = torch.backends
+    kernels = (
+        backends.cudnn.conv,
+        backends.cuda.matmul,
+        backends.mkldnn.conv,
+        backends.mkldnn.matmul,
+        backends.cudnn.rnn,
     )
+    settings = [kernel.fp32_precision for kernel in kernels]
+    try:
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        yield
+    finally:
+        for kernel, setting in zip(kernels, settings, strict=True):
+            kernel.fp32_precision = setting
 
 
 class Predictor:
@@ -45,12 +64,7 @@ class Predictor:
         while True:
             try:
                 starts = range(0, len(batch), self._most)
-                parts = [self._run(batch[start : start + self._most]) for start in starts]
-                return (
-                    tree_map(lambda *x: None if x[0] is None else torch.cat(x), *parts)
-                    if parts[1:]
-                    else parts[0]
-                )
+                return concatenate([self._run(batch[at : at + self._most]) for at in starts])
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or min(self._most, len(batch)) == 1:
                     raise
@@ -71,7 +85,6 @@ class Predictor:
         batches = split.batches(size, seed=augment_seed, augment=augment, device=self.device)
         for index, batch in enumerate(batches):
             progress.report(index * size / len(split))
-            # By default cuDNN computes float32 convolutions with a 10-bit mantissa.
-            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            with full_precision():
                 output = self(batch)
             yield batch, output

@@ -1,31 +1,23 @@
 """The `evaluate` step, and the measures of a model before and after a job."""
 
 import math
-import zlib
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
-from secateur.data.feed import Split
-from secateur.evaluation.inference import Predictor
-from secateur.memory import reusing_memory
+from secateur.data.split import Split
+from secateur.evaluation.scoring import checksum, evaluation_of
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
+from secateur.spec.metrics import metric_info
 from secateur.tasks import task_of
 from secateur.tasks.base import Evaluation
-from secateur.tasks.metric import Metric
 
-_MOST_ANSWERS = 2**24
-
-# A job asks for its input model's several times: before, in `evaluate`, and for agreement.
-_known: WeakKeyDictionary[Split, WeakKeyDictionary[Model, tuple[int, Evaluation]]] = (
-    WeakKeyDictionary()
-)
+__all__ = ["checksum", "evaluate", "evaluation_of", "measure", "weight_sparsity"]
 
 
 def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, EvaluateResult]:
@@ -37,11 +29,12 @@ def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, Eva
     if not split.labelled:
         context.reporter.warn(f"the split {split.name!r} has no labels, so it gives no scores")
     span = Span(context.reporter, "evaluating", end=1)
-    metric = evaluation_of(model, split, context.device, span).metric
+    evaluation = evaluation_of(model, split, context.device, span, context.source)
     measures = _measure(
         model, split, context.source, context.device, Span(context.reporter, "evaluating", 1, 1)
     )
-    return model, EvaluateResult(**dict(measures), **metric.breakdown(feed.card))
+    own = evaluation.metrics.get(task_of(feed.card).metric().name) if split.labelled else None
+    return model, EvaluateResult(**dict(measures), **(own.breakdown(feed.card) if own else {}))
 
 
 def measure(
@@ -52,37 +45,8 @@ def measure(
     reporter: Reporter,
     reference: Model | None = None,
 ) -> Measures:
-    """A model's size, its scores on `split`, and how often it agrees there with `reference`."""
+    """A model's size, its scores on `split`, and how far it is there from `reference`."""
     return _measure(model, split, reference, device, Span(reporter, "scoring", end=1))
-
-
-def evaluation_of(model: Model, split: Split, device: torch.device, span: Span) -> Evaluation:
-    """Run a model over a split, unless it has been run there with these very weights."""
-    known, weights = _known.setdefault(split, WeakKeyDictionary()), checksum(model)
-    if model in known and known[model][0] == weights:
-        return known[model][1]
-    task = task_of(split.card)
-    metric, answers = task.metric(), []
-    with reusing_memory():
-        for batch, output in Predictor(model, device).sweep(split, span):
-            if batch.labels is not None:
-                metric.add(output, batch)
-            if (decided := task.decide(output)) is not None:
-                decided = decided.reshape(len(batch), -1)
-                stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
-                answers.append(decided[:, ::stride].int().cpu())
-    known[model] = weights, Evaluation(metric, torch.cat(answers) if answers else None)
-    return known[model][1]
-
-
-def checksum(model: Model) -> int:
-    """A number that changes when any of the model's tensors does."""
-    value = 0
-    for tensor in model.state_dict().values():
-        value = zlib.crc32(
-            tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data, value
-        )
-    return value
 
 
 def weight_sparsity(model: Model) -> float:
@@ -96,12 +60,10 @@ def _measure(
 ) -> Measures:
     fields: dict[str, Any] = {}
     if split is not None:
-        ours = evaluation_of(model, split, device, span)
-        fields = {"split": split.name, "images": len(split), **_scores(ours.metric)}
-        if reference is not None and ours.answers is not None:
-            theirs = evaluation_of(reference, split, device, span).answers
-            same = torch.as_tensor(ours.answers == theirs)
-            fields["agreement"] = int(same.sum()) / same.numel()
+        ours = evaluation_of(model, split, device, span, reference)
+        fields = {"split": split.name, "images": len(split), **_scores(ours, split)}
+        if reference is not None:
+            fields |= _changes(evaluation_of(reference, split, device, span), ours)
     return Measures(
         macs=count_macs(model),
         params=count_params(model),
@@ -110,9 +72,36 @@ def _measure(
     )
 
 
-def _scores(metric: Metric) -> dict[str, Any]:
-    if not metric.counted:
-        return {}
-    loss = metric.loss if math.isfinite(metric.loss or 0) else None
-    headline = {"metric": metric.name, "score": metric.score, "interval": metric.interval()}
-    return {**headline, "loss": loss, **metric.details()}
+def _scores(evaluation: Evaluation, split: Split) -> dict[str, Any]:
+    headline, counted = evaluation.metric, [m for m in evaluation.metrics.values() if m.counted]
+    scores = {metric.name: score for metric in counted if math.isfinite(score := metric.score)}
+    fields: dict[str, Any] = {"metrics": scores}
+    if headline.name in scores:
+        fields |= {"metric": headline.name, "score": scores[headline.name]}
+        fields |= {
+            "against_input": evaluation.against_input,
+            "interval": _finite(headline.interval()),
+        }
+    # The free metric may be of the same class, but its labels are no real ones.
+    for metric in (m for m in reversed(counted) if split.labelled and m.name != "agreement"):
+        loss = (
+            {"loss": metric.loss} if metric.loss is not None and math.isfinite(metric.loss) else {}
+        )
+        fields |= metric.details() | loss
+    return fields
+
+
+def _changes(before: Evaluation, after: Evaluation) -> dict[str, Any]:
+    fields: dict[str, Any] = {"output_error": 1 - after.fidelity.score}
+    if after.answers is not None:
+        same = torch.as_tensor(after.answers == before.answers)
+        fields["agreement"] = int(same.sum()) / same.numel()
+    was, now = before.metric, after.metric
+    comparable = not (after.against_input and metric_info(now.name).relative)
+    if before is not after and now.counted and comparable and math.isfinite(drop := was.drop(now)):
+        fields |= {"drop": drop, "drop_interval": _finite(was.drop_interval(now, 0.95))}
+    return fields
+
+
+def _finite(interval: tuple[float, float]) -> tuple[float, float] | None:
+    return interval if math.isfinite(sum(interval)) else None

@@ -1,19 +1,23 @@
 """A model's drop in score from a reference on the same samples, with its paired interval."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import Tensor
-
 from secateur.context import Context
-from secateur.data.feed import Feed, Split
+from secateur.data.feed import Feed
+from secateur.data.split import Split
 from secateur.data.splits import hold_out
-from secateur.evaluation.inference import Predictor
+from secateur.evaluation.scoring import evaluation_of
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
-from secateur.tasks import task_of
+from secateur.spec.metrics import metric_info
+from secateur.tasks.base import Evaluation
 from secateur.tasks.metric import Metric
+
+_TRIVIAL = 0.9
+_RUINED = 1e6
 
 
 class PairedScore(NamedTuple):
@@ -35,36 +39,47 @@ def set_aside(feed: Feed) -> Split:
             "dataset: max_drop needs more than one held-out image to judge by"
         )
     kept, held = hold_out(whole.samples, len(whole) // 2, feed.seed, balanced=True)
-    feed.report = replace(whole, name=f"{whole.name} (report half)", indices=kept)
-    return replace(whole, name=f"{whole.name} (search half)", indices=held)
+    feed.report = replace(whole.of(kept), name=f"{whole.name} (report half)")
+    return replace(whole.of(held), name=f"{whole.name} (search half)")
 
 
 class PairedEvaluator:
-    """Compares models with `reference`. Where there are no labels, its answers stand for them."""
+    """Compares models with `reference` by the job's metric.
+
+    Where there are no labels, the reference's answers stand for them. If a constant model would
+    then pass, or there is no error to be relative to, the outputs themselves are compared.
+    """
 
     def __init__(self, reference: Model, split: Split, confidence: float, context: Context) -> None:
         self.split, self.confidence = split, confidence
         self._reference, self._context = reference, context
-        self._task = task_of(split.card)
-        self._labels: list[Tensor] = []  # the reference's answers, where they stand for labels
-        self._before = self._metric(reference)
+        self._before = before = self._evaluate(reference)
+        trivial = before.against_input and before.metric.trivial_score() >= _TRIVIAL
+        self._by_outputs = trivial or (
+            before.against_input and metric_info(before.metric.name).relative
+        )
+        if trivial:
+            context.reporter.warn(
+                "the model gives nearly every sample the same answer, so with no labels a drop is "
+                "measured by `output_error`; check its `task`, or give labels"
+            )
 
     def compare(self, model: Model) -> PairedScore:
-        before = self._before
+        """A model whose outputs are not finite has lost everything."""
+        before = self._metric(self._before)
         if model is self._reference:
             return PairedScore(before.score, 0.0, (0.0, 0.0))
-        after = self._metric(model)
-        # Rounded, or a drop of exactly 5 images in 500 could exceed 0.01.
-        drop = round(before.score - after.score, 12)
-        return PairedScore(after.score, drop, before.drop_interval(after, self.confidence))
+        after = self._metric(self._evaluate(model))
+        drop, interval = before.drop(after), before.drop_interval(after, self.confidence)
+        if not math.isfinite(drop):
+            return PairedScore(0.0, _RUINED, (_RUINED, _RUINED))
+        return PairedScore(
+            after.score, drop, interval if math.isfinite(sum(interval)) else (drop, drop)
+        )
 
-    def _metric(self, model: Model) -> Metric:
-        metric, span = self._task.metric(), Span(self._context.reporter, "judging")
-        sweep = Predictor(model, self._context.device).sweep(self.split, span)
-        for index, (batch, output) in enumerate(sweep):
-            if batch.labels is None:
-                if model is self._reference:
-                    self._labels.append(self._task.as_labels(output, batch).cpu())
-                batch = replace(batch, labels=self._labels[index].to(self._context.device))
-            metric.add(output, batch)
-        return metric
+    def _metric(self, evaluation: Evaluation) -> Metric:
+        return evaluation.fidelity if self._by_outputs else evaluation.metric
+
+    def _evaluate(self, model: Model) -> Evaluation:
+        span = Span(self._context.reporter, "judging")
+        return evaluation_of(model, self.split, self._context.device, span, self._reference)

@@ -8,11 +8,11 @@ from torch import nn
 from secateur.architectures.timm_card import from_timm
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.models import Card, ModelOptions
-from secateur.tasks import infer_task, task_of
+from secateur.spec.models import UNNORMALISED, Card, ModelOptions
+from secateur.tasks import with_task
+from secateur.tasks.heads import vector_width
 
 _STATED = {"resize", "crop", "interpolation", "channel_order", "detections"}
-_UNNORMALISED = "No `mean` and `std` are known, so the model is given pixels from 0 to 1."
 
 
 def from_module(module: nn.Module, input_size: tuple[int, ...]) -> Card:
@@ -33,10 +33,11 @@ def from_module(module: nn.Module, input_size: tuple[int, ...]) -> Card:
 
 def complete(model: Model, options: ModelOptions) -> Card:
     """The model's card with the options applied, less the defaults that do not fit the model."""
-    card = model.card
-    task = infer_task(model, options.task or card.task)
-    width = task_of(card.model_copy(update={"task": task})).count_classes(model)
-    if options.num_classes not in (None, width):
+    if options.classes:  # they are evidence for the task
+        model.card = model.card.model_copy(update={"classes": options.classes})
+    card = with_task(model, options.task)
+    width = card.num_classes
+    if options.num_classes not in (None, width or vector_width(model)):
         raise InvalidRequestError(
             f"num_classes: it is {options.num_classes}, but the model has {width or 'no'} class "
             "outputs; leave it out, or cut the head with `keep_classes`"
@@ -46,26 +47,30 @@ def complete(model: Model, options: ModelOptions) -> Card:
         raise InvalidRequestError(
             f"class_offset: {offset} leaves none of the model's {width or 0} outputs; lower it"
         )
-    named = (width or 0) - offset
-    if options.classes and len(options.classes) != named:
+    named, classes = card.model_copy(update={"class_offset": offset}).class_count, options.classes
+    if classes and (len(classes), width, named) == (1, 1, 2):  # one logit, named by its positive
+        classes = f"not {classes[0]}", classes[0]
+    if classes and len(classes) != named:
         raise InvalidRequestError(
-            f"classes: there are {len(options.classes)} names for {named} outputs; give one name "
+            f"classes: there are {len(classes)} names for {named} outputs; give one name "
             "for each output, or `class_offset` for outputs that come before the first class"
         )
-    known = card.classes[-named:] if card.classes and len(card.classes) in (named, width) else None
+    known = (
+        card.classes[-named:]
+        if card.classes and len(card.classes) in (named, max(named, width or 0)) and named
+        else None
+    )
     fields = _normalisation(card, options)
-    notes = [note for note in card.notes if note != _UNNORMALISED]
+    notes = [note for note in card.notes if note != UNNORMALISED]
     if (
         fields["mean"] is None
         and card.weights in ("given", "captured")
         and len(card.input_size) == 3
     ):
-        notes.append(_UNNORMALISED)
-    fields |= {"task": task, "num_classes": width, "class_offset": offset}
+        notes.append(UNNORMALISED)
+    fields |= {"class_offset": offset}
     fields |= options.model_dump(include=_STATED, exclude_none=True)
-    return card.model_copy(
-        update=fields | {"classes": options.classes or known, "notes": tuple(notes)}
-    )
+    return card.model_copy(update=fields | {"classes": classes or known, "notes": tuple(notes)})
 
 
 def _normalisation(card: Card, options: ModelOptions) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,9 +13,12 @@ from secateur.context import Context
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
+from secateur.data.objective import Objective
 from secateur.evaluation.measures import measure
 from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
+from secateur.pipeline.binding import bind
+from secateur.pipeline.caveats import caveats
 from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
@@ -26,6 +28,7 @@ from secateur.pipeline.timing import measure_speed, with_speed
 from secateur.quantize.int8 import as_delivered
 from secateur.report import previews
 from secateur.report.page import Report
+from secateur.report.verdict import judge
 from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
 from secateur.spec.condensation import CondenseResult
@@ -33,6 +36,7 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import EvaluateResult, Measures
 from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome
+from secateur.spec.models import UNNORMALISED
 from secateur.spec.previews import Previews
 
 
@@ -45,16 +49,16 @@ def execute(
     ancestor: Model | None = None,
     on_event: Callable[[Event], None] | None = None,
     resume: Path | None = None,
+    objective: Objective | None = None,
 ) -> Result:
     """Run a job, or go on from a file that one of its `Snapshot` events saved.
 
     `ancestor` is the model that `model` was compressed from, if an earlier job made it.
+    `objective` holds a metric or a loss that is a function, and so cannot stand in a `Job`.
     """
     job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
-    source = stand_in(job, dataset) if model is None else deepcopy(model).cpu().eval()
-    source.int8 = None
-    feed = None if dataset is None else Feed(dataset, source.card, job.seed)
-    source.card = feed.card if feed else source.card
+    objective = objective or Objective(job.metric)
+    source, feed = bind(stand_in(job, dataset) if model is None else model, dataset, job, objective)
     state = State.load(resume) if resume else State(source, ancestor)
     reporter = JobReporter(job, state, on_event or (lambda _: None))
     context = Context(
@@ -100,7 +104,9 @@ class _Execution:
             self.context, ancestor=state.ancestor, readings=self.job.readings_before(index)
         )
         if small := self._condensed():
-            context = replace(context, feed=Feed(small, context.data.card, context.seed))
+            context = replace(
+                context, feed=Feed(small, context.data.card, context.seed, context.data.objective)
+            )
 
         made, result = STEPS[step.type].run(state.model, step, context)
         if isinstance(made, torch.Tensor):
@@ -118,7 +124,10 @@ class _Execution:
         speed = measure_speed(job, state.model, context) if state.compressed else None
         self.reporter.progress("done", 1)
         outcome = Outcome(before=before, after=after, steps=state.results, notes=state.notes)
-        outcome = with_speed(outcome, speed)
+        warnings = tuple(caveats(job, context, before, after)) if has_model else ()
+        outcome = with_speed(outcome, speed).model_copy(update={"warnings": warnings})
+        verdict = judge(outcome, changed=job.changes_model)
+        outcome = outcome.model_copy(update={"verdict": str(verdict)})
         return Result(
             model=state.model if has_model else None,
             outcome=outcome,
@@ -135,6 +144,9 @@ class _Execution:
         state = self.state
         untrained = state.model.card.weights == "random" and not step.learns
         model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
+        if step.relearns:  # it has now learnt the pixels as they are given
+            notes = tuple(note for note in model.card.notes if note != UNNORMALISED)
+            model.card = model.card.model_copy(update={"notes": notes})
         if step.compresses and not state.compressed:
             state.compressed = True
             if state.ancestor is None and state.model is not self.context.source:

@@ -2,6 +2,7 @@
 
 from secateur.context import Context
 from secateur.evaluation.chance import chance_score
+from secateur.evaluation.scoring import Scorer
 from secateur.model.module import Model
 from secateur.pipeline.steps import STEPS
 from secateur.spec.errors import MismatchError, SecateurError
@@ -11,6 +12,8 @@ from secateur.train.checks import check_training
 
 def preflight(job: Job, context: Context) -> None:
     """Refuse now what would otherwise fail only after the steps before it have run."""
+    if context.feed and context.feed.objective.metric:
+        Scorer(context.feed.report)  # or refuse the metric
     trained = False
     for index, step in enumerate(job.steps):
         try:

@@ -51,6 +51,11 @@ class Result:
     def notes(self) -> tuple[str, ...]:
         return self.outcome.notes
 
+    @property
+    def verdict(self) -> str:
+        """Any warning of a large loss or a guess, and then the result in one sentence."""
+        return self.outcome.verdict or ""
+
     def save(self, folder: str | PathLike[str], *, title: str | None = None) -> Path:
         """Write what the job made, `result.json` and `report.html`, and give the report's path."""
         files = deliver_dataset(self.dataset, Path(folder)) if self.dataset else {}

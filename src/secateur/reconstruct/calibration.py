@@ -9,7 +9,7 @@ from torch import Tensor
 from secateur.context import Context
 from secateur.cost.macs import count_macs
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
+from secateur.data.split import Split
 from secateur.model.execution import Hook, run_with_hooks
 from secateur.model.graph import leaves
 from secateur.model.inputs import channels_last

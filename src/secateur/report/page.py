@@ -18,6 +18,7 @@ from secateur.report.verdict import Verdict, judge
 from secateur.spec.compression import CompressResult
 from secateur.spec.events import Point
 from secateur.spec.jobs import Job, Outcome
+from secateur.spec.metrics import metric_info
 from secateur.spec.previews import Previews
 
 _CURVE_POINTS = 600
@@ -68,6 +69,7 @@ def render(report: Report) -> str:
             previews=previews,
             results=results,
             search=search,
+            metric=metric_info(outcome.after.metric or "top1") if outcome else None,
             charts=charts,
             requests=[
                 _options(step.model_dump(mode="json", exclude_unset=True)) for step in job.steps

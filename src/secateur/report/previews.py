@@ -33,7 +33,7 @@ def of_model(model: Model) -> Previews:
 def of_dataset(dataset: Dataset) -> Previews:
     """A few images of each of the first classes, or of a segmenter's scenes under their masks."""
     samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
-    if not samples.are_images:
+    if not samples.are_images or not len(samples):
         return Previews()
     frame, names = _frame(samples.shape), dataset.summary.classes
     groups: dict[str | None, np.ndarray] = {None: np.arange(len(samples))}
@@ -70,7 +70,7 @@ def of_change(model: Model, context: Context) -> Previews:
     split, span = context.feed.report, Span(context.reporter, "scoring", 1, 1)
 
     def side(each: Model) -> Side:
-        evaluation = evaluation_of(each, split, context.device, span)
+        evaluation = evaluation_of(each, split, context.device, span, source)
         return Side(evaluation, lambda batch: Predictor(each, context.device)(batch))
 
     return previews.model_copy(

@@ -76,11 +76,12 @@ def _onnx(name: str, card: Card) -> str:
         f'session = onnxruntime.InferenceSession("{name}")',
         f"outputs = session.run(None, {{{given}}})[0]",
     ]
-    few = card.classes and len(card.classes) <= _MOST_NAMES and not card.class_offset
-    if few and not card.task_info.dense:
-        lines += [f"classes = {list(card.classes or ())!r}", "print(classes[outputs[0].argmax()])"]
-    elif card.task_info.decoding:
-        lines.append(card.task_info.decoding)
+    info, few = card.task_info, card.classes and len(card.classes) <= _MOST_NAMES
+    decoding = info.decoding
+    if few and info.named_decoding and not card.class_offset:
+        decoding = f"classes = {list(card.classes or ())!r}\n{info.named_decoding}"
+    threshold = "> 0.5" if card.activation == "sigmoid" else "> 0"
+    lines += [decoding.replace("> THRESHOLD", threshold)] * bool(decoding)
     return "\n".join(lines)
 
 
@@ -94,21 +95,37 @@ def _image(card: Card) -> list[str]:
     """The preparation that the model was scored with, to within the rounding of a crop."""
     channels, height, width = card.input_size
     fit = f"({width}, {height}), Image.{card.interpolation.upper()}"
-    if card.task_info.dense:
-        names, resize = "Image", f"image.resize({fit})"
+    bleed = f", bleed={(1 - card.crop) / 2:.4g}" * (card.crop < 1)
+    mode = card.resize or ("stretch" if card.task_info.dense else "crop")
+    if mode == "crop":
+        resize = [f"image = ImageOps.fit(image, {fit}{bleed})"]
     else:
-        bleed = f", bleed={(1 - card.crop) / 2:.4g}" * (card.crop < 1)
-        names, resize = "Image, ImageOps", f"ImageOps.fit(image, {fit}{bleed})"
-    pixels = "np.atleast_3d(image) / 255"
+        share = 1 if card.task_info.dense and mode == "stretch" else card.crop
+        size = f"({int(width / share + 1e-6)}, {int(height / share + 1e-6)})"
+        scaled = "image.resize(" if mode == "stretch" else "ImageOps.contain(image, "
+        resize = [f"image = {scaled}{size}, Image.{card.interpolation.upper()})"]
+        if mode == "letterbox" or share != 1:
+            resize += [
+                f"frame = Image.new(image.mode, ({width}, {height}), {(114,) * channels})",
+                f"corner = ({width} - image.width) // 2, ({height} - image.height) // 2",
+                "frame.paste(image, corner)",
+                "image = frame",
+            ]
+    if "height" in card.dims and card.task_info.dense:
+        resize = [
+            f"# The sides may be {width} and {height}, plus any multiple of {card.size_step}."
+        ] * (card.size_step > 1)
+    pixels = f"np.atleast_3d(image){'[..., ::-1]' * (card.channel_order == 'bgr')} / 255"
     if card.mean:
         pixels = f"({pixels} - {_rounded(card.mean)})"
     if card.std:
         pixels += f" / {_rounded(card.std)}"
     return [
-        f"from PIL import {names}",
+        "from PIL import Image, ImageOps",
         "",
-        f'image = Image.open("image.jpg").convert("{"RGB" if channels == 3 else "L"}")',
-        f"image = {resize}",
+        'image = ImageOps.exif_transpose(Image.open("image.jpg"))  # upright, as it was scored',
+        f'image = image.convert("{"RGB" if channels == 3 else "L"}")',
+        *resize,
         f"x = {pixels}",
         "x = x.transpose(2, 0, 1)",
     ]

@@ -1,14 +1,15 @@
 """A job's outcome in one sentence and a few figures: the same on a page and on a terminal."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from secateur.report.figures import amount, count, percent, points, times
 from secateur.spec.compression import CompressResult
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome
+from secateur.spec.metrics import MetricInfo, metric_info
 from secateur.spec.quantization import INT8_FILE, QuantizeResult
 from secateur.spec.speed import Comparison
 
@@ -29,6 +30,19 @@ class Verdict:
     figures: tuple[Figure, ...]
     basis: tuple[str, ...]
     """Where and on what the figures were measured."""
+    warnings: tuple[str, ...] = ()
+    """What has to be read before the headline."""
+
+    def __str__(self) -> str:
+        return " ".join([*self.warnings, f"{self.headline}."])
+
+
+class _Score(NamedTuple):
+    info: MetricInfo
+    value: float
+
+    def __str__(self) -> str:
+        return _spell(self.info, self.value)
 
 
 def judge(outcome: Outcome, *, changed: bool) -> Verdict:
@@ -38,12 +52,21 @@ def judge(outcome: Outcome, *, changed: bool) -> Verdict:
     if condensed and not changed:
         return _of_condensing(condensed[-1])
     if not changed:
-        return _of_looking(after)
+        return replace(_of_looking(after), warnings=outcome.warnings)
     return Verdict(
         _headline(outcome, before, after),
         tuple(_changes(outcome, before, after)),
         tuple(_basis(outcome, before, after)),
+        outcome.warnings,
     )
+
+
+def describe_loss(before: Measures, after: Measures) -> str:
+    was, now = _score(before), _score(after)
+    assert was and now
+    if after.against_input:
+        return f"{_noun(now.info)} against the input model is only {now}"
+    return f"{_noun(now.info)} went from {was} to {now}"
 
 
 def _is_int8(outcome: Outcome) -> bool:
@@ -53,10 +76,20 @@ def _is_int8(outcome: Outcome) -> bool:
     return chosen or isinstance(last, QuantizeResult)
 
 
-def _score(measures: Measures) -> tuple[str, float | None]:
-    if measures.top1 is None and measures.miou is None:
-        return measures.metric or "", measures.score
-    return ("Top-1 accuracy", measures.top1) if measures.miou is None else ("mIoU", measures.miou)
+def _score(measures: Measures) -> _Score | None:
+    """Results from before there was a `metric` have only `top1` or `miou`."""
+    pairs = (measures.metric, measures.score), ("top1", measures.top1), ("miou", measures.miou)
+    return next((_Score(metric_info(name), x) for name, x in pairs if x is not None), None)
+
+
+def _spell(info: MetricInfo, value: float) -> str:
+    return percent(value) if info.share else f"{value:.4g}"
+
+
+def _noun(info: MetricInfo) -> str:
+    """Its label inside a sentence."""
+    label = info.label.removeprefix("Top-1 ")
+    return label.lower() if label[1:].islower() and label != "Spearman" else label
 
 
 def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
@@ -69,18 +102,28 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
         gains.append(f"{times(before.params / max(1, after.params))} smaller")
     elif after.sparsity > before.sparsity + 0.01:
         gains.append(f"{after.sparsity:.0%} zeros")
-    (label, was), (_, now) = _score(before), _score(after)
-    noun = "accuracy" if before.top1 is not None else label
+    was, now = _score(before), _score(after)
     gain = (" but " if _is_no_faster(outcome) else " and ").join(gains)
-    if was is None or now is None:
-        sentence = f"{gain or 'a new model'}, with accuracy unmeasured"
+    if was is None or now is None or after.against_input:
+        sentence = f"{gain or 'a new model'}, with {_unlabelled(after, now)}"
     elif not gains:
-        return f"{label} went from {percent(was)} to {percent(now)}"
-    elif (drop := round(100 * (was - now), 1)) > 0:
-        sentence = f"{gain}, for {drop} points of {noun}"
+        return f"{now.info.label} went from {was} to {now}"
+    elif not now.info.share:
+        sentence = f"{gain}, with {_noun(now.info)} going from {was} to {now}"
+    elif (drop := round(100 * (was.value - now.value), 1)) > 0:
+        sentence = f"{gain}, for {drop} points of {_noun(now.info)}"
     else:
-        sentence = f"{gain}, with no loss of {noun}"
+        sentence = f"{gain}, with no loss of {_noun(now.info)}" + " seen" * bool(outcome.warnings)
     return sentence[0].upper() + sentence[1:]
+
+
+def _unlabelled(after: Measures, score: _Score | None) -> str:
+    if after.metric == "agreement":
+        return f"{score} of the answers unchanged and accuracy unmeasured"
+    if score is None or after.metric == "fidelity":
+        error = after.output_error
+        return "accuracy unmeasured" if error is None else f"an output error of {percent(error)}"
+    return f"{_noun(score.info)} {score} against the input model"
 
 
 def _is_clear(cost: Comparison) -> bool:
@@ -104,13 +147,20 @@ def _changes(outcome: Outcome, before: Measures, after: Measures) -> Iterator[Fi
         yield _cost("Latency", speed.latency, "ms")
         if speed.energy:
             yield _cost("Energy", speed.energy, "mJ")
-    (label, was), (_, now) = _score(before), _score(after)
-    if was is not None and now is not None:
-        tone: Tone = "plain" if abs(now - was) < 5e-4 else "good" if now > was else "bad"
-        detail = f"{points(now - was)} points from {percent(was)}"
-        yield Figure(label, percent(now), detail, tone)
+    was, now = _score(before), _score(after)
+    if now and after.against_input:
+        if after.metric != "fidelity":
+            yield Figure(now.info.label, str(now), "against the input model")
+    elif was and now:
+        gain = (now.value - was.value) * (-1 if now.info.lower_is_better else 1)
+        clear = abs(gain) >= 5e-4 * (1 if now.info.share else abs(was.value))
+        change = f"{points(gain)} points " * now.info.share
+        tone: Tone = "plain" if not clear or not gain else "good" if gain > 0 else "bad"
+        yield Figure(now.info.label, str(now), f"{change}from {was}", tone)
     elif after.agreement is not None:
         yield Figure("Same answers", percent(after.agreement), "as the input model")
+    if after.output_error is not None:
+        yield Figure("Output error", percent(after.output_error), "of the outputs' deviation")
     yield _shrinkage("Parameters", before.params, after.params)
     yield _shrinkage("MACs", before.macs, after.macs)
 
@@ -154,22 +204,31 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
 
 
 def _scoring(measures: Measures) -> Iterator[str]:
-    if measures.interval is not None:
-        low, high = map(percent, measures.interval)
+    if measures.interval is not None and (score := _score(measures)):
+        low, high = (_spell(score.info, bound) for bound in measures.interval)
         yield (
             f"Scored on {measures.images:,} samples of the {measures.split} split; "
             f"the score's 95% interval is {low} to {high}."
         )
+    if measures.drop_interval and not measures.against_input and (score := _score(measures)):
+        low, high = (
+            f"{100 * bound:.1f}{'%' * score.info.relative}"
+            if score.info.share or score.info.relative
+            else f"{bound:.3g}"
+            for bound in measures.drop_interval
+        )
+        what = "error's rise" if score.info.relative else "drop"
+        yield f"Sample for sample, the {what} is {low} to {high}{' points' * score.info.share}."
 
 
 def _of_looking(measures: Measures) -> Verdict:
-    label, score = _score(measures)
+    score = None if measures.against_input else _score(measures)
     figures = [Figure("Parameters", count(measures.params)), Figure("MACs", count(measures.macs))]
     if score is None:
         headline = f"{count(measures.params)} parameters and {count(measures.macs)} MACs"
         return Verdict(headline, tuple(figures), ())
-    figures.insert(0, Figure(label, percent(score)))
-    return Verdict(f"{label} is {percent(score)}", tuple(figures), tuple(_scoring(measures)))
+    figures.insert(0, Figure(score.info.label, str(score)))
+    return Verdict(f"{score.info.label} is {score}", tuple(figures), tuple(_scoring(measures)))
 
 
 def _of_condensing(result: CondenseResult) -> Verdict:

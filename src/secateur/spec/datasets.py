@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.errors import InvalidRequestError
@@ -10,10 +10,19 @@ from secateur.spec.models import Names, Task
 
 Source = Literal["mnist", "fashion_mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet"]
 Layout = Literal[
-    "arrays", "idx", "cifar", "svhn", "tiny_imagenet", "cityscapes", "masks", "csv", "folders",
-    "unlabelled",
+    "arrays", "idx", "cifar", "svhn", "tiny_imagenet", "cityscapes", "pairs", "masks", "csv",
+    "folders", "unlabelled",
 ]  # fmt: skip
+Headings = Annotated[tuple[str, ...], Field(min_length=1)]
 MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is no encoding; write one such as utf-8 or cp1251") from None
+    return name
 
 
 class DatasetOptions(Spec):
@@ -29,8 +38,12 @@ class DatasetOptions(Spec):
     """The value of mask pixels that count in neither losses nor scores."""
     mask_values: Annotated[tuple[MaskValue, ...], Field(min_length=1)] | None = None
     """The value that stands for each class in masks, such as [0, 255]. By default 0, 1, 2..."""
-    label_column: str | None = None
-    """The heading of the labels in a CSV file, where it is not plain."""
+    label_column: str | Headings | None = None
+    """The heading of the labels in a table, where it is not plain; or of several labels."""
+    text_columns: Headings | None = None
+    """The heading of the texts in a table, or the two of a pair."""
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
+    """Of tables and texts, such as `cp1251`. By default it is detected."""
     normalized: bool | None = None
     """Whether float images are a model's inputs already. By default, if any value is negative."""
     test_share: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -72,7 +85,7 @@ class DatasetSummary(Record):
     """What was understood of a dataset."""
 
     task: Task | None
-    """None for unlabelled images."""
+    """What the labels are for. None where there are none."""
     classes: tuple[str, ...]
     splits: dict[str, int]
     """The count of images in each split."""
@@ -88,4 +101,6 @@ class DatasetSummary(Record):
     """The count of files left out, by reason."""
     unreadable: tuple[str, ...] = ()
     """The first hundred images that could not be read, each with the reason."""
+    unsplit: bool = False
+    """Whether the scored samples were drawn from the training ones, and so may have been seen."""
     notes: tuple[str, ...] = ()

@@ -36,6 +36,16 @@ class Measures(Record):
     metric: str | None = None
     """The name of the task's headline score, such as `top1` or `miou`."""
     score: float | None = None
+    metrics: dict[str, float] = Field(default_factory=dict)
+    """Every score of the task, by name."""
+    against_input: bool = False
+    """Whether `score` takes the input model's outputs for the truth, and not labels."""
+    drop: float | None = None
+    """From the job's input model, in the units of `max_drop`."""
+    drop_interval: tuple[float, float] | None = None
+    """Its paired 95% interval."""
+    output_error: float | None = None
+    """RMS difference from the input model's outputs over their deviation; the worst of several."""
     top1: float | None = None
     top5: float | None = None
     miou: float | None = None

@@ -11,6 +11,7 @@ from secateur.spec.decomposition import Decompose, DecomposeResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.masking import Mask, MaskResult
+from secateur.spec.metrics import MetricName
 from secateur.spec.profiling import Profile, ProfileResult
 from secateur.spec.projection import Project, ProjectResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
@@ -61,6 +62,8 @@ class Job(Spec):
     devices: int = Field(default=1, ge=1, le=64)
     """How many GPUs, or CPU processes, share the training."""
     target: Target = Target()
+    metric: MetricName | None = None
+    """What `max_drop`, the best epoch and the report go by. By default the task's own."""
 
     @field_validator("steps")
     @classmethod
@@ -137,3 +140,7 @@ class Outcome(Record):
     """Where the job compresses."""
     notes: tuple[str, ...] = ()
     """Every warning that the job gave."""
+    warnings: tuple[str, ...] = ()
+    """What the verdict starts with: a large loss, a guess, or something left unmeasured."""
+    verdict: str | None = None
+    """The warnings, and then the result in one sentence."""

@@ -20,6 +20,7 @@ MAX_INPUTS = 32
 INPUT = "input"
 """The name of a model's only input."""
 BATCH = "batch"
+UNNORMALISED = "No `mean` and `std` are known, so the model is given pixels from 0 to 1."
 CARD_FILE = "card.json"
 """The name under which a .pt2 or an ONNX file carries the card."""
 
@@ -55,7 +56,7 @@ class ModelOptions(Spec):
     pretrained: bool = False
     """Download the architecture's published weights."""
     task: Task | None = None
-    """What the outputs mean. By default it is inferred from their shape."""
+    """What the outputs mean. By default it is inferred from their shape and the labels."""
     input_size: InputSize | None = None
     """One input without its batch axis: [channels, height, width] for an image."""
     mean: Means | None = None
@@ -129,10 +130,16 @@ class Card(Record):
     """In the order of the call. Empty for one float input of `input_size`."""
     dims: dict[str, int] = Field(default_factory=dict)
     """The reference size of each free dimension but the batch. MACs and latency are for these."""
+    size_step: int = Field(default=1, ge=1)
+    """A free height or width may differ from its reference size by multiples of this."""
     task: Task | None = None
     """None where nothing is known of what the outputs mean."""
+    task_guessed: bool = False
+    """Whether the task comes from the graph alone. A dataset's labels may then change it."""
+    activation: Literal["softmax", "sigmoid"] | None = None
+    """What the main output ends in, where it holds probabilities and not logits."""
     num_classes: int | None = None
-    """The width of the main output."""
+    """The width of the main output, where it scores classes."""
     classes: Names | None = None
     """A name for each output after the first `class_offset`."""
     class_offset: int = Field(default=0, ge=0)
@@ -177,6 +184,12 @@ class Card(Record):
         """The place of the input that `input_size` describes: the image, or else the first."""
         sizes = [self.shape_of(each, 1)[1:] for each in self.signature]
         return sizes.index(self.input_size) if self.input_size in sizes else 0
+
+    @property
+    def class_count(self) -> int:
+        """The classes that can be named. One logit decides between two."""
+        two = self.num_classes == 1 and self.task != "multilabel"
+        return 2 if two else (self.num_classes or 0) - self.class_offset
 
     @property
     def task_info(self) -> TaskInfo:

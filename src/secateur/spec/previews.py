@@ -24,7 +24,7 @@ class Layer(Record):
 
 
 class ClassChange(Record):
-    """A class's recall, or for a segmenter its IoU."""
+    """One class's score before and after."""
 
     name: str
     support: int
@@ -33,14 +33,16 @@ class ClassChange(Record):
 
 
 class ChangedAnswer(Record):
-    picture: Picture
+    picture: Picture | None = None
+    text: str | None = None
+    """The input, where it is no image."""
     label: str | None
     before: str
     after: str
 
 
 class Overlay(Record):
-    """One image, under each of its masks."""
+    """One image, with its label and both models' outputs as pictures."""
 
     picture: Picture
     label: Picture | None
@@ -65,6 +67,8 @@ class Previews(Record):
     card: Card | None = None
     layers: tuple[Layer, ...] = ()
     layers_before: tuple[Layer, ...] = ()
+    class_score: str | None = None
+    """What `classes` measures. Where left out, IoU for masks and otherwise recall."""
     classes: tuple[ClassChange, ...] = ()
     """Those that lost most, first."""
     changes: tuple[ChangedAnswer, ...] = ()

@@ -10,28 +10,70 @@ from secateur.spec.base import one_of
 class TaskInfo:
     implementation: str
     """Its `tasks.base.Task` class, as `module:name`."""
-    labels: str | None = None
-    """The `task` of the datasets whose labels it learns from. None where it takes no labels."""
+    labels: tuple[str, ...] = ()
+    """The `task` of each kind of dataset whose labels it can use, its own kind first."""
+    learns: bool = True
+    """Whether it has a loss on those labels, and does not only score by them."""
+    numeric: bool = False
+    """Whether labels are quantities, which a flip or a crop of the input could falsify."""
     dense: bool = False
     """Whether outputs and labels are maps over the image, which is then never centre-cropped."""
     decoding: str = ""
-    """Python that reads an answer from `outputs`, for the report's deployment code."""
+    """Python that reads an answer from `outputs`, for the report's deployment code.
+
+    `THRESHOLD` stands for 0, or for 0.5 where the model ends in a sigmoid.
+    """
+    named_decoding: str = ""
+    """The same, given a list of `classes`."""
 
 
 TASKS = {
     "classification": TaskInfo(
         "secateur.tasks.classification:Classification",
-        labels="classification",
+        labels=("classification",),
         decoding="print(outputs[0].argmax())",
+        named_decoding="print(classes[outputs[0].argmax()])",
+    ),
+    "binary": TaskInfo(
+        "secateur.tasks.classification:Binary",
+        labels=("classification",),
+        decoding="print(int(outputs.item() > THRESHOLD))",
+        named_decoding="print(classes[int(outputs.item() > THRESHOLD)])",
+    ),
+    "multilabel": TaskInfo(
+        "secateur.tasks.multilabel:Multilabel",
+        labels=("multilabel", "classification"),
+        decoding="print(np.flatnonzero(outputs[0] > THRESHOLD))",
+        named_decoding="print([classes[i] for i in np.flatnonzero(outputs[0] > THRESHOLD)])",
+    ),
+    "embedding": TaskInfo(
+        "secateur.tasks.embedding:Embedding",
+        labels=("classification",),
+        learns=False,
+        decoding="embedding = outputs[0].ravel() / np.linalg.norm(outputs[0])",
+    ),
+    "regression": TaskInfo(
+        "secateur.tasks.regression:Regression",
+        labels=("regression", "classification", "multilabel"),
+        numeric=True,
+        decoding="print(outputs[0])",
     ),
     "segmentation": TaskInfo(
         "secateur.tasks.segmentation:Segmentation",
-        labels="segmentation",
+        labels=("segmentation",),
         dense=True,
-        decoding="mask = outputs[0].argmax(0)",
+        decoding="maps = outputs[0]\n"
+        "mask = maps.argmax(0) if len(maps) > 1 else maps[0] > THRESHOLD",
     ),
-    "outputs": TaskInfo("secateur.tasks.outputs:Outputs"),
+    "image": TaskInfo(
+        "secateur.tasks.image:ImageToImage",
+        labels=("image",),
+        numeric=True,
+        dense=True,
+        decoding="pixels = np.uint8(255 * outputs[0].clip(0, 1) + 0.5).transpose(1, 2, 0)",
+    ),
+    "outputs": TaskInfo("secateur.tasks.outputs:Outputs", learns=False),
 }
-"""A model with no stated task gets the first that fits it."""
+"""A model with no stated task gets the first that is plausible for it."""
 
 Task = Annotated[str, *one_of(TASKS)]

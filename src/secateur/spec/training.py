@@ -136,11 +136,13 @@ class Review(Record):
     """How the model did on the holdout at one moment of training."""
 
     iteration: int
+    metric: str | None = None
+    """The job's own `metric`, if it has one. It then chooses the best epoch."""
     score: float | None = None
-    """Top-1 accuracy, or a segmenter's mIoU."""
+    """By that metric, or else by the task's own."""
     loss: float | None = None
     divergence: float | None = None
-    """Mean KL divergence from the teacher, or from the uncompressed model."""
+    """The task's mean divergence from the teacher, or from the uncompressed model."""
     agreement: float | None = None
     """The share of images or pixels given the same class as by that model."""
 

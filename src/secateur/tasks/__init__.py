@@ -3,26 +3,53 @@
 from pkgutil import resolve_name
 
 from secateur.model.module import Model
+from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
 from secateur.spec.tasks import TASKS
 from secateur.tasks.base import Task
+from secateur.tasks.heads import final_activation
 
 
 def task_of(card: Card) -> Task:
-    return resolve_name(card.task_info.implementation)(card)
+    return class_of(card.task or "outputs")(card)
 
 
-def infer_task(model: Model, stated: str | None) -> str | None:
-    """The stated task if it fits the model, or else the first that does. None for `outputs`."""
-    fitting = [
-        name for name, info in TASKS.items() if resolve_name(info.implementation).fits(model)
-    ]
-    if stated is None:
-        return None if fitting[0] == "outputs" else fitting[0]
-    if stated not in fitting:
+def class_of(name: str) -> type[Task]:
+    return resolve_name(TASKS[name].implementation)
+
+
+def with_task(model: Model, stated: str | None) -> Card:
+    """The model's card with the stated task; or its own, if that fits; or else a guess."""
+    card, fitting = model.card, [name for name in TASKS if class_of(name).fits(model)]
+    if stated is not None and stated not in fitting:
         raise InvalidRequestError(
             f"task: the model's output, of shape {tuple(model.output_shape[1:])} for each input, "
             f"does not suit {stated}; choose from {', '.join(fitting)}"
         )
-    return stated
+    if stated is not None or card.task in fitting:
+        return _assign(model, stated or card.task, guessed=card.task_guessed and not stated)
+    guess = next(name for name in fitting if class_of(name).plausible(model))
+    # Keeping every output is right whatever they mean, so it is no guess.
+    return _assign(model, guess, guessed=True) if guess != "outputs" else _assign(model, None)
+
+
+def settle_task(model: Model, data: DatasetSummary) -> Card:
+    """The model's card, with a guessed task confirmed or replaced by what the labels are for."""
+    card = model.card
+    able = [
+        name
+        for name, info in TASKS.items()
+        if data.task in info.labels
+        and class_of(name).fits(model)
+        and class_of(name).suits(model, data)
+    ]
+    if not (card.task_guessed and able):
+        return card
+    return _assign(model, min(able, key=lambda name: TASKS[name].labels.index(data.task or "")))
+
+
+def _assign(model: Model, task: str | None, *, guessed: bool = False) -> Card:
+    fields = {"task": task, "task_guessed": guessed, "activation": final_activation(model)}
+    card = model.card.model_copy(update=fields)
+    return card.model_copy(update={"num_classes": task_of(card).count_classes(model)})

@@ -1,7 +1,7 @@
 """What a task has to provide, with defaults that hold for any outputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,14 +9,23 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
-from secateur.model.graph import leaves, main_output
+from secateur.data.pictures import THUMBNAIL, picture, pixels
+from secateur.data.split import Split
+from secateur.model.graph import leaves, main_output, map_leaves
 from secateur.model.inputs import real_positions
 from secateur.model.module import SHAPE_BATCH, Model
+from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
+from secateur.spec.previews import ChangedAnswer
 from secateur.spec.training import Training
 from secateur.tasks.metric import Metric
+
+DISPARITY = 100
+"""A column whose squares are this many times less than its output's has a scale of its own."""
+
+_MOST_COLUMNS, _FEWEST_VALUES = 256, 16
+_SHOWN_CHANGES, _SHOWN_VALUES = 16, 4
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,13 @@ class Evaluation:
     """What one pass of a model over a split leaves."""
 
     metric: Metric
+    """The headline."""
+    metrics: Mapping[str, Metric]
+    """All of them, by name."""
+    against_input: bool
+    """Whether the headline took a reference model's answers for labels."""
+    fidelity: Metric
+    """Of all the outputs to the reference model's."""
     answers: Tensor | None
     """(N, ...): `Task.decide` of each sample; of large maps, every k-th pixel's."""
 
@@ -52,9 +68,35 @@ class Task(ABC):
     def fits(cls, model: Model) -> bool:
         """Whether the model's outputs could mean this."""
 
+    @classmethod
+    def plausible(cls, model: Model) -> bool:
+        """Whether a model that fits should be taken to do this, with nothing else to go by."""
+        return True
+
+    @classmethod
+    def suits(cls, model: Model, data: DatasetSummary) -> bool:
+        """Whether labels of a kind that the task takes could be this model's."""
+        return True
+
     @abstractmethod
     def metric(self) -> Metric:
-        """A new, empty one."""
+        """A new, empty one of the default kind."""
+
+    def other_metrics(self) -> list[Metric]:
+        """Those that are reported beside it, and that a job may go by instead."""
+        return []
+
+    def label_free_metric(self) -> Metric:
+        """The default where a reference model's answers stand for the labels."""
+        return self.metric()
+
+    def main(self, output: Any) -> Tensor:
+        """The part of an output that the task reads."""
+        return main_output(output)
+
+    def scores(self, output: Any) -> Tensor:
+        """That part in the task's own form, such as logits where the model gives probabilities."""
+        return self.main(output)
 
     def count_classes(self, model: Model) -> int | None:
         return None
@@ -77,16 +119,13 @@ class Task(ABC):
     def divergence(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         """Each sample's distance from a reference model's output. It needs no labels.
 
-        By default the squared error of each output, over that output's mean square in the batch.
+        By default the squared error of each output, on that output's own scale in the batch.
         """
         errors = []
-        for (ours, real), (theirs, _) in zip(
-            flatten(output, batch), flatten(reference, batch), strict=True
-        ):
-            scale = (theirs.square() * real).sum() / real.sum().clamp(min=1) + 1e-12
-            errors.append(
-                ((ours - theirs).square() * real).sum(1) / real.sum(1).clamp(min=1) / scale
-            )
+        for ours, theirs in zip(floats(output, batch), floats(reference, batch), strict=True):
+            real = real_values(theirs, batch).expand_as(theirs)
+            scaled = ((ours - theirs).square() / _scales(theirs, real)).where(real > 0, 0)
+            errors.append(scaled.flatten(1).sum(1) / real.flatten(1).sum(1).clamp(min=1))
         return torch.stack(errors).mean(0)
 
     def expected_drop(self, output: Any, reference: Any, batch: Batch) -> Tensor:
@@ -116,46 +155,128 @@ class Task(ABC):
         That is the curvature of `divergence` at the model itself, so it needs no labels.
         """
         total = torch.zeros((), device=generator.device, requires_grad=True)
-        for leaf in leaves(output):
+        scores, main = self.scores(output), self.main(output)
+        for leaf in (scores if leaf is main else leaf for leaf in leaves(output)):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
                 noise = torch.randn(leaf.shape, generator=generator, device=leaf.device)
-                noise = self.shape_noise(noise, leaf.detach(), batch, leaf is main_output(output))
+                noise = self.shape_noise(noise, leaf.detach(), batch, leaf is scores)
                 total = total + (leaf * noise).sum()
         return total
 
     def shape_noise(self, noise: Tensor, output: Tensor, batch: Batch, is_main: bool) -> Tensor:
         """White noise, given the Hessian of `divergence` in one output as its covariance."""
-        real = _real(output, batch)
-        norm = (output * real).square().sum().div(len(output) if output.ndim else 1).sqrt()
-        return noise * real / (norm + 1e-12)
+        real = real_values(output, batch)
+        values = output.numel() / (len(output) if output.ndim else 1)
+        return noise * real / (values * _scales(output, real.expand_as(output))).sqrt()
 
     def align_teacher(self, teacher: Card) -> Callable[[Any], Any]:
         """A function from a teacher's output to the reference for this model's."""
-        if teacher.task_info != self.card.task_info:
+        if (
+            teacher.task_info.labels != self.card.task_info.labels
+            or teacher.task_info.learns != self.card.task_info.learns
+        ):
             raise MismatchError(
                 f"teacher: its task is {teacher.task or 'unknown'} and the student's is "
                 f"{self.card.task or 'unknown'}; give a teacher for the same task"
             )
         return lambda output: output
 
+    def describe(self, answer: Tensor) -> str:
+        """One sample's answer or label in a few words, in the form that `as_labels` gives."""
+        values = [f"{value:.4g}" for value in answer.flatten()[: _SHOWN_VALUES + 1].tolist()]
+        return ", ".join(values[:_SHOWN_VALUES] + ["..."] * (len(values) > _SHOWN_VALUES))
+
     def previews(self, before: Side, after: Side, split: Split) -> dict[str, Any]:
         """Fields of `spec.previews.Previews` that show what a job changed."""
-        return {}
+        return {"changes": tuple(self.changed_answers(before, after, split))}
+
+    def changed_answers(self, before: Side, after: Side, split: Split) -> Iterator[ChangedAnswer]:
+        if not len(chosen := changed_samples(before, after, _SHOWN_CHANGES)):
+            return
+        batch = split.take(chosen)
+        was, now = (self.as_labels(side.predict(batch), batch) for side in (before, after))
+        labels = batch.labels if self.card.task_info.learns else None
+        images = pixels(batch.images, self.card) if split.has_images else None
+        for row, index in enumerate(split.indices[chosen.numpy()]):
+            yield ChangedAnswer(
+                picture=None if images is None else picture(images[row], THUMBNAIL),
+                text=split.samples.describe(index) if images is None else None,
+                label=None if labels is None else self.describe(labels[row]),
+                before=self.describe(was[row]),
+                after=self.describe(now[row]),
+            )
+
+
+def changed_samples(before: Side, after: Side, count: int) -> Tensor:
+    """The places of a random few whose answer changed, or else of those that moved most."""
+    was, now = before.evaluation.answers, after.evaluation.answers
+    if was is None or now is None:
+        errors = torch.from_numpy(after.evaluation.fidelity.rows[:, 0, -1])
+        return errors.argsort(descending=True, stable=True)[
+            : min(count, int(errors.count_nonzero()))
+        ]
+    changed = (was != now).any(1).nonzero()[:, 0]
+    return changed[torch.randperm(len(changed), generator=torch.Generator().manual_seed(0))[:count]]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def concatenate(batches: Sequence[Any]) -> Any:
+    """Outputs of the same structure, joined along the batch."""
+    if len(batches) == 1:
+        return batches[0]
+    columns = zip(*map(leaves, batches), strict=True)
+    joined = (
+        column[0] if column[0] is None else torch.cat(torch.atleast_1d(column))
+        for column in columns
+    )
+    return map_leaves(lambda _: next(joined), batches[0])
 
 
 def flatten(output: Any, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     """Each floating-point output as (N, values), and 1 where a value is not padding."""
+    for leaf in floats(output, batch):
+        real = real_values(leaf, batch).expand_as(leaf)
+        yield leaf.where(real > 0, 0).flatten(1), real.flatten(1)
+
+
+def column_axis(shape: Sequence[int]) -> int | None:
+    """The axis along which one output may join several quantities, as boxes beside scores."""
+    if len(shape) < 2:
+        return None
+    axis = 2 if len(shape) == 3 and shape[2] <= shape[1] else 1
+    return axis if 1 < shape[axis] <= _MOST_COLUMNS else None
+
+
+def floats(output: Any, batch: Batch) -> Iterator[Tensor]:
+    """The floating-point outputs, each with the batch first and at least one axis more.
+
+    Whole numbers count only where a model returns nothing else.
+    """
+    discrete = not any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(output))
     for leaf in leaves(output):
-        if isinstance(leaf, Tensor) and leaf.is_floating_point():
-            values, real = (
-                x.reshape(len(batch), -1)
-                if x.shape[:1] == (len(batch),)
-                else x.reshape(1, -1).expand(len(batch), -1)
-                for x in (leaf, _real(leaf, batch).expand_as(leaf))
-            )
-            yield values.where(real > 0, 0), real
+        if isinstance(leaf, Tensor) and (leaf.is_floating_point() or discrete):
+            leaf = leaf if leaf.is_floating_point() else leaf.float()
+            leaf = leaf if leaf.shape[:1] == (len(batch),) else leaf.expand(len(batch), *leaf.shape)
+            yield leaf if leaf.ndim > 1 else leaf[:, None]
 
 
-def _real(output: Tensor, batch: Batch) -> Tensor:
+def _scales(output: Tensor, real: Tensor) -> Tensor:
+    """The mean square of the output's values, or of each column's where they differ widely."""
+    squares = output.square().where(real > 0, 0)
+    whole = squares.sum() / real.sum().clamp(min=1) + 1e-24
+    if (axis := column_axis(output.shape)) is None:
+        return whole
+    others = [dim for dim in range(output.ndim) if dim != axis]
+    own = squares.sum(others, keepdim=True) / real.sum(others, keepdim=True).clamp(min=1)
+    # A column that is mostly zero, or has few values, is small by chance.
+    filled = (squares > 0).sum(others, keepdim=True)
+    steady = (filled >= _FEWEST_VALUES) & (2 * filled > real.sum(others, keepdim=True))
+    return torch.where(steady & (DISPARITY * own < whole), own + 1e-10 * whole, whole)
+
+
+def real_values(output: Tensor, batch: Batch) -> Tensor:
     real = real_positions(batch.mask, output.shape, (SHAPE_BATCH, *output.shape[1:]))
     return output.new_ones(()) if real is None else real.to(output.dtype)

@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from secateur.data.batch import Batch
 from secateur.data.dataset import IGNORE
-from secateur.data.feed import Split
-from secateur.model.graph import main_output
+from secateur.data.split import Split
 from secateur.model.module import Model
 from secateur.spec.base import suggest
 from secateur.spec.classes import find_classes
@@ -20,7 +19,8 @@ from secateur.spec.models import Card
 from secateur.spec.previews import ClassChange
 from secateur.spec.training import Distill, Training
 from secateur.tasks.base import Side, Task
-from secateur.tasks.confusion import ConfusionMatrix
+from secateur.tasks.confusion import ConfusionMatrix, class_name
+from secateur.tasks.heads import vector_width
 
 PROBE_TEMPERATURE = 4.0
 """Softmax temperature for the Fisher estimate. At 1, confident samples give almost no gradient."""
@@ -40,8 +40,22 @@ class ClassScores(Task):
     balances_classes: ClassVar[bool] = False
     """Whether `class_weights` is `auto` by default."""
 
-    def count_classes(self, model: Model) -> int:
-        return model.output_shape[1]
+    def count_classes(self, model: Model) -> int | None:
+        return vector_width(model)
+
+    def scores(self, output: Any) -> Tensor:
+        """(N, C, ...) logits. One logit z stands for the pair (0, z)."""
+        logits = to_logits(self.main(output), self.card)
+        logits = logits if self.card.task_info.dense else logits.reshape(len(logits), -1)
+        return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+    def logits(self, output: Any, batch: Batch) -> Tensor:
+        """At the size of the labels, where there are any."""
+        logits = self.scores(output)
+        return logits if batch.labels is None else resized(logits, batch.labels.shape[1:])
+
+    def describe(self, answer: Tensor) -> str:
+        return class_name(self.card, int(answer))
 
     def for_training(self, step: Training, split: Split | None) -> Self:
         weights = given_class_weights(step, self.card)
@@ -58,7 +72,7 @@ class ClassScores(Task):
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         assert batch.labels is not None
-        logits = logits_of(output, batch)
+        logits = self.logits(output, batch)
         # Summed here, since CUDA's own reduction over pixels is not deterministic.
         losses = functional.cross_entropy(
             logits,
@@ -84,28 +98,27 @@ class ClassScores(Task):
 
     def divergence(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         """KL(reference ‖ output) times T², or the squared difference of the logits."""
-        ours, theirs = _paired(output, reference, batch)
+        ours, theirs = self._paired(output, reference, batch)
         if self.teacher_term == "mse":
             return self._mean((ours - theirs).square().mean(1), batch)
         ours, theirs = ((logits / self.temperature).log_softmax(1) for logits in (ours, theirs))
         return self._mean((theirs.exp() * (theirs - ours)).sum(1), batch) * self.temperature**2
 
     def agreement(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        ours, theirs = _paired(output, reference, batch)
+        ours, theirs = self._paired(output, reference, batch)
         return self._mean(ours.argmax(1) == theirs.argmax(1), batch)
 
     def expected_drop(self, output: Any, reference: Any, batch: Batch) -> Tensor:
-        if (odds := main_output(reference).softmax(1)).shape[1] == 1:
-            return super().expected_drop(output, reference, batch)
+        odds = self.scores(reference).softmax(1)
         lost = odds.amax(1) - odds.gather(1, self.decide(output)[:, None])[:, 0]
         return lost.reshape(len(batch), -1).mean(1)
 
     def decide(self, output: Any) -> Tensor:
-        return main_output(output).argmax(1)
+        return self.scores(output).argmax(1)
 
     def shape_noise(self, noise: Tensor, output: Tensor, batch: Batch, is_main: bool) -> Tensor:
         """The covariance is diag(p) - p pᵀ, for each image or pixel."""
-        if not is_main or output.shape[1] == 1:
+        if not is_main:
             return super().shape_noise(noise, output, batch, is_main)
         root = (output / PROBE_TEMPERATURE).softmax(1).sqrt()
         noise = root * noise - root**2 * (root * noise).sum(1, keepdim=True)
@@ -113,13 +126,21 @@ class ClassScores(Task):
 
     def align_teacher(self, teacher: Card) -> Callable[[Any], Any]:
         super().align_teacher(teacher)
-        columns = class_columns(teacher, self.card)
-        return lambda output: main_output(output)[:, columns]
+        columns, theirs = class_columns(teacher, self.card), replace(self, card=teacher)
+
+        def align(output: Any) -> Tensor:
+            logits = theirs.scores(output)[:, columns]
+            return from_logits(
+                logits.diff(dim=1) if self.card.num_classes == 1 else logits, self.card
+            )
+
+        return align
 
     def class_changes(self, before: Side, after: Side, score: str) -> tuple[ClassChange, ...]:
         """The classes that lost most, by a field of `ClassScore`."""
-        was, now = before.evaluation.metric, after.evaluation.metric
-        assert isinstance(was, ConfusionMatrix) and isinstance(now, ConfusionMatrix)
+        was, now = (side.evaluation.metrics.get(self.metric().name) for side in (before, after))
+        if not (isinstance(was, ConfusionMatrix) and isinstance(now, ConfusionMatrix)):
+            return ()  # there are no labels
         scores = (matrix.per_class(self.card, was.occurring()) for matrix in (was, now))
         changes = [
             ClassChange(
@@ -128,13 +149,22 @@ class ClassScores(Task):
             for a, b in zip(*scores, strict=True)
             if a.support
         ]
-        return tuple(sorted(changes, key=lambda c: (c.after - c.before, c.after))[:_SHOWN_CLASSES])
+        return worst_first(changes)
+
+    def _paired(self, output: Any, reference: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """An aligned teacher lacks the outputs before the student's first real class."""
+        ours, theirs = self.logits(output, batch), self.scores(reference)
+        return ours[:, -theirs.shape[1] :], resized(theirs, ours.shape[2:])
 
     def _mean(self, values: Tensor, batch: Batch) -> Tensor:
         """(N, ...) to (N,), over the pixels that count."""
         if batch.labels is None:
             return values.reshape(len(batch), -1).float().mean(1)
         return _per_sample(values * (batch.labels != IGNORE)) / self.counts(batch).clamp(min=1)
+
+
+def worst_first(changes: list[ClassChange]) -> tuple[ClassChange, ...]:
+    return tuple(sorted(changes, key=lambda c: (c.after - c.before, c.after))[:_SHOWN_CLASSES])
 
 
 def resized(logits: Tensor, size: torch.Size) -> Tensor:
@@ -144,16 +174,17 @@ def resized(logits: Tensor, size: torch.Size) -> Tensor:
     return functional.interpolate(logits, size, mode="bilinear", align_corners=False)
 
 
-def logits_of(output: Any, batch: Batch) -> Tensor:
-    """At the size of the labels, where there are any."""
-    logits = main_output(output)
-    return logits if batch.labels is None else resized(logits, batch.labels.shape[1:])
+def to_logits(output: Tensor, card: Card) -> Tensor:
+    """Undo the softmax or the sigmoid that a model ends in."""
+    if card.activation == "softmax":
+        return output.clamp(min=torch.finfo(output.dtype).tiny).log()
+    return output.logit(torch.finfo(output.dtype).eps / 2) if card.activation else output
 
 
-def _paired(output: Any, reference: Any, batch: Batch) -> tuple[Tensor, Tensor]:
-    """An aligned teacher lacks the outputs before the student's first real class."""
-    ours, theirs = logits_of(output, batch), main_output(reference)
-    return ours[:, -theirs.shape[1] :], resized(theirs, ours.shape[2:])
+def from_logits(logits: Tensor, card: Card) -> Tensor:
+    if card.activation == "softmax":
+        return logits.softmax(1)
+    return logits.sigmoid() if card.activation else logits
 
 
 def _per_sample(values: Tensor) -> Tensor:
@@ -165,7 +196,7 @@ def given_class_weights(step: Training, card: Card) -> Tensor | None:
     given = step.class_weights
     if given is None or isinstance(given, str):
         return None
-    count = (card.num_classes or 0) - card.class_offset
+    count = card.class_count
     if isinstance(given, dict):
         names = card.classes or tuple(map(str, range(count)))
         if unknown := [name for name in given if name not in names]:
@@ -183,7 +214,6 @@ def given_class_weights(step: Training, card: Card) -> Tensor | None:
 
 def class_columns(teacher: Card, student: Card) -> list[int]:
     """For each of the student's classes, the teacher's output. Refuses a teacher that lacks one."""
-    assert teacher.num_classes and student.num_classes
     if teacher.classes and student.classes and teacher.classes != student.classes:
         found = find_classes(student.classes, teacher.classes)
         if missing := [name for name in student.classes if not found.get(name)]:
@@ -193,13 +223,10 @@ def class_columns(teacher: Card, student: Card) -> list[int]:
                 "load it with the right `classes`"
             )
         return [teacher.class_offset + found[name][0] for name in student.classes]
-    theirs, ours = (
-        teacher.num_classes - teacher.class_offset,
-        student.num_classes - student.class_offset,
-    )
+    theirs, ours = teacher.class_count, student.class_count
     if theirs != ours:
         raise MismatchError(
             f"teacher: it has {theirs} classes and the student has {ours}; give a teacher trained "
             "on the same classes, or load it with `classes` or `class_offset` to say which is which"
         )
-    return list(range(teacher.class_offset, teacher.num_classes))
+    return list(range(teacher.class_offset, teacher.class_offset + theirs))

@@ -1,7 +1,7 @@
-"""One class for each sample, from (N, C) logits."""
+"""One class for each sample, from (N, C) logits, or from one logit for two classes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any, Self
 
@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
-from secateur.data.pictures import THUMBNAIL, picture, pixels
-from secateur.model.graph import main_output
-from secateur.model.module import SHAPE_BATCH, Model
-from secateur.spec.previews import ChangedAnswer
+from secateur.data.split import Split
+from secateur.model.module import Model
+from secateur.spec.datasets import DatasetSummary
 from secateur.tasks.base import Side
 from secateur.tasks.class_scores import ClassScores
-from secateur.tasks.confusion import ConfusionMatrix, class_name
-from secateur.tasks.metric import Metric, Rows
+from secateur.tasks.confusion import ConfusionMatrix
+from secateur.tasks.heads import final_activation, returns_features, vector_width
+from secateur.tasks.metric import Mean, Metric, Rows
+from secateur.tasks.ranking import MacroMean, auroc
 
-_SHOWN_CHANGES = 16
+_MOST_RANKED_CLASSES = 100  # AUROC keeps every probability
 
 
 class Classification(ClassScores):
@@ -28,49 +28,129 @@ class Classification(ClassScores):
 
     @classmethod
     def fits(cls, model: Model) -> bool:
-        return len(model.output_shape) == 2 and model.output_shape[0] == SHAPE_BATCH
+        return (vector_width(model) or 0) > 1
+
+    @classmethod
+    def plausible(cls, model: Model) -> bool:
+        return not returns_features(model) and final_activation(model) != "sigmoid"
+
+    @classmethod
+    def suits(cls, model: Model, data: DatasetSummary) -> bool:
+        return not returns_features(model) or vector_width(model) == len(data.classes)
 
     def metric(self) -> Metric:
-        return Accuracy()
+        return Accuracy(self.logits)
+
+    def other_metrics(self) -> list[Metric]:
+        ranked = [MacroMean("auroc", auroc, self._one_against_rest)]
+        few = self.card.class_count <= _MOST_RANKED_CLASSES
+        return [Top5(self.logits), F1(self), BalancedAccuracy(self), *ranked * few]
+
+    def label_free_metric(self) -> Metric:
+        metric = self.metric()
+        metric.name = "agreement"
+        return metric
 
     def previews(self, before: Side, after: Side, split: Split) -> dict[str, Any]:
-        changes = self._changed_answers(before, after, split) if split.has_images else ()
-        return {"classes": self.class_changes(before, after, "recall"), "changes": tuple(changes)}
+        classes = self.class_changes(before, after, "recall")
+        return super().previews(before, after, split) | {"classes": classes}
 
-    def _changed_answers(self, before: Side, after: Side, split: Split) -> Iterator[ChangedAnswer]:
-        """A random few, so that those made right and those made wrong keep their shares."""
-        was, now = before.evaluation.answers, after.evaluation.answers
-        assert was is not None and now is not None
-        changed = (was != now).nonzero()[:, 0]
-        order = torch.randperm(len(changed), generator=torch.Generator().manual_seed(0))
-        if not len(chosen := changed[order[:_SHOWN_CHANGES]]):
-            return
-        batch, card = split.take(chosen), self.card
-        for row, image in enumerate(pixels(batch.images, card)):
-            yield ChangedAnswer(
-                picture=picture(image, THUMBNAIL),
-                label=None if batch.labels is None else class_name(card, int(batch.labels[row])),
-                before=class_name(card, int(was[chosen[row]])),
-                after=class_name(card, int(now[chosen[row]])),
-            )
+    def _one_against_rest(self, output: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        assert batch.labels is not None
+        odds = self.scores(output).double().log_softmax(1)
+        return odds, batch.labels[:, None] == torch.arange(odds.shape[1], device=odds.device)
+
+
+class Binary(Classification):
+    """Decided by the logit's sign. The second class is the positive one."""
+
+    @classmethod
+    def fits(cls, model: Model) -> bool:
+        return vector_width(model) == 1
+
+    @classmethod
+    def plausible(cls, model: Model) -> bool:
+        return True
+
+    @classmethod
+    def suits(cls, model: Model, data: DatasetSummary) -> bool:
+        return len(data.classes) <= 2
+
+    def other_metrics(self) -> list[Metric]:
+        return [metric for metric in super().other_metrics() if not isinstance(metric, Top5)]
+
+
+class Top5(Mean):
+    name = "top5"
+
+    def __init__(self, logits: Callable[[Any, Batch], Tensor]) -> None:
+        super().__init__()
+        self._logits = logits
+
+    def statistics(self, output: Any, batch: Batch) -> Tensor:
+        logits = self._logits(output, batch)
+        assert batch.labels is not None
+        return (logits.topk(min(5, logits.shape[1])).indices == batch.labels[:, None]).any(1)
+
+    def details(self) -> dict[str, Any]:
+        return {"top5": self.score}
+
+
+class _ByClass(Metric):
+    def __init__(self, task: Classification) -> None:
+        super().__init__()
+        self._task = task
+
+    def statistics(self, output: Any, batch: Batch) -> Tensor:
+        assert batch.labels is not None
+        return torch.stack([batch.labels, self._task.decide(output)], 1)
+
+    def margins(self, rows: Rows) -> tuple[Rows, ...]:
+        """For each class its hits, its labels and its predictions."""
+        labels, said = rows.T
+        return tuple(
+            np.bincount(x, minlength=max(2, rows.max() + 1))
+            for x in (labels[labels == said], labels, said)
+        )
+
+
+class F1(_ByClass):
+    """The positive class's for one logit, and otherwise the mean over the classes that occur."""
+
+    name = "f1"
+
+    def score_of(self, rows: Rows) -> float:
+        hits, labelled, said = self.margins(rows)
+        counted = [1] if self._task.card.num_classes == 1 else labelled + said > 0
+        return float(np.mean(2 * hits[counted] / (labelled + said)[counted].clip(min=1)))
+
+
+class BalancedAccuracy(_ByClass):
+    name = "balanced_accuracy"
+
+    def score_of(self, rows: Rows) -> float:
+        hits, labelled, _ = self.margins(rows)
+        return float(np.mean(hits[labelled > 0] / labelled[labelled > 0]))
 
 
 class Accuracy(ConfusionMatrix):
     name = "top1"
 
     def statistics(self, output: Any, batch: Batch) -> Tensor:
-        """(N, 2): whether the label is the first answer, and whether it is among the first five."""
-        logits, labels = main_output(output), batch.labels
-        assert labels is not None
-        self.count(logits, labels)
-        best = logits.topk(min(5, self.classes)).indices
-        return torch.stack([logits.argmax(1) == labels, (best == labels[:, None]).any(1)], 1)
+        """Whether each sample is right."""
+        logits = self.logits(output, batch)
+        assert batch.labels is not None
+        self.count(logits, batch.labels)
+        return logits.argmax(1) == batch.labels
 
     def score_of(self, rows: Rows) -> float:
-        return float(rows[:, 0].mean())
+        return float(rows.mean())
+
+    def trivial_score(self) -> float:
+        return float(self.margins()[1].max() / self.counted)
 
     def details(self) -> dict[str, Any]:
-        return {"top1": self.score, "top5": float(self.rows[:, 1].mean())}
+        return {"top1": self.score}
 
     def interval(self) -> tuple[float, float]:
         """Wilson's."""
@@ -81,7 +161,7 @@ class Accuracy(ConfusionMatrix):
         return (0.0 if share == 0 else low), (1.0 if share == 1 else high)
 
     def drop_interval(self, after: Self, confidence: float) -> tuple[float, float]:
-        return paired_interval(self.rows[:, 0], after.rows[:, 0], confidence)
+        return paired_interval(self.rows, after.rows, confidence)
 
 
 def paired_interval(before: Rows, after: Rows, confidence: float) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """The confusion matrix, from which the scores of classifiers and segmenters are drawn."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from secateur.data.batch import Batch
 from secateur.data.dataset import IGNORE
 from secateur.spec.evaluation import ClassScore
 from secateur.spec.models import Card
@@ -25,8 +26,9 @@ _MOST_CONFUSED_CLASSES = 1024
 class ConfusionMatrix(Metric):
     """Counts what a model got right and wrong. Ignored pixels are in no count."""
 
-    def __init__(self) -> None:
+    def __init__(self, logits: Callable[[Any, Batch], Tensor]) -> None:
         super().__init__()
+        self.logits = logits
         self.classes = 0
         self._pairs: Pairs = Counter()
         self._loss = 0.0

@@ -1,6 +1,7 @@
 """A score that keeps its samples, so that it has an interval and can be compared pair by pair."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,13 +14,16 @@ from secateur.spec.models import Card
 Rows = NDArray[Any]
 """Statistics with one row for each sample."""
 
-_RESAMPLES = 1000
+_RESAMPLES, _FEWER_RESAMPLES = 1000, 200
+_LARGE = 50_000  # statistics, beyond which the fewer must do
 
 
 class Metric(ABC):
-    """Higher is better. Intervals come from resampling whole samples, never pixels or tokens."""
+    """Intervals come from resampling whole samples, never pixels or tokens."""
 
-    name: ClassVar[str]
+    name: str
+    needs_labels: ClassVar[bool] = True
+    """False where the labels that it is given are always a reference model's answers."""
 
     def __init__(self) -> None:
         self._rows: list[Rows] = []
@@ -52,16 +56,29 @@ class Metric(ABC):
         """The task's plain loss, where the metric keeps it."""
         return None
 
+    def drop(self, after: Self) -> float:
+        """What a model that saw the same samples has lost, in the units of `max_drop`."""
+        # Rounded, or a drop of exactly 5 samples in 500 could exceed 0.01.
+        return round(self.drop_of(self.score, after.score), 12)
+
+    def drop_of(self, before: float, after: float) -> float:
+        return before - after
+
     def interval(self) -> tuple[float, float]:
         """The 95% interval of `score`."""
         rows = self.rows
-        return _quantiles([self.score_of(rows[draw]) for draw in _draws(len(rows))], 0.95)
+        return _quantiles([self.score_of(rows[draw]) for draw in self._draws(rows)], 0.95)
 
     def drop_interval(self, after: Self, confidence: float) -> tuple[float, float]:
-        """The interval of this score less `after`'s, which saw the same samples in this order."""
         was, now = self.rows, after.rows
-        drops = [self.score_of(was[draw]) - self.score_of(now[draw]) for draw in _draws(len(was))]
+        drops = [
+            self.drop_of(self.score_of(was[d]), after.score_of(now[d])) for d in self._draws(was)
+        ]
         return _quantiles(drops, confidence)
+
+    def trivial_score(self) -> float:
+        """The score of a model that gives every sample the same answer, where that can be high."""
+        return 0.0
 
     def details(self) -> dict[str, Any]:
         """Further fields of `Measures`."""
@@ -75,11 +92,22 @@ class Metric(ABC):
         """A share that the model gets right, and the share that guessing would. None if unknown."""
         return None
 
+    def _draws(self, rows: Rows) -> Iterator[Rows]:
+        random = np.random.default_rng(0)
+        for _ in range(_RESAMPLES if rows.size < _LARGE else _FEWER_RESAMPLES):
+            yield random.integers(len(rows), size=len(rows))
 
-def _draws(count: int) -> Rows:
-    return np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+
+class Mean(Metric):
+    """The mean of one number for each sample."""
+
+    def score_of(self, rows: Rows) -> float:
+        return float(rows.mean(dtype=np.float64))
 
 
 def _quantiles(values: list[float], confidence: float) -> tuple[float, float]:
-    low, high = np.quantile(values, [(1 - confidence) / 2, (1 + confidence) / 2])
+    # A resample can lack what a score needs, such as a positive.
+    low, high = np.quantile(
+        [*filter(np.isfinite, values)] or [np.nan], [(1 - confidence) / 2, (1 + confidence) / 2]
+    )
     return float(low), float(high)

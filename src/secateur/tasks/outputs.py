@@ -8,8 +8,10 @@ from torch import Tensor
 
 from secateur.data.batch import Batch
 from secateur.model.module import Model
-from secateur.tasks.base import Task, flatten
+from secateur.tasks.base import DISPARITY, Task, column_axis, flatten, floats, real_values
 from secateur.tasks.metric import Metric, Rows
+
+_RUINED = 1e6  # the error of outputs that are not finite
 
 
 class Outputs(Task):
@@ -18,29 +20,55 @@ class Outputs(Task):
         return True
 
     def metric(self) -> Metric:
-        return Fidelity()
+        return Fidelity(by_column=True)
 
     def as_labels(self, output: Any, batch: Batch) -> Tensor:
         return torch.cat([values for values, _ in flatten(output, batch)], 1)
 
 
 class Fidelity(Metric):
-    """One less the worst output's RMS error, over the standard deviation of the reference's."""
+    """One less the worst output's RMS error, over the standard deviation of the reference's.
+
+    With `by_column`, a column on a far smaller scale than the rest counts as an output too.
+    """
 
     name = "fidelity"
+    needs_labels = False
+
+    def __init__(self, *, by_column: bool = False) -> None:
+        super().__init__()
+        self._by_column = by_column
+        self._wholes: list[int] = []  # for each part, the place of the output that it belongs to
 
     def statistics(self, output: Any, batch: Batch) -> Tensor:
-        """(N, outputs, 4): the count, the reference's sum and squares, and the squared error."""
+        """(N, parts, 4): the count, the reference's sum and squares, and the squared error."""
         assert batch.labels is not None
-        outputs = list(flatten(output, batch))
-        references = batch.labels.double().split([values.shape[1] for values, _ in outputs], 1)
-        sums = [
-            torch.stack([x.sum(1) for x in (real, want, want.square(), (got - want).square())], 1)
-            for (got, real), want in zip(outputs, references, strict=True)
-        ]
-        return torch.stack(sums, 1)
+        outputs, parts, self._wholes = list(floats(output, batch)), list[Tensor](), []
+        references = batch.labels.split([each[0].numel() for each in outputs], 1)
+        for ours, flat in zip(outputs, references, strict=True):
+            theirs, real = flat.reshape(ours.shape), real_values(ours, batch).expand_as(ours)
+            terms = (
+                real,
+                theirs,
+                theirs.double().square(),
+                (ours - theirs).where(real > 0, 0).square(),
+            )
+            axis = column_axis(ours.shape) if self._by_column else None
+            columns = (x[:, None] if axis is None else x.movedim(axis, 1) for x in terms)
+            sums = torch.stack(
+                [x.reshape(*x.shape[:2], -1).sum(2, dtype=torch.float64) for x in columns], 2
+            )
+            parts.append(sums if axis is None else torch.cat([sums.sum(1, keepdim=True), sums], 1))
+            self._wholes += [len(self._wholes)] * parts[-1].shape[1]
+        return torch.cat(parts, 1)
 
     def score_of(self, rows: Rows) -> float:
         count, total, squares, errors = rows.sum(0).T
-        spread = np.maximum(squares - total**2 / count, 1e-24)
-        return 1 - float(np.sqrt(errors / spread).max())
+        variance = np.maximum(
+            squares / count - (total / count) ** 2, 1e-12 * squares / count + 1e-24
+        )
+        whole = variance[self._wholes]
+        apart = (DISPARITY * variance < whole) & (variance > 1e-10 * whole)
+        counted = apart | (np.arange(len(whole)) == self._wholes)
+        errors = np.nan_to_num(np.sqrt(errors / count / variance), nan=_RUINED, posinf=_RUINED)
+        return 1 - float(errors[counted].max())

@@ -1,4 +1,4 @@
-"""One class for each pixel, from (N, C, h, w) logits."""
+"""One class for each pixel, from (N, C, h, w) logits. One channel is decided by its sign."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
 from secateur.data.pictures import SCENE, color, overlay, picture, pixels
-from secateur.model.graph import main_output
-from secateur.model.module import SHAPE_BATCH, Model
+from secateur.data.split import Split
+from secateur.model.module import Model
 from secateur.spec.previews import Overlay, Swatch
 from secateur.tasks.base import Side
-from secateur.tasks.class_scores import ClassScores, logits_of, resized
+from secateur.tasks.class_scores import ClassScores, resized
 from secateur.tasks.confusion import ConfusionMatrix, class_name
+from secateur.tasks.heads import is_map, looks_like_its_input
 from secateur.tasks.metric import Metric, Rows
 
 _SHOWN_SCENES = 3
@@ -26,11 +26,17 @@ class Segmentation(ClassScores):
 
     @classmethod
     def fits(cls, model: Model) -> bool:
-        shape = model.output_shape
-        return len(shape) == 4 and shape[0] == SHAPE_BATCH and len(model.card.input_size) == 3
+        return is_map(model)
+
+    @classmethod
+    def plausible(cls, model: Model) -> bool:
+        return not looks_like_its_input(model)
+
+    def count_classes(self, model: Model) -> int:
+        return model.output_shape[1]
 
     def metric(self) -> Metric:
-        return MeanIoU()
+        return MeanIoU(self.logits)
 
     def previews(self, before: Side, after: Side, split: Split) -> dict[str, Any]:
         overlays = self._overlays(before, after, split) if split.has_images else {}
@@ -41,7 +47,7 @@ class Segmentation(ClassScores):
         unlike = torch.as_tensor(before.evaluation.answers != after.evaluation.answers).sum(1)
         batch = split.take(unlike.argsort(descending=True, stable=True)[:_SHOWN_SCENES])
         was, now = (
-            resized(main_output(side.predict(batch)), batch.images.shape[2:]).argmax(1).cpu()
+            resized(self.scores(side.predict(batch)), batch.images.shape[2:]).argmax(1).cpu()
             for side in (before, after)
         )
         overlays = tuple(
@@ -68,13 +74,16 @@ class MeanIoU(ConfusionMatrix):
     def statistics(self, output: Any, batch: Batch) -> Tensor:
         """(N, 3, C): each image's margins. An image with no labelled pixel has no row."""
         assert batch.labels is not None
-        images = zip(logits_of(output, batch).split(1), batch.labels.split(1), strict=True)
+        images = zip(self.logits(output, batch).split(1), batch.labels.split(1), strict=True)
         margins = np.stack([self.margins(self.count(*image)) for image in images])
         return torch.from_numpy(margins[margins.any((1, 2))])
 
     def score_of(self, rows: Rows) -> float:
         hits, labelled, predicted = (total := rows.sum(0))[:, total[1] > 0]
         return float(np.mean(hits / (labelled + predicted - hits)))
+
+    def trivial_score(self) -> float:
+        return float(np.count_nonzero(self.margins()[1]) == 1)
 
     def details(self) -> dict[str, Any]:
         return {"miou": self.score, "pixel_accuracy": self.accuracy}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.feed import Split
+from secateur.data.split import Split
 from secateur.evaluation.inference import Predictor, positions
 from secateur.evaluation.teacher import Teacher
 from secateur.model.graph import Value, main_output

@@ -4,7 +4,7 @@ Each term is summed over a part of a batch and divided by a total for the whole 
 gradient is then the same however the batch is split, among passes or among devices.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -48,11 +48,15 @@ class MixedBatch:
 class JointLoss:
     task: Task
     teacher_weight: float = 0.0
+    own: Callable[[Any, Any], Tensor] | None = None
+    """The user's loss on labels, in place of the task's."""
 
     def totals(self, mixed: MixedBatch) -> Tensor:
         """(2,): what the summed label term and teacher term of this batch are to be divided by."""
         batch = mixed.batch  # mixup's second labels are the same ones in another order
-        return torch.stack([self.task.loss_weights(batch).sum(), self.task.counts(batch).sum()])
+        weights = torch.ones(len(batch)) if self.own else self.task.loss_weights(batch)
+        counts = self.task.counts(self._for_task(batch))
+        return torch.stack([weights.sum().to(counts), counts.sum()])
 
     def sums(self, output: Any, reference: Any, mixed: MixedBatch) -> Tensor:
         """(2,): the label term and the teacher term, each summed over the samples."""
@@ -60,11 +64,21 @@ class JointLoss:
         label = teacher = torch.zeros((), device=mixed.batch.images.device)
         for share, batch in mixed.shares:
             if self.teacher_weight < 1 and batch.labels is not None:
-                label = label + share * task.loss(output, batch).sum()
+                label = label + share * self._label_sum(output, batch)
             if reference is not None:
+                batch = self._for_task(batch)
                 divergence = task.divergence(output, reference, batch)
                 teacher = teacher + share * (divergence * task.counts(batch)).sum()
         return torch.stack([label, teacher])
 
     def combine(self, terms: Tensor) -> Tensor:
         return (1 - self.teacher_weight) * terms[0] + self.teacher_weight * terms[1]
+
+    def _label_sum(self, output: Any, batch: Batch) -> Tensor:
+        if self.own is None:
+            return self.task.loss(output, batch).sum()
+        return self.own(output, batch.labels).mean() * len(batch)
+
+    def _for_task(self, batch: Batch) -> Batch:
+        """Labels that only the user's loss reads may mean nothing to the task."""
+        return replace(batch, labels=None) if self.own else batch

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from secateur.context import Context
-from secateur.data.feed import Split
+from secateur.data.split import Split
 from secateur.evaluation.inference import positions
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
@@ -92,7 +92,9 @@ def plan_training(
     step_size = min(batch_size * step.accumulate, len(split))
     epochs = step.epochs or (20 if damage is None else 2)
     iterations = max(1, round(epochs * (len(split) // step_size)))
-    loss = JointLoss(task_of(feed.card).for_training(step, split), teacher_weight)
+    loss = JointLoss(
+        task_of(feed.card).for_training(step, split), teacher_weight, feed.objective.loss
+    )
     hint = None
     # A method that takes weights away must be free to give up features.
     hinted = teacher_weight and teacher is not model and type(hook) is Hook

@@ -38,7 +38,7 @@ class Series:
         point["images_per_second"] = self._plan.step_size / point.pop("seconds")
         point["epoch"] = iteration / self._plan.per_epoch
         if review is not None:
-            scores = review.model_dump(exclude={"iteration"}, exclude_none=True)
+            scores = review.model_dump(exclude={"iteration", "metric"}, exclude_none=True)
             point |= {f"holdout_{name}": value for name, value in scores.items()}
         self._pending, self.loss = [], point["loss"]
         self._reporter.point(iteration, **point)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from secateur.data.classes import listed, unite
+from secateur.data.classes import listed, numbered, unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.legend import MAX_VALUE, Census
 from secateur.data.samples import Array, Arrays, Samples
@@ -30,6 +30,7 @@ _ROLES = {
     "x": r"xs?|images?|imgs?|inputs?|data|features|signals?|samples",
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
+_MOST_MASK_LEVELS = 32  # in one mask
 
 Grouped = dict[str, dict[str, Array]]
 
@@ -95,15 +96,19 @@ def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Rem
                 f"the {split} split has {count} inputs, and labels of shape {target.shape}; "
                 "give one label for each input"
             )
-    masked = any(sum(side > 1 for side in y.shape[1:]) > 1 for y in targets.values())
-    splits = _samples(inputs, options, remarks, masked=masked)
+    maps = any(sum(side > 1 for side in y.shape[1:]) > 1 for y in targets.values())
+    splits = _samples(inputs, options, remarks, masked=maps)
     for split, samples in splits.items():
         splits[split] = replace(samples, named=_per_sample(named[split]), name=_main(named[split]))
-    if masked:
+    if maps and all(_are_masks(y, inputs[split]) for split, y in targets.items()):
         for split, target in targets.items():
             splits[split] = _with_masks(splits[split], target, split)
         return Census(splits).interpret(options, remarks)
-    return _with_labels(splits, targets, options)
+    if not maps and all(map(_are_classes, targets.values())):
+        return _with_labels(splits, targets, options)
+    for split, y in targets.items():
+        splits[split] = replace(splits[split], targets=_targets(y, inputs[split], split, maps=maps))
+    return _with_targets(splits, list(targets.values()), options, maps=maps)
 
 
 def _group(arrays: Mapping[str, Any]) -> tuple[Grouped, Grouped]:
@@ -236,7 +241,9 @@ def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
             f"the {split} masks have shape {masks.shape[1:]}, and their images {samples.shape}; "
             "give one label for each pixel"
         )
-    whole = _whole(masks, split).reshape(len(masks), *size)
+    whole = (masks if masks.dtype.kind in "ui" else masks.astype(np.int64)).reshape(
+        len(masks), *size
+    )
     if whole.max() > MAX_VALUE:
         raise InvalidDatasetError(f"the {split} masks have labels above {MAX_VALUE:,}")
     values = whole.astype(np.uint16)
@@ -249,9 +256,7 @@ def _with_labels(
 ) -> Contents:
     if not targets:
         return Contents(splits)
-    found = {
-        split: np.unique(_labels(y, split), return_inverse=True) for split, y in targets.items()
-    }
+    found = {split: np.unique(_labels(y), return_inverse=True) for split, y in targets.items()}
     names = {split: _as_text(values) for split, (values, _) in found.items()}
     classes, position = unite(names.values(), options.classes)
     for split, (_, inverse) in found.items():
@@ -260,25 +265,73 @@ def _with_labels(
     return Contents(splits, classes)
 
 
-def _labels(y: Array, split: str) -> Array:
+def _labels(y: Array) -> Array:
     """(N,) whole numbers or names, from those or from one-hot rows."""
     y = y.reshape(len(y), -1)
-    if y.shape[1] == 1:
-        return y[:, 0] if y.dtype.kind in "USO" else _whole(y[:, 0], split)
-    if y.dtype.kind in "buif" and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+    if y.shape[1] > 1:
         return y.argmax(axis=1)
-    raise InvalidDatasetError(
-        f"the {split} labels have shape {y.shape} and are not one-hot; give one class a sample"
+    return y[:, 0] if y.dtype.kind in "USO" else y[:, 0].astype(np.int64)
+
+
+def _with_targets(
+    splits: dict[str, Samples], ys: list[Array], options: DatasetOptions, *, maps: bool
+) -> Contents:
+    if maps:
+        return Contents(splits, task="image")
+    if not all(map(_are_flags, ys)):
+        return Contents(splits, task="regression")
+    count = ys[0][0].size
+    if len(options.classes or range(count)) != count:
+        raise InvalidDatasetError(f"the labels have {count} columns; give as many `classes`")
+    return Contents(splits, options.classes or numbered(count), task="multilabel")
+
+
+def _targets(y: Array, x: Array, split: str, *, maps: bool) -> Array:
+    """As floats; or as images, on the scale that their inputs are brought to."""
+    if y.dtype.kind not in "buif" or not np.isfinite(y).all():
+        raise InvalidDatasetError(
+            f"the {split} labels hold NaN or text among their numbers; fill or drop those"
+        )
+    if not maps:
+        return y.astype(np.float32)
+    y = _arrange(split, y, masked=True)
+    if y.dtype == np.uint8:
+        return y
+    pixels = (
+        x.dtype != np.uint8
+        and x.min() >= 0
+        and y.shape[1] == _arrange(split, x, masked=True).shape[1]
+    )
+    return y.astype(np.float32) / (_white(x.max()) if pixels else 1)
+
+
+def _are_classes(y: Array) -> bool:
+    y = y.reshape(len(y), -1)
+    if y.shape[1] == 1:
+        return y.dtype.kind in "USO" or _is_whole(y)
+    return _are_flags(y) and bool((y.sum(axis=1) == 1).all())
+
+
+def _are_masks(y: Array, x: Array) -> bool:
+    """As against images, which have fractions, colours, or as many levels as their inputs."""
+    planes = sum(side > 1 for side in y.shape[1:])
+    if planes > 2 or not _is_whole(y):
+        return False
+    grey = sum(side > 1 for side in x.shape[1:]) == 2
+    return not (
+        grey
+        and x.dtype == y.dtype
+        and np.median([len(np.unique(each)) for each in y[:16]]) > _MOST_MASK_LEVELS
     )
 
 
-def _whole(y: Array, split: str) -> Array:
-    if y.dtype.kind in "ui":
-        return y
-    if y.dtype.kind == "b" or (y.dtype.kind == "f" and np.isfinite(y).all() and not (y % 1).any()):
-        return y.astype(np.int64)
-    raise InvalidDatasetError(
-        f"the {split} labels are not whole numbers; give classes, as regression is not supported"
+def _are_flags(y: Array) -> bool:
+    return y.dtype.kind in "buif" and bool(np.isin(y, (0, 1)).all())
+
+
+def _is_whole(y: Array) -> bool:
+    return y.dtype.kind in "bui" or (
+        y.dtype.kind == "f" and bool(np.isfinite(y).all() and not (y % 1).any())
     )
 
 

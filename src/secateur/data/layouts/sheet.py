@@ -1,6 +1,5 @@
-"""Parsing a CSV file whose rows name images, with its encoding, delimiter and header inferred."""
+"""Parsing a CSV file whose rows name images, with its delimiter and header inferred."""
 
-import codecs
 import csv
 import io
 import re
@@ -9,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Self
 
 from secateur.data.images import SUFFIXES
@@ -61,16 +61,20 @@ class Row:
 @dataclass(frozen=True)
 class Sheet:
     name: str
-    headings: list[str]
-    """The column names, in lower case. Empty if the file has no header."""
+    titles: list[str]
+    """The column names as they are written. Empty if the file has no header."""
     rows: list[Row]
     files: int
     """The column that names the images."""
 
+    @cached_property
+    def headings(self) -> list[str]:
+        return [heading(title) for title in self.titles]
+
     @classmethod
-    def parse(cls, name: str, data: bytes, index: ImageIndex) -> Self | None:
+    def parse(cls, name: str, text: str, index: ImageIndex) -> Self | None:
         """Parse a sheet, or return None if no column names the images."""
-        text = unicodedata.normalize("NFC", _decode(data)).translate(_INVISIBLE)
+        text = unicodedata.normalize("NFC", text).translate(_INVISIBLE)
         delimiter = max(_DELIMITERS, key=lambda each: _delimiter_score(text, each, index))
         try:
             rows = list(_rows(text, delimiter))
@@ -88,7 +92,7 @@ class Sheet:
             return cls(name, [], rows[first:], files)
         header = (known or above)[-1]
         body = [row for row in rows if row.line > header.line and row.cells != header.cells]
-        return cls(name, [heading(cell) for cell in header.cells], body, files)
+        return cls(name, header.cells, body, files)
 
 
 def heading(cell: str) -> str:
@@ -105,19 +109,6 @@ def whole_number(cell: str) -> int | None:
 
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
-
-
-def _decode(data: bytes) -> str:
-    try:
-        if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return data.decode("utf-32")
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16")
-        if b"\0" in data[:2]:
-            return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # What Excel writes in the West.
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:

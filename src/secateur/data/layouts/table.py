@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from secateur.data.classes import fold, listed
 from secateur.data.dataset import Contents, Remarks
@@ -12,6 +12,7 @@ from secateur.data.images import SUFFIXES
 from secateur.data.layouts.folders import class_names
 from secateur.data.layouts.paths import by_split, folders_of
 from secateur.data.layouts.sheet import ImageIndex, Row, Sheet, heading, whole_number
+from secateur.data.layouts.targets import Targets, flag, of_column, of_columns
 from secateur.data.splits import split_named, split_within
 from secateur.data.survey import Survey
 from secateur.spec.base import suggest
@@ -21,10 +22,18 @@ _LABEL_HEADING = re.compile(r"(class ?)?(labels?|class|category|target|y) ?(name
 _NO_LABEL = re.compile(r"[-?]?|NA|(?i:n/a|nan|null)|#N/A|#[A-Z/0]+[!?]")
 
 
+T = TypeVar("T")
+
+
 class Entry(NamedTuple):
-    label: str
+    cells: tuple[str, ...]
+    """Its label, or one cell for each label column."""
     split: str | None
     place: str
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.cells)
 
     def __str__(self) -> str:
         return f"{self.label!r}{f' for {self.split}' if self.split else ''} at {self.place}"
@@ -43,48 +52,96 @@ def read_table(survey: Survey) -> Contents | None:
     groups = by_split(folders_of(survey.images), Remarks())
     has_folders = any(any(class_names(group).values()) for group in groups.values())
     split_of = {file: split for split, group in groups.items() for file in group}
-    entries = _read_sheets(names, survey, split_of if len(groups) > 1 else {}, has_folders)
+    entries, headings = _read_sheets(
+        names, survey, split_of if len(groups) > 1 else {}, has_folders
+    )
+
+    def splits_of(labels: Mapping[int, T]) -> dict[str, dict[int, T | None]]:
+        splits: dict[str, dict[int, T | None]] = defaultdict(dict)
+        for file in survey.images.values():
+            stated = entries[file].split if file in entries else None
+            splits[stated or split_of.get(file, "train")][file] = labels.get(file)
+        return splits
+
+    found = _targets(entries.values(), headings, survey)
+    if found and found.classes and all(row is None or sum(row) == 1 for row in found.rows):
+        hot = (
+            found.classes[row.index(1)] if row else None for row in found.rows
+        )  # one-hot columns
+        return survey.classified(splits_of(dict(zip(entries, hot, strict=True))), found.classes)
+    if found:
+        samples = survey.with_targets(splits_of(dict(zip(entries, found.rows, strict=True))))
+        return Contents(samples, found.classes, task=found.task)
+    entries = _without_blanks(entries, survey)
     counts = Counter(entry.label for entry in entries.values() if entry.label)
     if not counts:
         _remark_on_unused(names, survey, has_folders)
         return None
     _refuse_stray_text(counts, entries.values())
     spelling = _spellings(counts)
-    splits: dict[str, dict[int, str | None]] = defaultdict(dict)
-    for file in survey.images.values():
-        entry = entries.get(file)
-        split = (entry and entry.split) or split_of.get(file, "train")
-        splits[split][file] = spelling.get(entry.label) if entry else None
-    return survey.classified(splits)
+    return survey.classified(splits_of({f: spelling.get(e.label) for f, e in entries.items()}))
+
+
+def _targets(entries: Collection[Entry], headings: list[str], survey: Survey) -> Targets | None:
+    places = [entry.place for entry in entries]
+    if len(headings) > 1:
+        return of_columns(headings, [entry.cells for entry in entries], places)
+    if not entries:
+        return None
+    cells = ["" if _NO_LABEL.fullmatch(entry.label) else entry.label for entry in entries]
+    return of_column(cells, places, heading("".join(headings)), survey.options.classes)
+
+
+def _without_blanks(entries: dict[int, Entry], survey: Survey) -> dict[int, Entry]:
+    """`NA`, `-` and their like mean no label, unless `classes` names them."""
+    named = survey.options.classes or ()
+    blanks = {e.label for e in entries.values() if _NO_LABEL.fullmatch(e.label)} - {"", *named}
+    if blanks:
+        survey.remarks.notes.append(
+            f"{listed(sorted(blanks))} is taken for no label. To keep it, list it in `classes`."
+        )
+    return {f: e._replace(cells=("",)) if e.label in blanks else e for f, e in entries.items()}
 
 
 def _read_sheets(
     names: list[str], survey: Survey, split_of: Mapping[int, str], has_folders: bool
-) -> dict[int, Entry]:
+) -> tuple[dict[int, Entry], list[str]]:
+    """Each image's entry, and the headings of the label columns as they are written."""
     index = ImageIndex(survey.images)
-    parsed = (Sheet.parse(name, survey.tree.read(survey.others[name]), index) for name in names)
-    sheets, stated = list(filter(None, parsed)), survey.options.label_column
+    parsed = (Sheet.parse(name, survey.read_text(name), index) for name in names)
+    sheets, option = list(filter(None, parsed)), survey.options.label_column
+    stated = [option] if isinstance(option, str) else list(option or ())
     headings = [name for sheet in sheets for name in sheet.headings]
-    if stated and heading(stated) not in headings:
-        hint = suggest(heading(stated), headings) if headings else "add a header"
-        raise InvalidDatasetError(f"{listed(names)} has no column {stated!r}; {hint}")
+    for column in stated:
+        if heading(column) not in headings:
+            hint = suggest(heading(column), headings) if headings else "add a header"
+            raise InvalidDatasetError(f"{listed(names)} has no column {column!r}; {hint}")
     # Guess at a label column only where neither a heading nor class folders give the labels.
     guess = not any(map(_headed_as_labels, sheets))
     guess &= not has_folders or survey.options.layout == "csv"
     entries: dict[int, Entry] = {}
+    titles: list[str] = []
     for sheet in sheets:
-        column = _label_column(sheet, stated, guess=guess or not (has_folders or sheet.headings))
-        if column is None:
+        columns = _label_columns(sheet, stated, guess=guess or not (has_folders or sheet.headings))
+        if not columns:
             continue
+        own = [sheet.titles[column] if sheet.titles else "" for column in columns]
+        titles = titles or own
+        if len(titles) > 1 or len(own) > 1:
+            if sorted(map(heading, own)) != sorted(map(heading, titles)):
+                raise InvalidDatasetError(
+                    f"{sheet.name} lacks the label columns {listed(titles)}; add them"
+                )
+            columns = [sheet.headings.index(heading(title)) for title in titles]
         survey.use(sheet.name)
-        for file, entry in _entries(sheet, column, index, split_of, survey):
+        for file, entry in _entries(sheet, columns, index, split_of, survey):
             first = entries.setdefault(file, entry)
             if (fold(first.label), first.split) != (fold(entry.label), entry.split):
                 raise InvalidDatasetError(
                     f"{survey.tree.names[file]} is {first} and {entry}; "
                     "give each image one label and one split"
                 )
-    return entries
+    return entries, titles
 
 
 def _stem(name: str) -> str:
@@ -102,14 +159,19 @@ def _remark_on_unused(names: list[str], survey: Survey, has_folders: bool) -> No
     )
 
 
-def _label_column(sheet: Sheet, stated: str | None, *, guess: bool) -> int | None:
-    """The label column, if any. With `guess`, the only spare column counts whatever its heading."""
+def _label_columns(sheet: Sheet, stated: list[str], *, guess: bool) -> list[int]:
+    """With `guess`, the only spare column counts whatever its heading, and so do several flags."""
     if stated:
-        return sheet.headings.index(heading(stated)) if heading(stated) in sheet.headings else None
+        return [
+            sheet.headings.index(name) for name in map(heading, stated) if name in sheet.headings
+        ]
     headed = _headed_as_labels(sheet)
     columns = headed or (_spare_columns(sheet) if guess else [])
     if len(columns) <= 1 or (headed and _are_equivalent(sheet, headed)):
-        return next(iter(columns), None)
+        return columns[:1]
+    cells = (row[column] for row in sheet.rows for column in columns)
+    if sheet.headings and not headed and all(flag(cell or "0") is not None for cell in cells):
+        return columns
     if not sheet.headings:
         raise InvalidDatasetError(f"{sheet.name} has several columns; add a header with 'label'")
     raise InvalidDatasetError(
@@ -149,7 +211,7 @@ def _split_column(sheet: Sheet) -> int | None:
 
 
 def _entries(
-    sheet: Sheet, column: int, index: ImageIndex, split_of: Mapping[int, str], survey: Survey
+    sheet: Sheet, columns: list[int], index: ImageIndex, split_of: Mapping[int, str], survey: Survey
 ) -> Iterator[tuple[int, Entry]]:
     """Each row's image and label. The split comes from a column, the folder or the sheet's name."""
     splits, missing = _split_column(sheet), []
@@ -162,14 +224,14 @@ def _entries(
             if cell.lower().endswith(SUFFIXES) or whole_number(cell) is not None:
                 missing.append(cell)
             continue
-        _check_cells(row, column, sheet, place)
+        _check_cells(row, columns[-1], sheet, place)
         stated = None if splits is None else _stated_split(row[splits], place)
         if len(files) > 1:
             files = [file for file in files if split_of.get(file, "") == (stated or usual)]
         if len(files) != 1:
             raise InvalidDatasetError(f"{place}: {cell!r} fits several images; give its full path")
         split = stated or split_of.get(files[0]) or usual
-        yield files[0], Entry(_label(row[column]), split, place)
+        yield files[0], Entry(tuple(_label(row[column]) for column in columns), split, place)
     if missing:
         survey.remarks.skip("rows with no image", len(missing))
         survey.remarks.notes.append(f"{sheet.name} names missing images: {listed(missing)}.")
@@ -193,7 +255,7 @@ def _stated_split(cell: str, place: str) -> str:
 def _label(cell: str) -> str:
     if (number := whole_number(cell)) is not None:
         return str(number)
-    return "" if _NO_LABEL.fullmatch(cell) else " ".join(cell.split())
+    return " ".join(cell.split())
 
 
 def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:

@@ -1,0 +1,178 @@
+"""One pass of a model over a split, scored on the labels and against a reference model."""
+
+import math
+import pickle
+import weakref
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from tempfile import SpooledTemporaryFile
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from secateur.data.batch import Batch
+from secateur.data.split import Split
+from secateur.evaluation.inference import Predictor
+from secateur.memory import reusing_memory
+from secateur.model.graph import leaves, map_leaves
+from secateur.model.module import SHAPE_BATCH, Model
+from secateur.span import Span
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.events import Reporter
+from secateur.tasks import task_of
+from secateur.tasks.base import Evaluation
+from secateur.tasks.metric import Metric
+from secateur.tasks.outputs import Fidelity, Outputs
+from secateur.tasks.user_metric import UserMetric
+
+_MOST_ANSWERS = 2**24
+_RESIDENT_BYTES, _MOST_KEPT_BYTES = 2**24, 2**31  # of a reference's outputs; the rest is on disk
+
+
+class Scorer:
+    """A split's metrics, each given the labels or a reference's answers, as it needs."""
+
+    def __init__(self, split: Split, *, headline_only: bool = False) -> None:
+        self._task = task = task_of(split.card)
+        wanted, labelled = split.objective.metric, split.labelled
+        usable = labelled and split.suits_task
+        own = [m for m in (task.metric(), *task.other_metrics()) if m.needs_labels and usable]
+        self._on_labels = {metric.name: metric for metric in own}
+        free = task.label_free_metric()
+        self._on_reference = {} if free.name in self._on_labels else {free.name: free}
+        if callable(wanted):
+            metric: Metric = UserMetric(wanted)
+            (self._on_labels if labelled else self._on_reference)[wanted := metric.name] = metric
+        default = task.metric().name
+        name = wanted or (default if default in self._on_labels else free.name)
+        if name not in self.metrics:
+            raise _refusal(
+                name,
+                split,
+                [*self.metrics],
+                [m.name for m in (task.metric(), *task.other_metrics())],
+            )
+        self.headline, self.against_input = self.metrics[name], name in self._on_reference
+        for table in (self._on_labels, self._on_reference) if headline_only else ():
+            for other in table.keys() - {name}:
+                del table[other]
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        return self._on_labels | self._on_reference
+
+    def add(self, output: Any, reference: Any, batch: Batch) -> None:
+        for metric in self._on_labels.values():
+            metric.add(output, batch)
+        if self._on_reference and reference is not None:
+            batch = replace(batch, labels=self._task.as_labels(reference, batch))
+            for metric in self._on_reference.values():
+                metric.add(output, batch)
+
+
+@dataclass(frozen=True)
+class _Known:
+    weights: tuple[int, int]
+    """Checksums of the model and of its reference."""
+    evaluation: Evaluation
+    outputs: "_Outputs | None"
+
+
+# A job needs its input model's pass several times: before, in a search, and as the reference.
+_known: WeakKeyDictionary[Split, WeakKeyDictionary[Model, _Known]] = WeakKeyDictionary()
+
+
+def evaluation_of(
+    model: Model, split: Split, device: torch.device, span: Span, reference: Model | None = None
+) -> Evaluation:
+    """Run a model over a split, unless it has been run there with these very weights."""
+    known = _known.setdefault(split, WeakKeyDictionary())
+    reference = model if reference is None else reference
+    weights = checksum(model), checksum(reference)
+    if model in known and known[model].weights == weights:
+        return known[model].evaluation
+    references = None if reference is model else _outputs_of(reference, split, device, span)
+    kept = (
+        _Outputs()
+        if reference is model and _bytes(model) * len(split) <= _MOST_KEPT_BYTES
+        else None
+    )
+    task, scorer, fidelity, answers = task_of(split.card), Scorer(split), Fidelity(), []
+    with reusing_memory():
+        for batch, output in Predictor(model, device).sweep(split, span):
+            theirs = output if references is None else next(references)
+            scorer.add(output, theirs, batch)
+            fidelity.add(
+                output, replace(batch, labels=Outputs(split.card).as_labels(theirs, batch))
+            )
+            if kept:
+                kept.add(output)
+            if (decided := task.decide(output)) is not None:
+                decided = decided.reshape(len(batch), -1)
+                stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
+                answers.append(decided[:, ::stride].int().cpu())
+    evaluation = Evaluation(
+        scorer.headline,
+        scorer.metrics,
+        scorer.against_input,
+        fidelity,
+        torch.cat(answers) if answers else None,
+    )
+    known[model] = _Known(weights, evaluation, kept)
+    return evaluation
+
+
+def checksum(model: Model) -> int:
+    """A number that changes when any of the model's tensors does."""
+    value = 0
+    for tensor in model.state_dict().values():
+        value = zlib.crc32(
+            tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data, value
+        )
+    return value
+
+
+class _Outputs:
+    """A model's output for each batch of a pass."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(_RESIDENT_BYTES)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts: list[int] = []
+
+    def add(self, output: Any) -> None:
+        self._starts.append(self._file.tell())
+        pickle.dump(
+            map_leaves(lambda x: x if x is None else x.numpy(force=True), output), self._file
+        )
+
+    def read(self, device: torch.device) -> Iterator[Any]:
+        for start in self._starts:
+            self._file.seek(start)
+            arrays = pickle.load(self._file)  # our own file
+            yield map_leaves(lambda x: x if x is None else torch.from_numpy(x).to(device), arrays)
+
+
+def _outputs_of(model: Model, split: Split, device: torch.device, span: Span) -> Iterator[Any]:
+    evaluation_of(model, split, device, span)
+    if kept := _known[split][model].outputs:
+        return kept.read(device)
+    return (output for _, output in Predictor(model, device).sweep(split, Span(Reporter())))
+
+
+def _bytes(model: Model) -> int:
+    """Of one sample's outputs."""
+    return sum(x.nbytes for x in leaves(model.shapes[model.graph.outputs])) // SHAPE_BATCH
+
+
+def _refusal(
+    name: str, split: Split, usable: list[str], with_labels: list[str]
+) -> InvalidRequestError:
+    cause = (
+        f"needs labels, and the {split.name} split has none that suit it"
+        if name in with_labels
+        else f"is no metric of this model's task, {split.card.task or 'outputs'}"
+    )
+    return InvalidRequestError(f"metric: {name} {cause}; choose from {', '.join(usable)}")

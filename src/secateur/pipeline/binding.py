@@ -1,0 +1,42 @@
+"""Binding a job's model to its dataset, each of which may settle what the other leaves open."""
+
+from copy import deepcopy
+
+import numpy as np
+
+from secateur.data.dataset import Dataset
+from secateur.data.feed import Feed
+from secateur.data.objective import Objective
+from secateur.model.module import Model
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.jobs import Job
+from secateur.spec.models import Card
+from secateur.tasks import settle_task
+
+_SHORTEST = 3  # tokens; exporting treats lengths of one and two as special
+
+
+def bind(
+    model: Model, dataset: Dataset | None, job: Job, objective: Objective
+) -> tuple[Model, Feed | None]:
+    """A float copy of the model, with its task, classes and length settled, and its feed."""
+    model, feed = deepcopy(model).cpu().eval(), None
+    model.int8 = None
+    if dataset is not None:
+        feed = Feed(dataset, settle_task(model, dataset.summary), job.seed, objective)
+        model.card = feed.card
+    lengths = feed.report.lengths if feed else None
+    length = job.target.length or (None if lengths is None else int(np.median(lengths)))
+    card = _at_length(model.card, max(length, _SHORTEST)) if length else model.card
+    if card == model.card:
+        return model, feed
+    model = Model(model.graph, model.tensors(), card, model.masks, model.origin)
+    return model, feed and Feed(feed.dataset, card, job.seed, objective)
+
+
+def _at_length(card: Card, length: int) -> Card:
+    if "sequence" not in card.dims:
+        raise InvalidRequestError("target.length: the model has no free length; leave it out")
+    main = card.signature[card.main_input]
+    size = card.shape_of(main, 1, sequence=length)[1:]
+    return card.model_copy(update={"dims": card.dims | {"sequence": length}, "input_size": size})

@@ -1,0 +1,43 @@
+"""What a verdict must say first: a large loss, a guess, or something that was not measured."""
+
+from collections.abc import Iterator
+
+from secateur.context import Context
+from secateur.report.verdict import describe_loss
+from secateur.spec.evaluation import Measures
+from secateur.spec.jobs import Job
+from secateur.spec.models import UNNORMALISED
+
+_LARGE_DROP = 0.05
+_LARGE_ERROR = _LARGE_DROP**0.5  # which costs five points of R²
+_RUINOUS_ERROR = 0.7
+
+
+def caveats(job: Job, context: Context, before: Measures, after: Measures) -> Iterator[str]:
+    feed, card = context.feed, context.source.card
+    first = next((step for step in job.steps if step.changes_model), None)
+    trained_here = card.weights == "random" or (first is not None and first.relearns)
+    if feed is None:
+        if first is not None and card.weights != "random":
+            yield "With no data, the result is unrepaired, unmeasured and probably much worse."
+        return
+    error = after.output_error or 0.0
+    if (after.drop or 0) > _LARGE_DROP and not (trained_here and after.against_input):
+        yield f"A large loss: {describe_loss(before, after)}."
+    elif error > (_LARGE_ERROR if after.drop is None else _RUINOUS_ERROR) and not trained_here:
+        yield f"A large change: an output is off by {error:.0%} of its standard deviation."
+    if card.task_guessed and not card.classes:
+        yield (
+            f"The task was guessed to be {card.task} from the model's graph, with no labels to "
+            "confirm it; if that is wrong, so are the scores: state `task`."
+        )
+    if UNNORMALISED in card.notes and not (trained_here or feed.report.samples.normalized):
+        yield (
+            "The preprocessing was guessed: with no `mean` and `std`, the model was given pixels "
+            "from 0 to 1. State them if it was trained otherwise."
+        )
+    if feed.dataset.summary.unsplit and card.weights != "random" and not after.against_input:
+        yield (
+            f"The data has no test split, so the model may have been trained on the {after.images} "
+            "samples that were held out to score it; give it unseen ones."
+        )
