@@ -23,6 +23,8 @@ class Settings(Environment):
     cache_bytes: ByteSize = ByteSize(8 * GIB)
     dataset_mirror: str | None = None
     """A URL that serves SOURCE/FILE, to be used in place of the public hosts."""
+    download_seconds: float = Field(default=1800, gt=0)
+    """How long a model's download from the Hugging Face Hub may take."""
 
     timing_seconds: float = Field(default=4, ge=0, le=3600)
     """How long a comparison may go on while its ratio is unsure. 0 leaves results untimed."""

@@ -43,7 +43,10 @@ class Feed:
     ) -> None:
         self.dataset, self.card, self.seed = dataset, card, seed
         self.objective = objective or Objective()
-        self.notes: tuple[str, ...] = ()
+        self._encoded = {name: samples.encoded(card) for name, samples in dataset.splits.items()}
+        self.notes = tuple(
+            f"In {name!r}, {note}" for name, each in self._encoded.items() for note in each.notes
+        )
         self._labelled = self._check_labels()
         self._outputs = self._match_classes() if self._labelled else None
         self._choose_normalization()
@@ -105,6 +108,8 @@ class Feed:
         kind, card = self.dataset.summary.task, self.card
         if kind is None or kind in card.task_info.labels or self.objective.has_function:
             return kind is not None
+        if not card.task_info.learns and any(each.paired for each in self._encoded.values()):
+            return True
         if not card.task_info.labels:
             self.notes += ("The model's outputs have no known meaning, so labels go unused.",)
             return False
@@ -142,11 +147,14 @@ class Feed:
         self.card = card.model_copy(update={"mean": mean, "std": std})
 
     def _view(self, name: str) -> Split:
-        samples = self.dataset.splits[name].encoded(self.card)
+        samples = self._encoded[name]
         card, indices = self.card, np.arange(len(samples))
         labelled = self._labelled and samples.labelled
         kind, takes = self.dataset.summary.task, card.task_info.labels
-        plain: dict[str, Any] = {"objective": self.objective, "suits_task": kind in takes}
+        plain: dict[str, Any] = {
+            "objective": self.objective,
+            "suits_task": kind in takes or samples.paired,
+        }
         if isinstance(samples, Stream):
             classes = bool(card.num_classes) and kind in takes[-1:]
             return StreamSplit(

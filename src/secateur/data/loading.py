@@ -13,12 +13,12 @@ from secateur.data.archives import Archive
 from secateur.data.classes import listed
 from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.downloads import download
-from secateur.data.layouts import arrays, folders, loaders, masks, originals, pairs, table
+from secateur.data.layouts import arrays, folders, loaders, masks, originals, pairs, table, texts
 from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
 from secateur.data.survey import Survey
-from secateur.data.tree import Folder, Tree, is_clutter
+from secateur.data.tree import Folder, LoneFile, Tree, is_clutter
 from secateur.settings import Settings, read_settings
 from secateur.spec.datasets import DatasetOptions, Layout
 from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
@@ -39,6 +39,7 @@ _READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
     "csv": table.read_table,
     "folders": folders.read_folders,
     "unlabelled": folders.read_unlabelled,
+    "text": texts.read_texts,
 }
 _PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
@@ -47,6 +48,7 @@ def load_dataset(
     path: str
     | os.PathLike[str]
     | Mapping[str, Any]
+    | list[Any]
     | TorchDataset[Any]
     | DataLoader[Any]
     | None = None,
@@ -59,7 +61,9 @@ def load_dataset(
     """
     wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
     wanted.check_source(has_file=path is not None)
-    if loaders.are_loaders(path):
+    if texts.are_texts(path):
+        layout, contents = "text", texts.from_texts(path, wanted, remarks)
+    elif loaders.are_loaders(path):
         layout, contents = "torch", loaders.from_loaders(path, wanted, settings)
     elif isinstance(path, Mapping):
         layout, contents = "arrays", arrays.from_arrays(path, wanted, remarks)
@@ -82,6 +86,8 @@ def load_dataset(
 def _open(path: Path, settings: Settings) -> Tree:
     path = path.expanduser()
     try:
+        if path.is_file() and path.name.lower().endswith(texts.SUFFIXES):
+            return LoneFile(path, settings)
         if not path.is_dir():
             return Archive(path, settings)
         folder = Folder(path, settings)
@@ -97,7 +103,8 @@ def _open(path: Path, settings: Settings) -> Tree:
 def _read(survey: Survey) -> tuple[str, Contents]:
     stated = survey.options.layout
     for layout, reader in _READERS.items():
-        if stated in (None, layout) and (contents := reader(survey)):
+        fits = stated in (None, layout) or (stated, layout) == ("unlabelled", "text")
+        if fits and (contents := reader(survey)):
             survey.close()
             return layout, contents
     names = [*survey.images, *survey.others]

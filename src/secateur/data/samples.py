@@ -44,6 +44,10 @@ class Samples(ABC):
     """Every input array as it was given, for a model that takes several, or whole numbers."""
     name: str = ""
     """The one of them that `inputs` was made from."""
+    paired: bool = False
+    """Whether rows 2i and 2i + 1 are the texts of one pair, with its score and i as `targets`."""
+    notes: tuple[str, ...] = ()
+    """What `encoded` had to change."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -66,6 +70,10 @@ class Samples(ABC):
             masks=None if self.masks is None else self.masks[indices],
             pixels=None if self.pixels is None else self.pixels[indices],
         )
+
+    def shuffled(self, indices: Ints, random: np.random.Generator) -> Ints:
+        """These samples in a random order, from which a subset is the first so many."""
+        return random.permutation(indices)
 
     def class_counts(self, indices: Ints, classes: int) -> Ints:
         """The samples of each class; for masks, the pixels."""

@@ -65,7 +65,7 @@ class Split:
         """At most `count` samples, drawn at random."""
         if count >= len(self):
             return self
-        chosen = np.random.default_rng(seed).permutation(self.indices)[:count]
+        chosen = self.samples.shuffled(self.indices, np.random.default_rng(seed))[:count]
         return self.of(chosen)
 
     def of(self, indices: Ints) -> Self:

@@ -31,7 +31,7 @@ def split_within(name: str) -> str | None:
 
 def hold_out(samples: Samples, count: int, seed: int, *, balanced: bool) -> tuple[Ints, Ints]:
     """The indices that stay, and about `count` that are held out."""
-    order = np.random.default_rng(seed).permutation(len(samples))
+    order = samples.shuffled(np.arange(len(samples)), np.random.default_rng(seed))
     if balanced and samples.labels is not None:
         order, spare = _interleave(order, samples.labels)
         count = min(count, spare) or count

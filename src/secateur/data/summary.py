@@ -6,6 +6,7 @@ import torch
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.frame import Frame, as_float
 from secateur.data.samples import Samples
+from secateur.data.texts import Texts
 from secateur.spec.datasets import DatasetSummary
 
 # Statistics come from a sample, so that they take the same time for a dataset of any size.
@@ -51,6 +52,8 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
 
 def _statistics(samples: Samples) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and standard deviation of each channel; for plain vectors, of all values."""
+    if isinstance(samples, Texts):
+        return (), ()
     frame, count = None, _SAMPLE
     if samples.are_images:
         channels, *sides = samples.shape or (3, _MAX_SIDE, _MAX_SIDE)

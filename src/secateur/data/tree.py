@@ -84,6 +84,17 @@ class Folder(Tree):
         return digest.hexdigest()
 
 
+class LoneFile(Folder):
+    """One file, without what else its folder holds."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self._name = path.name
+        super().__init__(path.parent, settings)
+
+    def _walk(self, prefix: str) -> Iterator[str]:
+        yield self._name
+
+
 def clean_name(path: str) -> str:
     """Normalise a path from any system, and refuse one that leads outside the dataset."""
     name = path.replace("\\", "/")

@@ -67,6 +67,7 @@ def _measure(
     return Measures(
         macs=count_macs(model),
         params=count_params(model),
+        length=model.card.dims.get("sequence"),
         sparsity=weight_sparsity(model),
         **fields,
     )

@@ -38,22 +38,18 @@ class Scorer:
         self._task = task = task_of(split.card)
         wanted, labelled = split.objective.metric, split.labelled
         usable = labelled and split.suits_task
-        own = [m for m in (task.metric(), *task.other_metrics()) if m.needs_labels and usable]
+        offered = task.metrics_for(split)
+        own = [m for m in offered if m.needs_labels and usable]
         self._on_labels = {metric.name: metric for metric in own}
         free = task.label_free_metric()
         self._on_reference = {} if free.name in self._on_labels else {free.name: free}
         if callable(wanted):
             metric: Metric = UserMetric(wanted)
             (self._on_labels if labelled else self._on_reference)[wanted := metric.name] = metric
-        default = task.metric().name
+        default = offered[0].name
         name = wanted or (default if default in self._on_labels else free.name)
         if name not in self.metrics:
-            raise _refusal(
-                name,
-                split,
-                [*self.metrics],
-                [m.name for m in (task.metric(), *task.other_metrics())],
-            )
+            raise _refusal(name, split, [*self.metrics], [m.name for m in offered])
         self.headline, self.against_input = self.metrics[name], name in self._on_reference
         for table in (self._on_labels, self._on_reference) if headline_only else ():
             for other in table.keys() - {name}:

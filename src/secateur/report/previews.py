@@ -1,5 +1,8 @@
 """Gathering what a page shows of a model, of a dataset, and of the difference a job made."""
 
+from collections.abc import Iterator, Sequence
+from itertools import compress
+
 import numpy as np
 import torch
 
@@ -8,6 +11,7 @@ from secateur.cost.macs import node_macs
 from secateur.data.dataset import Dataset
 from secateur.data.frame import Frame, as_float
 from secateur.data.pictures import SCENE, THUMBNAIL, color, overlay, picture
+from secateur.data.texts import Texts
 from secateur.evaluation.inference import Predictor
 from secateur.evaluation.measures import evaluation_of
 from secateur.model.graph import Value
@@ -17,6 +21,7 @@ from secateur.span import Span
 from secateur.spec.previews import (
     Layer,
     Previews,
+    SampleText,
     Strip,
     Swatch,
 )
@@ -33,6 +38,8 @@ def of_model(model: Model) -> Previews:
 def of_dataset(dataset: Dataset) -> Previews:
     """A few images of each of the first classes, or of a segmenter's scenes under their masks."""
     samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
+    if isinstance(samples, Texts):
+        return Previews(texts=tuple(_sample_texts(samples, dataset.summary.classes)))
     if not samples.are_images or not len(samples):
         return Previews()
     frame, names = _frame(samples.shape), dataset.summary.classes
@@ -54,6 +61,17 @@ def of_dataset(dataset: Dataset) -> Previews:
             strips.append(Strip(name=name, pictures=tuple(shown)))
     legend = [Swatch(name=name, color=color(i)) for i, name in enumerate(names[:256])]
     return Previews(strips=tuple(strips), legend=tuple(legend) if dataset.legend else ())
+
+
+def _sample_texts(samples: Texts, classes: Sequence[str]) -> Iterator[SampleText]:
+    for index in range(len(samples))[:: max(1, len(samples) // _STRIP_LENGTH)][:_STRIP_LENGTH]:
+        label = None
+        if samples.labels is not None:
+            label = classes[samples.labels[index]]
+        elif samples.targets is not None:
+            row = samples.targets[index]
+            label = ", ".join(compress(classes, row) if classes else (f"{n:.4g}" for n in row))
+        yield SampleText(text=samples.describe(index), label=label)
 
 
 def with_samples(previews: Previews, made: Dataset | None) -> Previews:

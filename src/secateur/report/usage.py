@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from secateur.report.text_usage import tokenizing
 from secateur.spec.models import Card, Input
 from secateur.spec.quantization import INT8_FILE
+from secateur.spec.text import TOKENIZER_FILE
 
 _MOST_NAMES = 20
 
@@ -33,6 +35,7 @@ def _for_model(card: Card) -> dict[str, tuple[str, str]]:
             "For ONNX Runtime, or any runtime that reads ONNX",
             _onnx("model.onnx", card),
         ),
+        TOKENIZER_FILE: ("For `tokenizers`, to make the inputs as the code above does", ""),
         "model.pt2": (
             "For PyTorch, with no need of Secateur or of the model's class",
             'import torch\n\nmodel = torch.export.load("model.pt2").module()\n'
@@ -66,6 +69,9 @@ def _onnx(name: str, card: Card) -> str:
     feeds = {each.name: _filler("np", card, each) for each in card.signature}
     if shows_images:
         lines += _image(card)
+    elif card.text:
+        tokens, feeds = tokenizing(card)
+        lines += tokens
     elif not card.inputs:
         lines += ["", f"x = np.zeros({card.input_size})  # one input, prepared as in training"]
     if shows_images or not card.inputs:

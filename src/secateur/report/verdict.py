@@ -194,6 +194,10 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
             )
         else:
             yield "Latency is estimated from the readings that you supplied, and was not timed."
+    if after.length:
+        source = ", the median length in the data" * bool(speed and after.split)
+        source = ", as the target says" if speed and speed.target.length else source
+        yield f"MACs and latency are for {after.length} tokens{source}."
     yield from _scoring(after)
     if _is_no_faster(outcome) and after.macs < before.macs:
         yield "Fewer MACs do not always run faster; a latency budget aims at speed itself."

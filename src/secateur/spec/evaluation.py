@@ -29,6 +29,8 @@ class Measures(Record):
     macs: int
     """Multiply-accumulates for one input. Zeros count like any other weight."""
     params: int
+    length: int | None = None
+    """The tokens that `macs` and the latency are for, where the length is free."""
     sparsity: float = 0.0
     """The share of zeros in the weights of two or more dimensions."""
     split: str | None = None

@@ -62,6 +62,12 @@ class Strip(Record):
     pictures: tuple[Picture, ...]
 
 
+class SampleText(Record):
+    text: str
+    """A pair's two are joined by a bar."""
+    label: str | None = None
+
+
 class Previews(Record):
     format: Literal[1] = 1
     card: Card | None = None
@@ -75,3 +81,4 @@ class Previews(Record):
     overlays: tuple[Overlay, ...] = ()
     legend: tuple[Swatch, ...] = ()
     strips: tuple[Strip, ...] = ()
+    texts: tuple[SampleText, ...] = ()

@@ -86,6 +86,10 @@ class Task(ABC):
         """Those that are reported beside it, and that a job may go by instead."""
         return []
 
+    def metrics_for(self, split: Split) -> list[Metric]:
+        """All that suit a split, the default first."""
+        return [self.metric(), *self.other_metrics()]
+
     def label_free_metric(self) -> Metric:
         """The default where a reference model's answers stand for the labels."""
         return self.metric()

@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from secateur.data.batch import Batch
+from secateur.data.split import Split
 from secateur.model.graph import leaves, main_output
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.spec.datasets import DatasetSummary
 from secateur.tasks.base import Task
 from secateur.tasks.heads import returns_features
 from secateur.tasks.metric import Mean, Metric, Rows
+from secateur.tasks.similarity import PairSpearman
 
 _POOLED = "pooler_output"  # where Hugging Face's backbones keep it
 _CHUNK = 1024
@@ -51,6 +53,9 @@ class Embedding(Task):
 
     def other_metrics(self) -> list[Metric]:
         return [NearestNeighbour(self.scores)]
+
+    def metrics_for(self, split: Split) -> list[Metric]:
+        return [PairSpearman(self.scores)] if split.samples.paired else super().metrics_for(split)
 
     def as_labels(self, output: Any, batch: Batch) -> Tensor:
         return self.scores(output)

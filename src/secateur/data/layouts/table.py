@@ -16,6 +16,7 @@ from secateur.data.layouts.targets import Targets, flag, of_column, of_columns
 from secateur.data.splits import split_named, split_within
 from secateur.data.survey import Survey
 from secateur.spec.base import suggest
+from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
 _LABEL_HEADING = re.compile(r"(class ?)?(labels?|class|category|target|y) ?(name|id|index|idx)?")
@@ -72,13 +73,13 @@ def read_table(survey: Survey) -> Contents | None:
     if found:
         samples = survey.with_targets(splits_of(dict(zip(entries, found.rows, strict=True))))
         return Contents(samples, found.classes, task=found.task)
-    entries = _without_blanks(entries, survey)
+    entries = without_blanks(entries, survey.options, survey.remarks)
     counts = Counter(entry.label for entry in entries.values() if entry.label)
     if not counts:
         _remark_on_unused(names, survey, has_folders)
         return None
-    _refuse_stray_text(counts, entries.values())
-    spelling = _spellings(counts)
+    refuse_stray_text(counts, entries.values())
+    spelling = spellings(counts)
     return survey.classified(splits_of({f: spelling.get(e.label) for f, e in entries.items()}))
 
 
@@ -92,12 +93,14 @@ def _targets(entries: Collection[Entry], headings: list[str], survey: Survey) ->
     return of_column(cells, places, heading("".join(headings)), survey.options.classes)
 
 
-def _without_blanks(entries: dict[int, Entry], survey: Survey) -> dict[int, Entry]:
+def without_blanks(
+    entries: dict[int, Entry], options: DatasetOptions, remarks: Remarks
+) -> dict[int, Entry]:
     """`NA`, `-` and their like mean no label, unless `classes` names them."""
-    named = survey.options.classes or ()
+    named = options.classes or ()
     blanks = {e.label for e in entries.values() if _NO_LABEL.fullmatch(e.label)} - {"", *named}
     if blanks:
-        survey.remarks.notes.append(
+        remarks.notes.append(
             f"{listed(sorted(blanks))} is taken for no label. To keep it, list it in `classes`."
         )
     return {f: e._replace(cells=("",)) if e.label in blanks else e for f, e in entries.items()}
@@ -225,13 +228,13 @@ def _entries(
                 missing.append(cell)
             continue
         _check_cells(row, columns[-1], sheet, place)
-        stated = None if splits is None else _stated_split(row[splits], place)
+        stated = None if splits is None else stated_split(row[splits], place)
         if len(files) > 1:
             files = [file for file in files if split_of.get(file, "") == (stated or usual)]
         if len(files) != 1:
             raise InvalidDatasetError(f"{place}: {cell!r} fits several images; give its full path")
         split = stated or split_of.get(files[0]) or usual
-        yield files[0], Entry(tuple(_label(row[column]) for column in columns), split, place)
+        yield files[0], Entry(tuple(plain_label(row[column]) for column in columns), split, place)
     if missing:
         survey.remarks.skip("rows with no image", len(missing))
         survey.remarks.notes.append(f"{sheet.name} names missing images: {listed(missing)}.")
@@ -246,19 +249,19 @@ def _check_cells(row: Row, column: int, sheet: Sheet, place: str) -> None:
         raise InvalidDatasetError(f"{place} ends a label of several lines; close its quote")
 
 
-def _stated_split(cell: str, place: str) -> str:
+def stated_split(cell: str, place: str) -> str:
     if split := split_named(heading(cell)):
         return split
     raise InvalidDatasetError(f"{place} has the split {cell!r}; write train, val or test")
 
 
-def _label(cell: str) -> str:
+def plain_label(cell: str) -> str:
     if (number := whole_number(cell)) is not None:
         return str(number)
     return " ".join(cell.split())
 
 
-def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
+def refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
     """Refuse a stray word among numeric labels: as a class it would renumber all the others."""
     words = [label for label in counts if not label.isdecimal()]
     if words and all(counts[word] == 1 for word in words) and 10 * len(words) <= counts.total():
@@ -266,7 +269,7 @@ def _refuse_stray_text(counts: Counter[str], entries: Iterable[Entry]) -> None:
         raise InvalidDatasetError(f"the label {entry} stands alone among numbers; correct it")
 
 
-def _spellings(counts: Counter[str]) -> dict[str, str]:
+def spellings(counts: Counter[str]) -> dict[str, str]:
     """Map each label to its commonest spelling. Single letters stay case-sensitive."""
     usual: dict[str, str] = {}
     return {

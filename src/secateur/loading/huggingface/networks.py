@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +13,34 @@ from secateur.formats.weights import listing
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.loading.huggingface.weights import State
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
-from secateur.spec.models import ModelOptions
+from secateur.spec.models import Detections, ModelOptions
+from secateur.spec.tasks import TASKS
 
-# Each head, as it ends a class's name, with its task and the outputs that are kept.
+
+class Head(NamedTuple):
+    task: str
+    outputs: tuple[str, ...] = ("logits",)
+    """Those that are kept."""
+    detections: Detections | None = None
+
+
+# By what ends a class's name. The task of the first two is refined by their `problem_type`.
 _HEADS = {
-    "SequenceClassification": ("classification", ("logits",)),
-    "ImageClassification": ("classification", ("logits",)),
-    "SemanticSegmentation": ("segmentation", ("logits",)),
-    "ObjectDetection": ("detection", ("logits", "pred_boxes")),
-    "TokenClassification": ("outputs", ("logits",)),
-    "QuestionAnswering": ("outputs", ("start_logits", "end_logits")),
-    "DepthEstimation": ("outputs", ("predicted_depth",)),
+    "SequenceClassification": Head("classification"),
+    "ImageClassification": Head("classification"),
+    "SemanticSegmentation": Head("segmentation"),
+    "ObjectDetection": Head("detection", ("logits", "pred_boxes"), "detr"),
+    "TokenClassification": Head("outputs"),
+    "QuestionAnswering": Head("outputs", ("start_logits", "end_logits")),
+    "DepthEstimation": Head("outputs", ("predicted_depth",)),
+    None: Head("embedding", ()),
 }
-_LABELLED_TASKS = ("classification", "binary", "multilabel", "regression")
+_POOLED_HEADS = {"input_ids": "SequenceClassification", "pixel_values": "ImageClassification"}
+_PROBLEM_TYPES = {  # the task of one output, and that of several
+    "multi_label_classification": ("binary", "multilabel"),
+    "regression": ("regression", "regression"),
+}
+_DEFAULT_WIDTHS = {"binary": 1, "regression": 1}
 # Keys that make `transformers` fetch or import something, or return more than the outputs.
 _DROPPED = re.compile(
     r"_.*|auto_map|custom_pipelines|.*_implementation|transformers_weights|use_pretrained_backbone"
@@ -53,17 +68,19 @@ class Blueprint:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return _HEADS[self.head][1] if self.head else ()
+        return _HEADS[self.head].outputs
+
+    @property
+    def detections(self) -> Detections | None:
+        return _HEADS[self.head].detections
 
     @property
     def task(self) -> str:
-        task = _HEADS[self.head][0] if self.head else "embedding"
-        if task != "classification":
+        task = _HEADS[self.head].task
+        if self.head not in _POOLED_HEADS.values():
             return task
-        if self.config.problem_type == "multi_label_classification":
-            return "multilabel" if self.config.num_labels > 1 else "binary"
-        scores = self.config.problem_type == "regression" or self.config.num_labels == 1
-        return "regression" if scores else task
+        of_one, of_several = _PROBLEM_TYPES.get(self.config.problem_type, ("regression", task))
+        return of_one if self.config.num_labels == 1 else of_several
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -88,18 +105,17 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
         raise InvalidModelError(f"{saved_as} needs remote code, which is never run here; {_LIVE}")
     head = next((head for head in _HEADS if f"For{head}" in saved_as), None)
     kind = saved_kind if head and saved_kind else _auto_class(config, head)
-    if kind.main_input_name not in ("input_ids", "pixel_values") or hasattr(config, "text_config"):
+    if kind.main_input_name not in _POOLED_HEADS or hasattr(config, "text_config"):
         raise InvalidModelError(f"{kind.__name__} takes other inputs than text or images; {_LIVE}")
 
     width = options.num_classes or len(options.classes or ()) + (options.class_offset or 0)
-    width = width or int(options.task in ("binary", "regression") and head is None)
-    if head is None and (width or options.task in _LABELLED_TASKS):
+    width = width or _DEFAULT_WIDTHS.get(options.task or "", 0)
+    if head is None and (width or (options.task and TASKS[options.task].learns)):
         if not width:
             raise InvalidRequestError(
                 f"task: {kind.__name__} has no head; give `classes` or `num_classes` for a new one"
             )
-        text = kind.main_input_name == "input_ids"
-        head = "SequenceClassification" if text else "ImageClassification"
+        head = _POOLED_HEADS[kind.main_input_name]
         kind = _auto_class(config, head)
     elif head is None or options.num_classes in (None, config.num_labels):
         return Blueprint(config, kind, head, new_head=False)

@@ -22,7 +22,6 @@ from secateur.settings import read_settings
 from secateur.spec.errors import InvalidDatasetError, InvalidModelError, InvalidRequestError
 
 CONFIG = "config.json"
-DOWNLOAD_SECONDS = 1800.0
 
 _FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
@@ -85,7 +84,7 @@ class HubRepository(Repository):
             )
         self.name, _, revision = name.partition("@")
         self.revision = revision or None
-        self.seconds_left = DOWNLOAD_SECONDS
+        self.seconds_left = read_settings().download_seconds
 
     def _find(self, name: str) -> Path | None:
         import huggingface_hub as hub
@@ -127,7 +126,8 @@ class HubRepository(Repository):
         self.seconds_left -= time.monotonic() - start
         if not result.done():
             raise InvalidModelError(
-                f"its download took over {DOWNLOAD_SECONDS:g} seconds; try again, {_SEND_FOLDER}"
+                f"its download took over {read_settings().download_seconds:g} seconds; try again, "
+                f"raise SECATEUR_DOWNLOAD_SECONDS, {_SEND_FOLDER}"
             )
         return result.result()
 

@@ -49,7 +49,7 @@ class TextModel:
             raise InvalidRequestError(f"input_size: give a length from 4 to {longest} tokens")
         card = Card(
             input_size=(length,),
-            text=TextCard(max_length=longest),
+            text=TextCard(max_length=longest, joins_pairs=bool(self.blueprint.head)),
             tokenizer=self._tokenizer_file(longest),
             notes=notes,
         )

@@ -13,6 +13,7 @@ from secateur.loading.huggingface.networks import Blueprint, keep_outputs, repla
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
+from secateur.spec.tasks import TASKS
 
 _PREPROCESSOR = "preprocessor_config.json"
 _DEFAULT_SIDE = 224
@@ -30,10 +31,9 @@ class VisionModel:
         size = options.input_size or (getattr(blueprint.config, "num_channels", 3), *sides)
         if len(size) != 3:
             raise InvalidRequestError("input_size: an image model's is [channels, height, width]")
-        if blueprint.task in ("segmentation", "detection"):  # their outputs keep the whole frame
+        if blueprint.detections or TASKS[blueprint.task].dense:  # the outputs keep the frame
             fields |= {"resize": "stretch", "crop": 1.0}
-        detections = "detr" if blueprint.task == "detection" else None
-        self.card = Card(input_size=size, detections=detections, **fields)
+        self.card = Card(input_size=size, detections=blueprint.detections, **fields)
 
     def attach(self, network: Any) -> tuple[dict[str, Tensor], Card]:
         """Give the network its final outputs. Returns an example of its input, and its card."""
