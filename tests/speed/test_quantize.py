@@ -14,7 +14,7 @@ from secateur.spec.errors import ExportError, InvalidRequestError
 from secateur.spec.events import Snapshot
 from secateur.spec.jobs import Job
 from tests.speed.clock import charge_by_size, onnx_size
-from tests.speed.rig import captured, run, trained
+from tests.speed.rig import Net, captured, run, trained
 from tests.train.lab import colours, regions, segmenter
 
 
@@ -66,15 +66,27 @@ def test_the_file_is_what_is_timed(monkeypatch, tmp_path):
     assert result.after.latency_ms == pytest.approx(after, rel=0.01)
 
 
+def with_a_huge_channel(activation):
+    """The next layer ignores it, and it leaves no resolution for the others."""
+    net = Net(32)
+    net.load_state_dict(trained().state_dict())
+    net.tail[2][2] = activation
+    net.tail[2][1].bias.data[0], net.head.weight.data[:, 0] = 3e4, 0
+    return captured(lambda: net, 3, 8, 8)
+
+
+def test_a_huge_channel_is_evened_out(chip):
+    result = run("quantize", with_a_huge_channel(nn.ReLU()), colours())
+    assert result.after.agreement > 0.95 and not result.steps[0].float_layers
+
+
 def test_the_layer_that_int8_ruins_is_left_in_float(chip):
-    """One huge channel, which the next layer ignores, leaves no resolution for the others."""
-    model = secateur.run([{"type": "analyze"}], model=trained()).model
-    model.tensor("tail.2.1.bias").data[0] = 3e4
-    model.tensor("head.weight").data[:, 0] = 0
+    model = with_a_huge_channel(nn.GELU())  # which no scale can pass through
+    model.tensor("head.weight").data[:, 0] = 1e-2  # the same for all classes, but not to be clipped
     ruined = run("quantize", model, colours(), tolerance=None)
     saved = run("quantize", model, colours())
     assert ruined.after.agreement < 0.6 < 0.95 < saved.after.agreement
-    assert set(saved.steps[0].float_layers) == {"tail.2.0", "head"}
+    assert "tail.2.0" in saved.steps[0].float_layers and saved.steps[0].int8_layers >= 3
     assert any("stay in float" in note for note in saved.notes)
 
 
@@ -127,6 +139,9 @@ def test_the_file_outlives_a_restart_and_not_a_later_job(chip, tmp_path):
     [
         ([{"type": "quantize"}, {"type": "evaluate"}], {}, "must be the last step"),
         ([{"type": "quantize"}], {"runtime": "torch"}, "timed in onnxruntime"),
+        ([{"type": "quantize"}], {"device": "cuda"}, 'runs no int8.*"precision": "fp16"'),
+        ([{"type": "quantize"}], {"runtime": "openvino", "device": "cuda"}, '"device": "cpu"'),
+        ([{"type": "quantize", "precision": "fp16", "during": {}}], {}, "leave `during` out"),
         ([{"type": "quantize", "exclude": ["*"]}], {}, "no convolution or linear left"),
         ([{"type": "train"}, {"type": "quantize", "exclude": ["haed"]}], {}, "1.*mean 'head'"),
     ],

@@ -1,9 +1,9 @@
 """`model.safetensors`: a model's tensors, with all the rest as JSON in the file's metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import prod
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import BaseModel, Field, ValidationError
@@ -17,10 +17,12 @@ from secateur.model.inputs import placeholders
 from secateur.model.limits import MAX_DIMENSIONS, MAX_TENSOR_BYTES, check_limit
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.model.origin import Origin
+from secateur.model.quantization import Quantization, RoundedWeight, checksum
 from secateur.model.validation import check_activations, check_graph, check_keys, malformed
 from secateur.spec.base import describe
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card
+from secateur.spec.runtimes import Precision
 from secateur.tracing.canonical import canonicalise
 
 METADATA_KEY = "secateur"
@@ -41,12 +43,24 @@ class EncodedOrigin(Strict):
     """The axes on which each tensor was cut."""
 
 
+class EncodedQuantization(Strict):
+    precision: Precision
+    graph: EncodedGraph
+    limits: dict[str, Literal[8, 64, 127]]
+    """The rounded weights, each with the bound on its codes."""
+    tensors: list[str]
+    """The other tensors that are not the float model's."""
+    saturates: bool
+    half_arithmetic: bool
+
+
 class Header(Versioned, Strict):
     card: Card
     graph: EncodedGraph
     masks: list[str]
     origin: EncodedOrigin | None = None
     tokenizer: str | None = None
+    quantization: EncodedQuantization | None = None
 
 
 # No key of a `state_dict` starts with a dot.
@@ -69,7 +83,21 @@ def write_model(model: Model, path: Path) -> None:
             dropped=dict(origin.dropped),
             kept={name: list(selection) for name, selection in origin.kept.items()},
         )
+    quantization = None
+    if (form := model.quantization) and form.graph:
+        tensors |= {f".quantized.{name}": tensor for name, tensor in form.tensors.items()}
+        for name, weight in form.weights.items():
+            tensors |= {f".codes.{name}": weight.codes, f".scales.{name}": weight.scales}
+        quantization = EncodedQuantization(
+            precision=form.precision,
+            graph=encode_graph(form.graph),
+            limits={name: weight.limit for name, weight in form.weights.items()},
+            tensors=sorted(form.tensors),
+            saturates=form.saturates,
+            half_arithmetic=form.half_arithmetic,
+        )
     header = Header(
+        quantization=quantization,
         version=VERSION,
         card=model.card,
         graph=encode_graph(model.graph),
@@ -111,12 +139,40 @@ def read_model(stored: Mapping[str, StoredTensor], text: str) -> Model:
             }
             origin = Origin(_checked(saved.graph) if saved.graph else graph, saved.dropped, kept)
             _check_origin(origin, tensors)
-        if unread:
-            raise InvalidModelError(f"its graph has no place for {next(iter(unread))!r:.120}")
         card = header.card.model_copy(update={"tokenizer": header.tokenizer})
         model = Model(graph, tensors, card, masks, origin)
         check_activations(model.graph, model.shapes)
+        if header.quantization:
+            model.quantization = _read_quantization(header.quantization, take, model)
+        if unread:
+            raise InvalidModelError(f"its graph has no place for {next(iter(unread))!r:.120}")
     return model
+
+
+def _read_quantization(
+    saved: EncodedQuantization, take: Callable[[str], Tensor], model: Model
+) -> Quantization:
+    weights = {}
+    for name, limit in saved.limits.items():
+        codes, scales = take(f".codes.{name}"), take(f".scales.{name}")
+        laid_out = codes.dtype == torch.int8 and scales.ndim == 2 and len(scales) == len(codes)
+        if not laid_out or codes.int().abs().max() > limit or not (scales > 0).all():
+            raise InvalidModelError(f"the rounded weight {name!r:.120} is malformed")
+        weights[name] = RoundedWeight(codes, scales, limit)
+    form = Quantization(
+        saved.precision,
+        checksum(model.tensors().values()),
+        graph := _checked(saved.graph),
+        weights,
+        {name: take(f".quantized.{name}") for name in saved.tensors},
+        saved.saturates,
+        saved.half_arithmetic,
+    )
+    tensors = form.all_tensors(model.tensors())
+    form.graph = canonicalise(graph, tensors, placeholders(model.card, SHAPE_BATCH))
+    simulated = Model(form.graph, form.all_tensors(model.tensors()), model.card)
+    check_activations(simulated.graph, simulated.shapes)
+    return form
 
 
 def _parse(text: str) -> Header:

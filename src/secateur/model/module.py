@@ -1,6 +1,7 @@
 """`Model`: an `nn.Module` built from a graph and its tensors."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ from secateur.model.graph import Graph, Node, Stored, main_output
 from secateur.model.inputs import bind, examples, placeholders
 from secateur.model.layers import lift
 from secateur.model.origin import Origin
+from secateur.model.quantization import Quantization, checksum
 from secateur.spec.models import Card
 
 SHAPE_BATCH = 2
@@ -40,6 +42,8 @@ class Model(nn.Module):
 
     writer: ClassVar[Callable[["Model", Path], Path]]
     """Installed by `runtimes.export`, a floor above, since it builds models to check its files."""
+    _export_quantized: ClassVar[Callable[["Model"], bytes]]
+    _quantization: Quantization | None = None
 
     def __init__(
         self,
@@ -58,8 +62,6 @@ class Model(nn.Module):
         """For each masked parameter, True where a weight may differ from zero."""
         self.origin = origin
         """None where the model can no longer be expressed in its source's shapes."""
-        self.int8: bytes | None = None
-        """The ONNX file that a `quantize` step made from these weights."""
         self.shapes = infer_shapes(graph, tensors, placeholders(card, SHAPE_BATCH))
         layers, self._lifted = lift(graph, self.shapes)
         self._homes = {name: _split(name) for name in [*graph.roles, *graph.aliases]}
@@ -89,8 +91,32 @@ class Model(nn.Module):
         return inputs[0] if len(inputs) == 1 else dict(zip(self.graph.inputs, inputs, strict=True))
 
     def save(self, path: str | Path) -> Path:
-        """Write `.safetensors`, `.pt2`, `.onnx`, `.int8.onnx` or a masked `.pt`, and check it."""
+        """Write `.safetensors`, `.pt2`, `.onnx`, `.PRECISION.onnx` or a masked `.pt`, checked."""
         return Model.writer(self, Path(path))
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """What a `quantize` step made of these weights. None once they have changed."""
+        form = self._quantization
+        return form if form and form.checksum == checksum(self.tensors().values()) else None
+
+    @quantization.setter
+    def quantization(self, form: Quantization | None) -> None:
+        self._quantization = form
+
+    @property
+    def int8(self) -> bytes | None:
+        """The int8 ONNX file, if there is an int8 `quantization`."""
+        form = self.quantization
+        return Model._export_quantized(self) if form and form.precision == "int8" else None
+
+    @int8.setter
+    def int8(self, file: bytes | None) -> None:
+        """None drops the quantised form, whatever its precision."""
+        form = self.quantization if file else None
+        if file and (form is None or form.precision != "int8"):
+            form = Quantization("int8", checksum(self.tensors().values()))
+        self._quantization = form and replace(form, file=file)
 
     @property
     def output_shape(self) -> torch.Size:

@@ -1,1 +1,1 @@
-"""Static int8, as an ONNX file beside the float model."""
+"""int8, fp16 and int4: a quantised graph that travels with the float model."""

@@ -1,4 +1,4 @@
-"""A model that carries an int8 file, and running that file wherever a model is expected."""
+"""A model that carries a quantised form, and running its file wherever a model is expected."""
 
 from typing import Any
 
@@ -6,27 +6,29 @@ from torch import Tensor
 
 from secateur.model.graph import map_leaves
 from secateur.model.module import Model
-from secateur.runtimes.ort import load_onnx
+from secateur.model.quantization import Quantization
+from secateur.runtimes.ort import deployed_file, load_onnx
 
 
-def with_int8(model: Model, file: bytes) -> Model:
-    """The same weights, not copied, and the file."""
+def with_quantization(model: Model, quantization: Quantization | None) -> Model:
+    """The same weights, not copied, and that form of them."""
     twin = Model(model.graph, model.tensors(), model.card, model.masks, model.origin)
-    twin.int8 = file
+    twin.quantization = quantization
     return twin
 
 
 def as_delivered(model: Model) -> Model:
-    """What is to be scored: the int8 file, where there is one."""
-    return model if model.int8 is None else OnnxModel(model, model.int8)
+    """What is to be scored: the quantised file, where there is one."""
+    return model if model.quantization is None else OnnxModel(model)
 
 
 class OnnxModel(Model):
-    """Has the model's sizes, and answers with an ONNX file's outputs."""
+    """Has the model's sizes, and answers with the outputs of its deployed file."""
 
-    def __init__(self, model: Model, file: bytes) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__(model.graph, model.tensors(), model.card)
-        self._run = load_onnx(file)
+        self.quantization = form = model.quantization
+        self._run = load_onnx(deployed_file(model), widened=bool(form and form.saturates))
 
     def forward(self, /, *inputs: Tensor) -> Any:
         results = iter(self._run(*inputs))

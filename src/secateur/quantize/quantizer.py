@@ -1,127 +1,165 @@
-"""The `quantize` step: calibrate, convert, and give back to float what int8 harms most."""
+"""The `quantize` step: calibrate, convert, and spare the layers that rounding harms most."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from secateur.context import Context
+from secateur.cost.macs import count_macs, node_macs
 from secateur.data.batch import Batch
-from secateur.evaluation.inference import positions
-from secateur.model.inputs import examples
+from secateur.evaluation.inference import Predictor, positions
 from secateur.model.module import Model
-from secateur.quantize.int8 import OnnxModel, with_int8
-from secateur.quantize.qdq import FloatGraph
+from secateur.quantize.int8 import as_delivered, with_quantization
+from secateur.quantize.schemes import SCHEMES, Int4, Samples
+from secateur.quantize.training import train_quantized
+from secateur.runtimes.checks import for_inference
+from secateur.runtimes.ort import deployed_file, onnx_file, quantized_file
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
 from secateur.spec.quantization import Quantize, QuantizeResult
+from secateur.spec.runtimes import Precision
+from secateur.spec.speed import Target
 from secateur.tasks import task_of
-from secateur.tasks.outputs import Outputs
 
-_TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**23
-_BATCHES = 8  # of the trial images; the first one alone ranks the layers
+_TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**22
+_BATCHES = 8  # of the trial images
+_MARGIN = 0.8  # aim at this share of the tolerance, since harms are only estimates
 
 
 def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, QuantizeResult]:
-    quantizer = Quantizer(model, context, step.images)
-    layers = quantizer.graph.layers
-    floats = select(layers, step.exclude, "exclude")
-    if len(floats) == len(layers):
+    names = dict.fromkeys(model.layer_of(node) for node in model.graph.nodes)
+    exclude = select(names | model.layers(), step.exclude, "exclude")
+    quantizer = Quantizer(model, context, step.images, step.precision, exclude)
+    if not quantizer.layers and step.precision != "fp16":
         raise InvalidRequestError(
             "there is no convolution or linear left to quantize; narrow `exclude`"
         )
-    quantized = quantizer.convert(floats)
-    drop = quantizer.expected_drop(quantized)
-    if step.tolerance is not None and drop > step.tolerance:
-        quantized, floats, drop = quantizer.spare(floats, step.tolerance)
-        context.reporter.warn(
-            f"{len(floats)} of {len(layers)} layers stay in float, to keep the expected drop "
-            f"within {step.tolerance:g}; raise `tolerance` for more speed"
-        )
-    assert quantized.int8
+    quantized = quantizer.convert(spared := quantizer.always_spared)
+    drop = quantizer.expected_drop(quantized) if context.feed else None
+    if drop is not None and step.tolerance is not None and drop > step.tolerance:
+        quantized, spared, drop = quantizer.spare(spared, step.tolerance)
+        context.reporter.warn(_of_sparing(step, len(spared), len(quantizer.layers), drop))
+    training = None
+    if step.during:
+        later = replace(context, reporter=Span(context.reporter, start=0.8, end=1))
+        quantized, training = train_quantized(quantized, step.during, later)
+        drop = quantizer.expected_drop(quantized)
+    form, wider = quantized.quantization, spared if step.precision == "int4" else []
+    assert form is not None
+    rounded = [x for x in quantizer.scheme.layers if x.name not in spared or x.name in wider]
+    macs, size = node_macs(quantizer.scheme.model), len(deployed_file(quantized))
+    floats = {*quantizer.scheme.all_names} - {layer.name for layer in rounded}
     return quantized, QuantizeResult(
-        int8_layers=len(layers) - len(floats),
-        float_layers=tuple(floats),
+        precision=step.precision,
+        layers=len({layer.name for layer in rounded}),
+        int8_layers=len(quantizer.layers) - len(spared) if step.precision == "int8" else len(wider),
+        float_layers=tuple(name for name in quantizer.scheme.all_names if name in floats),
+        macs_share=sum(macs.get(layer.node, 0) for layer in rounded) / max(1, count_macs(model)),
         expected_drop=drop,
-        float_bytes=quantizer.graph.size,
-        int8_bytes=len(quantized.int8),
+        float_bytes=len(onnx_file(model, checked=False)),
+        int8_bytes=size,
+        saturates=form.saturates,
+        training=training,
     )
+
+
+def _of_sparing(step: Quantize, spared: int, layers: int, drop: float) -> str:
+    assert step.tolerance is not None
+    if drop > step.tolerance:
+        return (
+            f"the expected drop is {drop:.3g}, and no choice of layers brings it within "
+            f"{step.tolerance:g}; check the score, and `exclude` layers or use more bits"
+        )
+    state = "have 8 bits" if step.precision == "int4" else "stay in float"
+    gain = "more speed" if step.precision == "int8" else "a smaller file"
+    return (
+        f"{spared} of {layers} layers {state}, to keep the expected drop within "
+        f"{step.tolerance:g}; raise `tolerance` for {gain}"
+    )
+
+
+def sketch(model: Model, precision: Precision, target: Target | None = None) -> Model:
+    """As fast and as large as its quantised file would be. Uncalibrated, it has no other use."""
+    scheme = SCHEMES[precision](model := for_inference(model), target or Target(), None)
+    form = scheme.quantization(scheme.small if isinstance(scheme, Int4) else ())
+    quantized_file(twin := with_quantization(model, form), checked=False)
+    return twin
 
 
 def sketch_int8(model: Model) -> Model:
-    """As fast as the model's int8 file would be, with no calibration and so no use otherwise."""
-    graph = FloatGraph(model, checked=False)
-    return with_int8(
-        model, graph.quantize(graph.layers, graph.calibrate([Batch(examples(model.card, 1))]))
-    )
+    return sketch(model, "int8")
 
 
 class Quantizer:
-    """One calibration, for any choice of the layers that stay in float."""
+    """One calibration, for any choice of the layers to spare.
 
-    def __init__(self, model: Model, context: Context, images: int = Quantize().images) -> None:
-        self.graph, self._model, self._context = FloatGraph(model), model, context
-        self._task = task_of(model.card)
-        self._ranges = self.graph.calibrate(self._calibration(images))
+    A spared layer stays float, or under int4 has 8 bits. One in `exclude` always stays float.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        context: Context,
+        images: int = Quantize().images,
+        precision: Precision = "int8",
+        exclude: Collection[str] = (),
+    ) -> None:
+        self._model, self._context = for_inference(model), context
+        samples = Samples(context, images)
+        self.scheme = SCHEMES[precision](self._model, context.bench.target, samples, exclude)
+        self.layers = list(dict.fromkeys(layer.name for layer in self.scheme.layers))
+        self.always_spared = self.scheme.small if isinstance(self.scheme, Int4) else []
 
     def convert(self, floats: Collection[str] = ()) -> Model:
-        layers = [layer for layer in self.graph.layers if layer not in floats]
-        return with_int8(self._model, self.graph.quantize(layers, self._ranges))
+        """The model with its quantised form. The file is exported when it is first needed."""
+        spared = {*floats, *self.always_spared}
+        return with_quantization(self._model, self.scheme.quantization(spared))
 
     def expected_drop(self, quantized: Model) -> float:
-        """The score that int8 would lose if the float model's outputs were the truth.
+        """The score that the file would lose if the float model's outputs were the truth.
 
         That needs no labels, and holds on samples that the model has learnt by heart.
         """
-        assert quantized.int8
-        rounded = OnnxModel(self._model, quantized.int8)
-        drops = [
-            self._task.expected_drop(rounded(*b.inputs), wanted, b) for b, wanted in self._trial
-        ]
+        rounded, task, drops = as_delivered(quantized), task_of(self._model.card), []
+        for batch, wanted in self._trial:
+            self._context.reporter.progress("checking", 0.7)
+            drops.append(task.expected_drop(rounded(*batch.inputs), wanted, batch))
         return float(torch.cat(drops).mean())
 
+    @cached_property
+    def harms(self) -> dict[str, float]:
+        """Each layer's, with the most harm for what it saves first."""
+        harms, gains = self.scheme.harms(), self.scheme.gains()
+        return dict(sorted(harms.items(), key=lambda pair: -pair[1] / gains[pair[0]]))
+
     def spare(self, floats: Sequence[str], tolerance: float) -> tuple[Model, list[str], float]:
-        """The model with few enough layers in int8, those in float, and its expected drop."""
-        ranked = self._by_sensitivity([name for name in self.graph.layers if name not in floats])
-        count = 0
+        """The model with enough layers spared, those layers, and its expected drop."""
+        ranked = [name for name in self.harms if name not in floats]
+        # The harm that is left after sparing the first n.
+        left = [*accumulate((self.harms[name] for name in reversed(ranked)), initial=0.0)][::-1]
+        count, aim = 0, left[0] / 2
         while True:
-            count = max(count + 1, count * 3 // 2)
+            enough = next((n for n, harm in enumerate(left) if harm <= aim), 0)
+            count = min(len(ranked), max(count + 1, count * 5 // 4, enough))
             spared = [*floats, *ranked[:count]]
             drop = self.expected_drop(quantized := self.convert(spared))
-            self._context.reporter.log(f"expected drop {drop:.4f} with {len(spared)} float layers")
-            if drop <= tolerance or count >= len(ranked):
+            self._context.reporter.log(f"expected drop {drop:.4f} with {len(spared)} layers spared")
+            if drop <= tolerance or count == len(ranked):
                 return quantized, spared, drop
-
-    def _by_sensitivity(self, layers: Sequence[str]) -> list[str]:
-        """By the error that each causes when it alone is in int8, the worst first."""
-        (batch, wanted), errors = self._trial[0], {}
-        span = Span(self._context.reporter, "ranking layers", 0.4, 0.9)
-        for layer in layers:
-            rounded = OnnxModel(self._model, self.graph.quantize([layer], self._ranges))
-            errors[layer] = float(
-                Outputs(self._model.card)
-                .expected_drop(rounded(*batch.inputs), wanted, batch)
-                .mean()
-            )
-            span.report(len(errors) / len(layers))
-        return sorted(layers, key=errors.__getitem__, reverse=True)
-
-    def _calibration(self, count: int) -> Iterator[Batch]:
-        split = self._context.data.train.subset(count, self._context.seed)
-        span = Span(self._context.reporter, "calibrating", 0, 0.3)
-        for done, batch in enumerate(split.batches(8)):
-            span.report(8 * done / len(split))
-            yield batch
+            aim = left[count] * max(_MARGIN * tolerance / drop, 0.1)
 
     @cached_property
     def _trial(self) -> list[tuple[Batch, Any]]:
-        """Batches of augmented training images, with the float model's outputs."""
+        """Batches of augmented training samples, with the float model's outputs."""
         least, most = _TRIAL_IMAGES
         count = max(least, min(most, _TRIAL_PIXELS // positions(self._model.card)))
         seed = self._context.seed + 1
         split = self._context.data.train.subset(count, seed)
-        exact = OnnxModel(self._model, self.graph.quantize([], {}))
+        exact = Predictor(self._model, torch.device("cpu"))
         batches = split.batches(-(-len(split) // _BATCHES), seed=seed, augment=True)
-        return [(batch, exact(*batch.inputs)) for batch in batches]
+        return [(batch, exact(batch)) for batch in batches]

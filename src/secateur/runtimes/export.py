@@ -17,10 +17,11 @@ from secateur.formats.masked import INEXACT, original_layout, read_masked
 from secateur.formats.storage import METADATA_KEY, read_model, write_model
 from secateur.model.module import Model
 from secateur.runtimes.checks import Expectation, exporting, for_inference
-from secateur.runtimes.ort import checked_onnx, load_onnx
+from secateur.runtimes.ort import checked_onnx, deployed_file, in_float32, load_onnx, quantized_file
 from secateur.runtimes.pytorch import export_program, load_program, write_program
 from secateur.spec.errors import ExportError, InvalidRequestError
-from secateur.spec.quantization import INT8_FILE
+from secateur.spec.quantization import QUANTIZED_FILES, file_name
+from secateur.spec.runtimes import Precision
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,26 @@ def save(model: Model, path: Path) -> Path:
     return _Exporter(model).write(path)
 
 
-Model.writer = save
+Model.writer, Model._export_quantized = save, quantized_file
+
+
+def deployed(model: Model) -> tuple[str, int] | None:
+    """The name and bytes of the file to deploy. None where ONNX cannot express the model."""
+    form = model.quantization
+    try:
+        file = deployed_file(model, checked=form is not None)
+    except ExportError:
+        return None
+    return file_name(form.precision if form else None), len(file)
 
 
 def deliver(model: Model, folder: Path) -> Delivery:
     """Write every format. Those that cannot express this model are left out, with a note."""
     exporter = _Exporter(model)
     files = {name: exporter.write(folder / name) for name in ("model.safetensors", "model.pt2")}
-    if model.int8:
-        files[INT8_FILE] = exporter.write(folder / INT8_FILE)
+    if form := model.quantization:
+        path = exporter.write(folder / file_name(form.precision))
+        files[path.name] = path
     if model.card.tokenizer is not None:
         with _atomic(path := folder / "tokenizer.json") as draft:
             draft.write_text(model.card.tokenizer, encoding="utf-8")
@@ -66,7 +78,7 @@ class _Exporter:
     """Holds what the formats share: the exported program and the outputs to expect."""
 
     def __init__(self, model: Model) -> None:
-        self.model = for_inference(model)
+        self.model = for_inference(in_float32(model))
 
     @cached_property
     def program(self) -> ExportedProgram:
@@ -77,9 +89,12 @@ class _Exporter:
         return Expectation(self.model)
 
     def write(self, path: Path) -> Path:
-        int8 = path.name.lower().endswith(".int8.onnx")
+        precision = QUANTIZED_FILES.get("model" + "".join(path.suffixes[-2:]).lower())
         with _atomic(path) as draft, exporting(path.name):
-            (_Exporter.int8 if int8 else _FORMATS[path.suffix.lower()])(self, draft)
+            if precision:
+                self.quantized(draft, precision)
+            else:
+                _FORMATS[path.suffix.lower()](self, draft)
         return path
 
     def safetensors(self, path: Path) -> None:
@@ -94,12 +109,15 @@ class _Exporter:
     def onnx(self, path: Path) -> None:
         path.write_bytes(checked_onnx(self.model, self.expectation, lambda: self.program))
 
-    def int8(self, path: Path) -> None:
+    def quantized(self, path: Path, precision: Precision) -> None:
         """It computes other numbers than the model does, so its own scores are its check."""
-        if self.model.int8 is None:
-            raise ExportError("the model has no int8 form; end the job with a `quantize` step")
-        path.write_bytes(self.model.int8)
-        reloaded = load_onnx(self.model.int8)
+        if (form := self.model.quantization) is None or form.precision != precision:
+            raise ExportError(
+                f"the model has no {precision} form, or its weights have changed since; end a "
+                f'job with {{"type": "quantize", "precision": "{precision}"}}'
+            )
+        path.write_bytes(file := quantized_file(self.model))
+        reloaded = load_onnx(file)
         for inputs, expected in self.expectation.cases:
             if [t.shape for t in reloaded(*inputs)] != [t.shape for t in expected]:
                 raise ExportError(f"at a batch of {len(inputs[0])}, its outputs have other shapes")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 
 import onnx
@@ -12,11 +13,14 @@ from torch.export import ExportedProgram
 
 from secateur.model.inputs import Inputs
 from secateur.model.module import Model
+from secateur.model.quantization import without_rounding
 from secateur.runtimes.base import Call, Runtime
 from secateur.runtimes.checks import Expectation, exporting, for_inference
 from secateur.runtimes.onnx_export import export_onnx, serialise, translate_onnx
+from secateur.runtimes.packing import pack, unrounded
 from secateur.runtimes.pytorch import export_program
 from secateur.spec.errors import ExportError, MeterError
+from secateur.spec.quantization import file_name
 
 MAX_ONNX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the graph
 
@@ -66,11 +70,39 @@ class OnnxRuntime(Runtime):
 
 def deployed_file(model: Model, *, checked: bool = True) -> bytes:
     """The ONNX file that is scored and timed: the quantised one, where there is one."""
-    return model.int8 or onnx_file(model, checked=checked)
+    return (quantized_file if model.quantization else onnx_file)(model, checked=checked)
+
+
+def quantized_file(model: Model, *, checked: bool = True) -> bytes:
+    """The ONNX file of the model's quantised graph, which is exported once and kept."""
+    form = model.quantization
+    assert form is not None
+    if form.file is None:
+        assert form.graph is not None
+        with exporting(file_name(form.precision)):
+            tensors = form.all_tensors(for_inference(model).tensors())
+            proto = _rounding_graph(Model(form.graph, tensors, model.card), checked)
+            form.file = serialise(pack(proto, form), model)
+    return form.file
+
+
+def _rounding_graph(model: Model, checked: bool) -> onnx.ModelProto:
+    """One flipped rounding changes all after it, so the graph is compared with none in it."""
+
+    def check(proto: onnx.ModelProto) -> onnx.ModelProto:
+        if checked:
+            exact = Model(without_rounding(model.graph), model.tensors(), model.card)
+            Expectation(exact).check(load_onnx(unrounded(proto).SerializeToString()))
+        return proto
+
+    with suppress(Exception):  # no rule, or a case that a rule does not foresee
+        return check(translate_onnx(model))
+    return check(export_onnx(export_program(model), model))
 
 
 def onnx_file(model: Model, *, checked: bool = True) -> bytes:
     """The float model's ONNX file. Unchecked, it takes a fraction of the time."""
+    model = in_float32(model)
     if not checked:
         with suppress(Exception):  # no rule: the checked way knows what to do
             return serialise(translate_onnx(model), model)
@@ -78,6 +110,12 @@ def onnx_file(model: Model, *, checked: bool = True) -> bytes:
         return checked_onnx(
             model := for_inference(model), Expectation(model), partial(export_program, model)
         )
+
+
+def in_float32(model: Model) -> Model:
+    """Files hold float32, whatever `half()` or `double()` has made of the model."""
+    types = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
+    return model if types <= {torch.float32} else deepcopy(model).float()
 
 
 def checked_onnx(
@@ -119,7 +157,12 @@ def feeds(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, ob
     return {given.name: tensor.cpu().contiguous().numpy() for given, tensor in pairs}
 
 
-def load_onnx(file: bytes) -> Callable[..., list[Tensor]]:
-    """The file as a function of tensors, on the CPU."""
-    session = open_session(file)
+def load_onnx(file: bytes, *, widened: bool = False) -> Callable[..., list[Tensor]]:
+    """The file as a function of tensors, on the CPU.
+
+    `widened` gives the int8 results of a processor that does not saturate, on one that does.
+    """
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(widened)))
+    session = open_session(file, options=options)
     return lambda *inputs: [*map(torch.from_numpy, session.run(None, feeds(session, inputs)))]

@@ -82,8 +82,13 @@ class Job(Spec):
                     f"steps[{index}]: compress may end in int8, so it must be the last step; "
                     'move it there, or add "int8": false'
                 )
-        if isinstance(self.steps[-1], Quantize) and not self.target.runs_int8:
-            raise ValueError("target: an int8 file is timed in onnxruntime on the cpu; use that")
+        last, runs = self.steps[-1], self.target.precisions
+        if isinstance(last, Quantize) and last.precision not in runs:
+            raise ValueError(
+                f"target: {self.target.runtime} on the {self.target.device} runs no "
+                f"{last.precision} file. That is timed in onnxruntime on the cpu; use that"
+                + (f', or write "precision": "{runs[0]}"' if runs else "")
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,12 +1,21 @@
 """The `quantize` step."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from secateur.spec.base import StepRecord, StepSpec
+from secateur.spec.runtimes import Precision
+from secateur.spec.training import Distill, Train, TrainResult
 
-INT8_FILE = "model.int8.onnx"
+
+def file_name(precision: Precision | None) -> str:
+    """Of the ONNX file at that precision, or of the float one."""
+    return f"model.{precision}.onnx" if precision else "model.onnx"
+
+
+QUANTIZED_FILES: dict[str, Precision] = {file_name(each): each for each in get_args(Precision)}
+INT8_FILE = file_name("int8")
 
 
 def _share_of_accuracy(drop: float) -> float:
@@ -20,29 +29,69 @@ Drop = Annotated[float, Field(strict=True), AfterValidator(_share_of_accuracy)]
 
 
 class Quantize(StepSpec):
-    """Give the model a static int8 ONNX file. Its own weights stay float."""
+    """Give the model an ONNX file in int8, fp16 or int4. Its own weights stay float."""
 
     type: Literal["quantize"] = "quantize"
+    precision: Precision = "int8"
+    """`int8` is for speed and size. `fp16` and `int4` are of the weights, and for size."""
     images: int = Field(default=128, ge=1, le=1_000_000)
     """Training images to calibrate on."""
     exclude: tuple[str, ...] = ()
     """Leave the layers that match these patterns in float."""
     tolerance: Drop | None = 0.01
-    """Leave the most sensitive layers in float until the expected drop is at most this."""
+    """Spare the most sensitive layers until the expected drop is at most this."""
+    during: Distill | Train | None = None
+    """A training step, to go on from the calibrated weights with simulated rounding."""
 
     learns: ClassVar[bool] = False
 
+    @model_validator(mode="after")
+    def _trains_integers(self) -> Self:
+        if self.during and self.precision == "fp16":
+            raise ValueError("during: fp16 loses too little to train for; leave `during` out")
+        return self
+
+    @property
+    def training(self) -> Distill | Train | None:
+        return self.during
+
+    @property
+    def effort(self) -> float:
+        return super().effort + (self.during.effort if self.during else 0)
+
     @property
     def needs_data(self) -> bool:
-        return True
+        return self.precision != "fp16"
 
 
 class QuantizeResult(StepRecord):
     type: Literal["quantize"] = "quantize"
+    precision: Precision = "int8"
+    layers: int | None = None
+    """Those that are rounded, to any number of bits."""
     int8_layers: int
+    """Under int4, those that were spared and have 8 bits."""
     float_layers: tuple[str, ...]
     """Excluded, or too sensitive."""
-    expected_drop: float
+    macs_share: float | None = None
+    """The share of the model's MACs that the rounded layers have."""
+    expected_drop: float | None
     """By the float model's own probabilities, on augmented training images. Not a score."""
     float_bytes: int
     int8_bytes: int
+    """The quantised file's, whatever its precision."""
+    saturates: bool | None = None
+    """Whether the file overflows on x86 processors without VNNI. None where that is unknown."""
+    training: TrainResult | None = None
+
+    @property
+    def safety(self) -> str:
+        """On which processors the file gives the answers that were scored."""
+        if self.saturates is None:
+            return ""
+        if self.saturates:
+            return (
+                "The file is safe on ARM, and on x86 with VNNI (Intel from Cascade Lake and Alder "
+                "Lake, AMD from Zen 4). On older x86 processors its sums overflow."
+            )
+        return "The file is safe on any processor."

@@ -1,0 +1,148 @@
+"""Giving each convolution, product and table plain stored weights, as a runtime would."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from secateur.model import operators
+from secateur.model.editing import GraphEditor, ancestors, evaluate_constant
+from secateur.model.graph import Graph, Node, Size, Stored, Value, leaves
+from secateur.model.module import Model
+
+# No runtime on a CPU has an integer kernel for a transposed convolution.
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_OPERANDS = {
+    **dict.fromkeys([*_CONVOLUTIONS, "linear"], ("input", "weight", "bias")),
+    "matmul": ("self", "other", ""),
+    "mm": ("self", "mat2", ""),
+    "addmm": ("mat1", "mat2", "self"),
+    "embedding": ("indices", "weight", ""),
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a convolution, a linear or an embedding, whose weight has outputs first."""
+
+    name: str
+    """As a user knows it. A module that is called twice gives two layers of one name."""
+    node: str
+    kind: str
+    weight: str
+    bias: str | None
+    """None where the weight is shared, and so can be fitted to no one call."""
+
+    @property
+    def convolves(self) -> bool:
+        return self.kind in _CONVOLUTIONS
+
+    @property
+    def multiplies(self) -> bool:
+        return self.kind != "embedding"
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.convolves else -1
+
+
+def fold(model: Model) -> tuple[Model, list[Layer]]:
+    """The same function, with computed weights stored and batch norms folded into them."""
+    graph, editor = model.graph, GraphEditor(model)
+    layers, folded = [], set()
+    for node in graph.nodes:
+        if node.name in folded:
+            continue
+        if not _is_layer(model, node):
+            editor.append(editor.rewired(node))
+            continue
+        name, (source, weight, bias) = model.layer_of(node), _operands(node)
+        direct = _OPERANDS[node.kind][1] == "weight"
+        shared = direct and isinstance(weight, Stored) and not graph.is_private(weight)
+        values = evaluate_constant(model, weight) if direct else evaluate_constant(model, weight).T
+        new = editor.rewired(node)
+        if not shared and node.kind == "embedding":
+            new = new.with_args(weight=_put(editor, weight, values))
+        elif not shared:
+            offsets = evaluate_constant(model, bias) if bias else torch.zeros(len(values))
+            if norm := _norm_after(model, node):
+                values, offsets = _through(model, norm, values, offsets)
+                editor.redirect(Value(norm.name), Value(node.name))
+                folded.add(norm.name)
+            stored = _put(editor, weight if direct else Value(weight.name), values)
+            offset = _put(editor, bias or Value(f"{stored.name}_bias"), offsets)
+            if not direct:
+                arguments = operators.bind("linear.default", [editor.current(source), stored])
+                new = Node(node.name, "linear.default", arguments, node.scope)
+            new = new.with_args(weight=stored, bias=offset)
+        editor.append(new)
+        own_bias = None if shared or node.kind == "embedding" else new["bias"].name
+        layers.append(Layer(name, node.name, new.kind, new["weight"].name, own_bias))
+    result = editor.finish()
+    return result, [layer for layer in layers if layer.node in result.graph.by_name]
+
+
+def sole_reader(graph: Graph, name: str) -> Node | None:
+    """The one node that reads a value, unless the model returns that value too."""
+    users = graph.users[name]
+    return users[0] if len(users) == 1 and Value(name) not in graph.outputs else None
+
+
+def _operands(node: Node) -> tuple[Value, Value | Stored, Value | Stored | None]:
+    source, weight, bias = _OPERANDS[node.kind]
+    return node[source], node[weight], node.args.get(bias)
+
+
+def _is_layer(model: Model, node: Node) -> bool:
+    if (
+        node.kind not in _OPERANDS
+        or node.args.get("alpha", 1) != 1
+        or node.args.get("beta", 1) != 1
+    ):
+        return False
+    graph, shapes, (source, weight, bias) = model.graph, model.shapes, _operands(node)
+    if not graph.is_activation(source) or not _are_fixed(graph, weight, bias):
+        return False
+    rank = shapes[source].ndim if node.kind in _CONVOLUTIONS else 2
+    outputs = shapes[Value(node.name)].shape[1 if node.kind in _CONVOLUTIONS else -1 :][:1]
+    return (
+        shapes[weight].ndim == rank
+        and shapes[weight].dtype == torch.float32
+        and (bias is None or shapes[bias].shape == outputs)
+    )
+
+
+def _are_fixed(graph: Graph, *refs: Value | Stored | None) -> bool:
+    """Whether they depend on no input, nor on the size of one."""
+    computed = [ref for ref in refs if isinstance(ref, Value)]
+    if any(map(graph.is_activation, computed)):
+        return False
+    arguments = [node.args for node in ancestors(graph, computed)] if computed else []
+    return not any(isinstance(leaf, Size) for leaf in leaves(arguments))
+
+
+def _norm_after(model: Model, node: Node) -> Node | None:
+    norm = sole_reader(model.graph, node.name)
+    if norm is None or norm.kind != "batch_norm" or norm["training"]:
+        return None
+    on_outputs = node.kind in _CONVOLUTIONS or model.shapes[Value(node.name)].ndim == 2
+    return norm if on_outputs and _are_fixed(model.graph, *norm.operands[1:]) else None
+
+
+def _through(model: Model, norm: Node, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias that give a batch norm's output."""
+
+    def read(name: str, default: float = 0) -> Tensor:
+        return evaluate_constant(model, norm[name]) if norm[name] else torch.tensor(default)
+
+    gain = read("weight", 1) / (read("running_var") + norm["eps"]).sqrt()
+    scaled = weight * gain.view(-1, *[1] * (weight.ndim - 1))
+    return scaled, (bias - read("running_mean")) * gain + read("bias")
+
+
+def _put(editor: GraphEditor, old: Value | Stored, tensor: Tensor) -> Stored:
+    """Store a tensor under the name of the one that it replaces, if nothing else reads that."""
+    if editor.model.graph.is_private(old):
+        editor.tensors[old.name] = tensor.contiguous()
+        return old
+    return editor.store(old.name, tensor, "parameter")
