@@ -104,7 +104,7 @@ def test_a_folder_for_each_class_holds_one_text_in_each_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "task", "targets"),
     [
-        ("s1,s2,score\na,b,0.5\nc,d,4.25\n", "regression", [[0.5], [4.25]]),
+        ("s1,s2,score\na,b,0.5\nc,d,4.25\nTotal,,4.75\n", "regression", [[0.5], [4.25]]),
         ("text,rude,spam\na a,1,1\nb b,0,1\n", "multilabel", [[1, 1], [0, 1]]),
         ("text,labels\na a,\"['x', 'y']\"\nb b,['y']\n", "multilabel", [[1, 1], [0, 1]]),
     ],
@@ -135,6 +135,8 @@ def test_a_datasets_preview_shows_its_texts():
         ("a.csv", "text,label\nx x,1\ny, z,0\n", {}, "line 3 has more than 2 cells"),
         ("a.csv", 'text,label\nx x,1\n"y y,0\nz z,1\n', {}, "line 3 is not valid CSV"),
         ("a.jsonl", '{"text": "x"}\n{"text"\n', {}, "not valid JSON .*line 3"),
+        ("a.csv", "text,label\n,1\n", {}, "column 'text' is empty"),
+        ("a.csv", "file,label\na.png,1\nb.png,0\n", {}, "names images, and there are none"),
         ("a.txt", "\n", {}, "holds no texts"),
     ],
 )

@@ -15,6 +15,6 @@ def tokenizing(card: Card) -> tuple[list[str], dict[str, str]]:
         f'batch = tokenizer.encode_batch(["A fine film."])  # any number{pair}',
     ]
     for each in card.signature:
-        field = ENCODING_FIELDS[each.name]
+        field = ENCODING_FIELDS.get(each.name, "ids")
         lines.append(f"{each.name} = np.array([text.{field} for text in batch], np.{each.dtype})")
     return lines, {each.name: each.name for each in card.signature}

@@ -45,15 +45,22 @@ def find_columns(table: Table, options: DatasetOptions) -> Columns:
     wanted = [heading(name) for name in _stated_labels(options)]
     labels = [names.index(name) for name in wanted] if {*wanted} <= {*names} else []
     spare = [n for n, name in enumerate(names) if n not in labels and not _ROW_NAME.fullmatch(name)]
-    spare = [n for n in spare if any(table.column(n))]
+    spare = [n for n in spare if any(table.column(n)) or _TEXT.fullmatch(names[n])]
     if options.text_columns:
         texts = [_place(table, names, name) for name in options.text_columns]
     else:
         texts = _text_columns(table, names, spare)
     if len(texts) > 2:
         raise InvalidDatasetError("text_columns: give one column, or the two of a pair")
+    if empty := [n for n in texts if not any(table.column(n))]:
+        raise InvalidDatasetError(
+            f"{table.name}: the column {listed(_titles(table, empty))} is empty; fill it, or state "
+            "other `text_columns`"
+        )
     if not wanted and options.layout != "unlabelled":
-        labels = _label_columns(table, names, [n for n in spare if n not in texts])
+        labels = _label_columns(
+            table, names, [n for n in spare if n not in texts and any(table.column(n))]
+        )
     return Columns(texts, labels, names.index("split") if "split" in names else None)
 
 

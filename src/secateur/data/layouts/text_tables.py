@@ -164,7 +164,14 @@ def _with_header(name: str, rows: list[Row], is_known: IsKnown) -> Table:
     body = [row for row in rows if row.line > header.line]
     if len(header.cells) > 1:  # files that were joined repeat their header
         body = [row for row in body if row.cells != header.cells]
+        body = body[:-1] if body and _is_total(body[-1]) else body
     return Table(name, header.cells, body)
+
+
+def _is_total(row: Row) -> bool:
+    """Whether it is the sum that a spreadsheet has under its numbers."""
+    first, *rest = filter(None, row.cells)
+    return heading(first) in ("total", "grand total", "sum") and None not in map(number, rest)
 
 
 def _unknown_header(rows: list[Row]) -> Row | None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from secateur.data import images
 from secateur.data.classes import listed, unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.layouts import table as labelling
@@ -22,6 +23,7 @@ from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, split_named, split_within
 from secateur.data.survey import Survey
 from secateur.data.texts import Texts
+from secateur.data.tree import LoneFile
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
@@ -40,9 +42,11 @@ class Record(NamedTuple):
 def read_texts(survey: Survey) -> Contents | None:
     if survey.images and survey.options.layout != "text":
         return None
-    names = [n for n in survey.others if not _NOT_DATA.search(PurePosixPath(n).stem.lower())]
-    kinds = ([n for n in names or survey.others if n.lower().endswith(kind)] for kind in _KINDS)
-    if (names := next(filter(None, kinds), [])) == []:
+    names = [*survey.others]
+    if not isinstance(survey.tree, LoneFile):
+        names = [name for name in names if not _NOT_DATA.search(PurePosixPath(name).stem.lower())]
+    kinds = ([n for n in names if n.lower().endswith(kind)] for kind in _KINDS)
+    if not (names := next(filter(None, kinds), [])):
         return None
     if records := _in_class_folders(names, survey):
         return _contents(records, [""], survey.options, survey.remarks)
@@ -125,6 +129,8 @@ def _from_tables(tables: list[Table], options: DatasetOptions, remarks: Remarks)
                 f"of {listed([each.name for each in tables])}, some hold pairs and some single "
                 "texts; state `text_columns`"
             )
+        if all(cell.lower().endswith(images.SUFFIXES) for cell in table.column(texts[0])):
+            raise InvalidDatasetError(f"{table.name} names images, and there are none; add them")
         hidden = all(cell == _HIDDEN_LABEL for column in labels for cell in table.column(column))
         records += _records(table, texts, [] if hidden else labels, splits)
     names = listed([table.name for table in tables])
