@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import torch
+import transformers
 
 import secateur
 from secateur.context import Context
@@ -20,6 +21,18 @@ def cifar10() -> secateur.Dataset:
 
 def imagenette() -> secateur.Dataset:
     return secateur.load_dataset(SHARED / "data" / "imagenette.zip")
+
+
+def imagenet() -> secateur.Dataset:
+    return secateur.load_dataset(SHARED / "data" / "imagenet_sample.zip")
+
+
+def imagenet_model(name: str) -> secateur.Model:
+    """`resnet18`, `resnet50` or `vit`, with all 1,000 outputs."""
+    if name != "vit":
+        return secateur.load_model(architecture=f"timm:{name}.a1_in1k", pretrained=True)
+    module = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return secateur.capture(module, torch.zeros(1, 3, 224, 224), mean=[0.5] * 3, std=[0.5] * 3)
 
 
 def cifar_checkpoint(depth: int) -> Path:

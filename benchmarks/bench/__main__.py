@@ -1,7 +1,8 @@
-"""Secateur beside Torch-Pruning and a plain PyTorch loop.
+"""Secateur beside Torch-Pruning, a plain resize and a plain PyTorch loop.
 
-    python -m benchmarks.bench [untrained] [trained] [costs] [--quick] [--out FOLDER]
+    python -m benchmarks.bench [PART...] [--quick] [--out FOLDER]
 
+The parts are imagenet, untrained, trained and costs, and on request kinds.
 Trials that have a result in the folder are not run again: delete it to measure afresh.
 """
 
@@ -17,13 +18,16 @@ from benchmarks.bench.suite import FULL, QUICK, Suite
 from secateur.runtimes import runtime_of
 from secateur.spec.speed import Target
 
-PARTS = {part.__name__: part for part in (tables.untrained, tables.trained, tables.costs)}
+PARTS = {
+    part.__name__: part
+    for part in (tables.imagenet, tables.untrained, tables.trained, tables.costs, tables.kinds)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=list(PARTS), metavar="|".join(PARTS))
-    parser.add_argument("--quick", action="store_true", help="ResNet-20 alone, and short runs")
+    parser.add_argument("parts", nargs="*", default=list(PARTS)[:-1], metavar="|".join(PARTS))
+    parser.add_argument("--quick", action="store_true", help="small models alone, and short runs")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/out"))
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -20,7 +20,7 @@ class Ledger:
         self.folder, self._runs = folder, runs
         folder.mkdir(parents=True, exist_ok=True)
 
-    def __call__(self, name: str, trial: Callable[..., dict], **arguments: object) -> dict:
+    def __call__(self, name: str, trial: Callable[..., dict], /, **arguments: object) -> dict:
         path = self.folder / f"{name}.json"
         if not path.exists():
             if not self._runs:

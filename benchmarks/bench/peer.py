@@ -1,4 +1,4 @@
-"""Torch-Pruning on the CIFAR ResNets, at its best."""
+"""Torch-Pruning on ResNets, at its best."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from torch import nn
 from torch_pruning import importance
 
 import secateur
-from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.cost.macs import count_macs
 from secateur.data.batch import Batch
 from secateur.data.feed import Feed
@@ -38,12 +37,22 @@ SETTINGS.remove(Setting("lamp", "unnormalised"))  # LAMP is itself a normalisati
 
 
 class Peer:
-    def __init__(self, dense: secateur.Model, depth: int, feed: Feed, seed: int) -> None:
+    """`module` is the class that `dense` was captured from."""
+
+    def __init__(
+        self,
+        dense: secateur.Model,
+        module: nn.Module,
+        feed: Feed,
+        seed: int,
+        images: int = IMAGES,
+        align: int | None = None,
+    ) -> None:
         self._dense, self._device = dense, "cuda" if torch.cuda.is_available() else "cpu"
-        self._module = CifarResNet(depth, 3, 10).eval()
+        self._module, self._align = module.eval(), align
         self._module.load_state_dict(dense.state_dict(), strict=False)
         self._module.to(self._device, memory_format=torch.channels_last)
-        batches = feed.train.subset(IMAGES, seed).batches(64, seed=seed, device=self._device)
+        batches = feed.train.subset(images, seed).batches(64, seed=seed, device=self._device)
         self._batches: list[Batch] = list(batches)
 
     def ratio(self, setting: Setting, macs: float) -> float:
@@ -51,7 +60,7 @@ class Peer:
         low, high = 0.0, 1.0
         for _ in range(9):
             middle = (low + high) / 2
-            fits = _macs(self._cut(setting, middle)) <= macs * count_macs(self._dense)
+            fits = _macs(self._cut(setting, middle), self._dense) <= macs * count_macs(self._dense)
             low, high = (low, middle) if fits else (middle, high)
         return high
 
@@ -75,22 +84,25 @@ class Peer:
         for copy, original in zip(module.parameters(), self._module.parameters(), strict=True):
             copy.grad = original.grad
         options = {"normalizer": None} if setting.ranking == "unnormalised" else {}
-        # It cannot follow the zero-padded shortcuts, so the residual streams are left whole.
-        streams = [m for name, m in module.named_modules() if name.endswith("conv2")]
+        # It cuts inside blocks: it cannot follow CIFAR's zero-padded shortcuts, and does worse on
+        # the others.
+        ends = ("conv2", "downsample.0", "linear", "fc")
+        streams = [m for name, m in module.named_modules() if name.endswith(ends)]
         torch_pruning.pruner.BasePruner(
             module,
             self._batches[0].images[:1],
             importance=CRITERIA[setting.criterion](**options),
             global_pruning=setting.ranking != "uniform",
             pruning_ratio=ratio,
-            ignored_layers=[module.conv1, module.linear, *streams],
+            ignored_layers=[module.conv1, *streams],
+            round_to=self._align,
         ).step()
         module.zero_grad()
         return module
 
 
 @torch.no_grad()
-def _macs(module: nn.Module) -> int:
+def _macs(module: nn.Module, dense: secateur.Model) -> int:
     """By Secateur's count, which leaves out norms and activations."""
     counts = []
 
@@ -100,5 +112,5 @@ def _macs(module: nn.Module) -> int:
     for layer in module.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):
             layer.register_forward_hook(count)
-    module(torch.zeros(1, 3, 32, 32, device=module.conv1.weight.device))
+    module(dense.example(1).to(module.conv1.weight.device))
     return sum(counts)

@@ -10,6 +10,7 @@ import secateur
 from benchmarks.bench.peer import SETTINGS, Peer, Setting
 from benchmarks.cases import cifar10, cifar_resnet, context_for
 from benchmarks.latency import shares
+from secateur.architectures.cifar_resnet import CifarResNet
 from secateur.context import Context
 from secateur.cost.macs import count_macs
 from secateur.evaluation.holdout import Holdout, merit
@@ -39,7 +40,7 @@ def ours(depth: int, macs: float, seed: int, save: str) -> dict:
 def peer_setting(depth: int, macs: float) -> dict:
     """The setting that stays nearest to the dense model on the holdout. The search is free."""
     context = _context(depth)
-    peer = Peer(context.source, depth, context.data, 0)
+    peer = Peer(context.source, CifarResNet(depth, 3, 10), context.data, 0)
     holdout, merits = Holdout(context, guide=context.source, augment=True), {}
     for setting in SETTINGS:
         model = peer.captured(peer.prune(setting, peer.ratio(setting, macs)))
@@ -51,9 +52,9 @@ def peer_setting(depth: int, macs: float) -> dict:
 
 def peer(depth: int, macs: float, seed: int, save: str, criterion: str, ranking: str) -> dict:
     context, setting = _context(depth, seed), Setting(criterion, ranking)
-    ratio = Peer(context.source, depth, context.data, seed).ratio(setting, macs)
+    ratio = Peer(context.source, CifarResNet(depth, 3, 10), context.data, seed).ratio(setting, macs)
     start = time.perf_counter()
-    tool = Peer(context.source, depth, context.data, seed)
+    tool = Peer(context.source, CifarResNet(depth, 3, 10), context.data, seed)
     module = tool.prune(setting, ratio)
     seconds = time.perf_counter() - start
     model = tool.captured(module)

@@ -1,9 +1,10 @@
 """Which trials there are. Asking for a result runs whatever it needs that has not run yet."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from benchmarks.bench import overhead, pruning, scaling, throughput
+from benchmarks.bench import imagenet, overhead, pruning, scaling, throughput
 from benchmarks.bench.ledger import Ledger
 
 TOOLS = ("Secateur", "Torch-Pruning")
@@ -22,16 +23,29 @@ class Size:
     rounds: int
     images: int
     job_epochs: float
+    minutes: float
+    """For `compress` on ImageNet, as a share of each job's own."""
+    scored: int
+    """ImageNet's images."""
 
 
-FULL = Size({20: (0.7, 0.5), 56: (0.5, 0.473)}, 3, (56, 0.473), 12, (0.75,), 7, 1024, 0.6)
-QUICK = Size({20: (0.5,)}, 1, (20, 0.5), 0.25, (0.25,), 3, 128, 0.12)
+FULL = Size({20: (0.7, 0.5), 56: (0.5, 0.473)}, 3, (56, 0.473), 12, (0.75,), 7, 1024, 0.6, 1, 1300)
+QUICK = Size({20: (0.5,)}, 1, (20, 0.5), 0.25, (0.25,), 3, 128, 0.12, 0.07, 128)
 
 
 @dataclass(frozen=True)
 class Suite:
     size: Size
     run: Ledger
+
+    def imagenet(
+        self, name: str, trial: Callable[..., dict], label: str = "", **case: object
+    ) -> dict:
+        """A trial that is scored against the dense model's outputs, which are computed once."""
+        file = str(self.run.folder / f"{name}.pt")
+        self.run(f"{name}-dense", imagenet.dense, name=name, save=file, images=self.size.scored)
+        key = f"{name}-{trial.__name__}{label}"
+        return self.run(key, trial, name=name, reference=file, **case)
 
     def dense(self, depth: int) -> dict:
         return self.run(f"dense-{depth}", pruning.dense, depth=depth)

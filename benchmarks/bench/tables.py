@@ -2,7 +2,52 @@
 
 from collections.abc import Iterator
 
-from benchmarks.bench.suite import TOOLS, Suite
+from benchmarks.bench.imagenet import ours, peer, resized
+from benchmarks.bench.suite import QUICK, TOOLS, Suite
+
+_HALF_THE_TIME = {"budget": {"latency": 0.5}, "int8": False}
+_JOBS = {
+    "resnet18": (_HALF_THE_TIME, 15),
+    "resnet50": ({"max_drop": 0.02}, 30),
+    "vit": (_HALF_THE_TIME, 30),
+}
+_COLUMNS = "| Latency | MACs | Points lost | 95% interval | KL | Seconds |\n" + "|---" * 8 + "|"
+
+
+def imagenet(suite: Suite) -> Iterator[str]:
+    yield f"| Model | Method {_COLUMNS}"
+    for name, job in _jobs(suite):
+        run = suite.imagenet(name, ours, **job)
+        yield _row(name, f"`compress`: {'; '.join(run['changes'].values())}", run)
+        if "budget" in job:
+            run = suite.imagenet(name, resized, latency=0.5)
+            yield _row("", f"A plain resize to {run['side']}", run)
+        if name == "resnet18":
+            run = suite.imagenet(name, peer, macs=0.5)
+            yield _row("", "Torch-Pruning: `{criterion}`, `{ranking}`".format_map(run), run)
+
+
+def kinds(suite: Suite) -> Iterator[str]:
+    """Each kind of cut alone, on the jobs of `imagenet`."""
+    yield f"| Model | `cuts` {_COLUMNS}"
+    for name, job in _jobs(suite):
+        for kind in ("resolution", "blocks", "channels", "tokens" if name == "vit" else "ranks"):
+            run = suite.imagenet(name, ours, f"-{kind}", **job, cuts=[kind])
+            yield _row(name, kind, run) if "lost" in run else f"| {name} | {kind}: out of reach |"
+
+
+def _jobs(suite: Suite) -> Iterator[tuple[str, dict]]:
+    for name, (goal, minutes) in list(_JOBS.items())[: 1 if suite.size is QUICK else None]:
+        yield name, {**goal, "minutes": minutes * suite.size.minutes}
+
+
+def _row(name: str, method: str, r: dict) -> str:
+    low, high = (100 * end for end in r["interval"])
+    seconds = f"{r['seconds']:.0f}" if "seconds" in r else ""
+    return (
+        f"| {name} | {method} | {r['latency']:.3f} | {r['macs']:.3f} | {100 * r['lost']:.1f} | "
+        f"{low:.1f} to {high:.1f} | {r['kl']:.3f} | {seconds} |"
+    )
 
 
 def untrained(suite: Suite) -> Iterator[str]:

@@ -1,9 +1,14 @@
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+import secateur
+from secateur.context import Context
 from secateur.cost.macs import count_params
-from secateur.prune.blocks import drop_blocks, find_blocks
+from secateur.data.feed import Feed
+from secateur.prune.blocks import block_losses, drop_blocks, find_blocks
+from secateur.reconstruct.calibration import Calibration
 from tests.cuts.nets import ResNet, UNet, ViT, built, images
 
 
@@ -35,6 +40,23 @@ def test_a_post_norm_layer_keeps_its_norms():
     normed = net.norm1(x)
     expected = net.norm2(normed + net.linear2(torch.relu(net.linear1(normed))))
     assert_close(drop_blocks(model, [attention])(x), expected)
+
+
+def test_each_loss_is_that_of_dropping_the_block():
+    _, model = built(ResNet, 3, 16, 16)
+    model.tensor("head.weight").data *= 100  # or float32 cannot tell the outputs apart
+    x = images(3, 16, 16).sigmoid().numpy()
+    feed = Feed(secateur.load_dataset({"x_train": x, "x_test": x}), model.card)
+    calibration, blocks = (
+        Calibration.of(model, Context(source=model, feed=feed)),
+        find_blocks(model),
+    )
+    (batch,) = calibration.batches()
+    losses = block_losses(model, blocks, calibration, lambda _: None)
+    for block, loss in zip(blocks, losses, strict=True):
+        p, q = (m(batch.images).softmax(1).double() for m in (model, drop_blocks(model, [block])))
+        kl = (p * (p / q).log()).sum(1)
+        assert loss == pytest.approx(kl.sqrt().mean().square().item(), rel=0.02)
 
 
 def test_skip_connections_that_concatenate_are_no_blocks():

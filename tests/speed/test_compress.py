@@ -71,7 +71,8 @@ def test_int8_is_left_out_where_it_is_slower(chip):
 def test_int8_alone_is_the_truest_way_to_a_mild_latency_budget(chip):
     chip.int8_speedup = 5
     step = run("compress", trained(), colours(), budget={"latency": 0.25}, **QUICK).steps[0]
-    assert step.chosen.recipe == ("quantize",) and ("prune",) in [c.recipe for c in step.tried]
+    assert step.chosen.recipe == ("quantize",) and step.savings == {"int8": 1}
+    assert all(step.chosen.divergence < other.divergence for other in step.tried[1:-1])
 
 
 @pytest.mark.parametrize("budget", [{"latency": 0.15}, {"macs": 0.2, "params": 0.3}])
@@ -82,14 +83,17 @@ def test_a_budget_holds_whatever_is_chosen(chip, budget):
         assert getattr(result.after, field) <= most * getattr(result.before, field)
     tried = {name for candidate in result.steps[0].tried for name in candidate.recipe}
     assert tried >= {"prune", "distill"} and result.after.agreement > 0.9
-    assert ("quantize" in tried, "decompose" in tried) == ("latency" in budget, "macs" in budget)
+    assert ("quantize" in tried) == ("latency" in budget)
+    assert {*result.steps[0].savings, *result.steps[0].unused} >= {"channels", "ranks", "blocks"}
 
 
 def test_when_time_is_up_there_is_still_a_model(chip):
     result = run("compress", trained(), colours(), budget={"macs": 0.5}, minutes=1e-6)
-    assert (
-        result.steps[0].chosen.recipe == ("prune",) and result.after.macs <= result.before.macs / 2
-    )
+    assert result.steps[0].chosen.recipe == ("resolution",)
+    assert result.after.macs <= result.before.macs / 2
+    assert any("goes on until it has one" in note for note in result.notes)
+    result = run("compress", trained(), colours(), budget={"params": 0.5}, minutes=1e-6)
+    assert result.after.params <= result.before.params / 2
     result = run("compress", trained(), colours(), max_drop=0.1, minutes=1e-6)
     assert result.steps[0].chosen.recipe == ("quantize",)
     assert any("cut short" in note for note in result.notes)

@@ -1,12 +1,14 @@
 """Running a plan in this process. Only here does a command load torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import secateur
-from secateur.spec.errors import InvalidRequestError
+from secateur.spec.errors import Interrupted, InvalidRequestError
 from secateur.spec.events import Event, Log, Progress
 from secateur.spec.jobs import Outcome
-from secateur_app.cli.exits import interruptible
+from secateur_app.cli.exits import InterruptedCommandError, interruptible
 from secateur_app.cli.plan import Plan
 from secateur_app.cli.progress import Bar, describe
 from secateur_app.cli.terminal import say
@@ -27,7 +29,7 @@ def run(plan: Plan, folder: Path) -> Outcome:
 
     fate = "The job ran in this process, and has ended with it. Nothing was saved."
     with Bar(plan.title) as bar:
-        with interruptible(fate):
+        with interruptible(fate), _saving_the_best(folder, bar):
             bar.show(0, "reading the inputs")
             result = secateur.run(
                 **request,
@@ -36,7 +38,21 @@ def run(plan: Plan, folder: Path) -> Outcome:
                 on_event=on_event,
             )
         with interruptible(f"The job had finished, but {folder} lacks some of its files."):
-            bar.show(1, "writing and checking the files")
+            bar.show(0.99, "writing and checking the files")
             result.save(folder, title=plan.title)
         bar.show(1, "succeeded")
     return result.outcome
+
+
+@contextmanager
+def _saving_the_best(folder: Path, bar: Bar) -> Iterator[None]:
+    """On Ctrl-C, write the files of the best model so far, if the job has one."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        with interruptible(f"{folder} may have some files of the best model so far."):
+            bar.show(0.99, "saving the best model so far")
+            names = interrupt.save(folder)
+        raise InterruptedCommandError(
+            f"interrupted. The best model so far is in {folder}, unscored: {', '.join(names)}"
+        ) from None

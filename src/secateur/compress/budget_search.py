@@ -1,121 +1,131 @@
 """The search for the most accurate model within a budget.
 
-The user's model has learnt its training images by heart, so accuracy on a holdout of them says
-little. Candidates are ranked by how far their outputs are from its own, on augmented ones.
+The user's model may know its training samples by heart, so accuracy on them says little.
+Candidates are ranked by their divergence from it. The quick kinds of cut go first, to have
+something to deliver; the slow ones and distillation then improve on that while time lasts.
 """
 
-from collections.abc import Callable
-from math import sqrt
+from collections.abc import Collection
 
-from secateur.compress.candidates import CandidateBuilder, Draft, Entry
-from secateur.cost.macs import count_macs, count_params
-from secateur.evaluation.holdout import Holdout, merit
-from secateur.model.module import Model
-from secateur.profiling.budgets import Search
-from secateur.prune.measured import Cut, CutPlanner
-from secateur.quantize.int8 import as_delivered
-from secateur.quantize.quantizer import Quantizer, sketch_int8
-from secateur.span import Span
+from secateur.compress.allocation import Plan
+from secateur.compress.candidates import Candidates, Entry
+from secateur.compress.cuts import CUTS, Effort
+from secateur.compress.planner import QUICK, SLOW, Draft, MissedError
 from secateur.spec.errors import BudgetError
-from secateur.spec.pruning import Budget
 
-_UNTRAINED_TIME = 0.5
-
-
-class Int8Planner(CutPlanner):
-    """Plans a cut whose int8 file meets the budget."""
-
-    def search(self) -> Search[Cut]:
-        gauge = self.gauge()
-        return Search(
-            self, gauge, {r.metric: r.ratio for r in gauge.read(sketch_int8(gauge.before))}
-        )
-
-    def sketch(self, plan: Cut) -> Model:
-        return sketch_int8(super().sketch(plan))
-
-    def build(self, plan: Cut) -> Model:
-        return Quantizer(super().build(plan), self._context).convert()
+_ROUNDS = 2  # of the best mix: building one corrects the curves that chose it
+_RETRIES = 4
+_WORTH_MEASURING = 1.02  # a rough reading this far over its ceiling may yet be within the limit
+_VERIFICATIONS = 3
+_FULL_EFFORT_GAIN = 0.75  # about what more samples leave of a trial's divergence
 
 
 class BudgetSearch:
-    def __init__(self, builder: CandidateBuilder, budget: Budget) -> None:
-        self._builder, self._budget = builder, budget
-        self._holdout = Holdout(builder.context, guide=builder.dense, augment=True)
-        self._ranked: list[tuple[float, Entry]] = []
-        self._refusals: list[BudgetError] = []
-        self._planner = CutPlanner(builder.pruner, budget, builder.context)
-        self._gauge = self._planner.gauge()
-        self._gauge.reporter = builder.reporter  # what it has to say holds for the result too
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates, self._deadline = candidates, candidates.deadline
+        self._planner, self._meter = candidates.planner, candidates.meter
+        self._tightening = 1.0  # grows when plans turn out dearer than their curves say
+        self._attempted: list[tuple[object, Effort]] = []
 
     @property
-    def best(self) -> Entry:
-        return max(self._ranked, key=lambda pair: pair[0])[1]
+    def best(self) -> Entry | None:
+        """Only models that meet the budget are entered, apart from the input."""
+        input_meets = min(self._meter.limits.values()) >= 1
+        entries = self._candidates.entries
+        allowed = (entry for entry in entries if entry.draft.recipe or input_meets)
+        return min(allowed, key=lambda entry: entry.divergence, default=None)
 
     def search(self) -> None:
-        builder, budget = self._builder, self._budget
-        builder.enter(Draft(builder.dense))
-        routes: list[Callable[[], Draft | None]] = []
-        routes += [self._prune_and_quantize] * (builder.may_quantize and bool(budget.metrics))
-        routes += [self._prune, *[self._prune_and_decompose] * builder.step.decompose]
-        for route in routes:
-            if self._ranked and builder.deadline.spent > _UNTRAINED_TIME:
-                break
-            try:
-                self._consider(route())
-            except BudgetError as refusal:
-                self._refusals.append(refusal)
-        if not self._ranked:
-            raise self._refusals[0]
-        self._distill(self.best)
-
-    def _prune_and_quantize(self) -> Draft:
-        builder = self._builder
-        cut, model, _ = Int8Planner(builder.pruner, self._budget, builder.context).search().run()
-        return Draft(model, ("prune",) * bool(cut.removed.any()) + ("quantize",))
-
-    def _prune(self) -> Draft:
-        if self._budget.metrics:
-            cut, model, _ = self._planner.search().run()
-        else:
-            model = self._planner.build(cut := self._planner.plan({}))
-        return Draft(model, ("prune",) * bool(cut.removed.any()))
-
-    def _prune_and_decompose(self) -> Draft | None:
-        """Each method goes half of the way, where it does the least harm."""
-        builder, dense = self._builder, self._builder.dense
-        limits = {r.metric: min(1.0, self._gauge.ceiling(r)) for r in self._gauge.read(dense)}
-        shares = self._budget.counted | {str(metric): share for metric, share in limits.items()}
-        halfway = Budget.parse({unit: sqrt(share) for unit, share in shares.items()})
-        planner = CutPlanner(builder.pruner, halfway, builder.context)
-        try:
-            plan = planner.plan({metric: sqrt(share) for metric, share in limits.items()})
-            draft = Draft(planner.build(plan), ("prune",) * bool(plan.removed.any()))
-        except BudgetError:
-            draft = Draft(dense)  # too little of it can be pruned
-        left = {str(r.metric): r.ratio for r in self._gauge.read(draft.model)}
-        for unit, count in (("macs", count_macs), ("params", count_params)):
-            left[unit] = max(1, count(draft.model)) / max(1, count(dense))
-        rest = {unit: min(1.0, share / left[unit]) for unit, share in shares.items()}
-        return builder.decomposed(draft, Budget.parse(rest))
-
-    def _distill(self, entry: Entry) -> None:
-        recipe = entry.candidate.recipe
-        floats = tuple(step for step in recipe if step != "quantize")
-        if floats and (draft := self._builder.distilled(Draft(entry.model, floats), 0.8)):
-            draft.model.int8 = None
-            self._consider(draft if floats == recipe else self._builder.quantized(draft))
-
-    def _consider(self, draft: Draft | None) -> None:
-        if draft is None:
+        planner, meter, candidates = self._planner, self._meter, self._candidates
+        self._deadline.binding = self.best is not None
+        if self.best and not self.best.draft.recipe:
             return
-        builder = self._builder
-        entry = builder.enter(draft)
-        review = self._holdout.review(
-            as_delivered(draft.model), 0, Span(builder.deadline, "judging")
-        )
-        if self._gauge.holds(readings := self._gauge.read(draft.model)):
-            self._ranked.append((merit(review) if review else 0.0, entry))
-            builder.deadline.binding = True
-        else:
-            self._refusals.append(self._gauge.refuse(readings))
+        aim = meter.ceilings[meter.units[0]]
+        kinds = [*QUICK, *["int8"] * (candidates.may_quantize and meter.sees_int8)]
+        for kind in kinds:
+            # Time falls more slowly than work does.
+            draft = planner.explore(kind, aim * (0.92 if meter.sees_int8 else 1))
+            if draft and not self.best and meter.excess(draft.model) <= _WORTH_MEASURING:
+                self._consider(draft)
+            if not self.best:
+                self._attempt(kinds, share=None)
+        self._attempt(kinds, share=1)
+        if not self.best:
+            meter.check(planner.smallest([*kinds, *SLOW]))  # or refuse, with the closest cost
+
+        if "int8" in self._plan(CUTS).levels:
+            aim /= next(iter(planner.curves["int8"].trials.values())).shares[meter.units[0]]
+        for kind in SLOW:
+            planner.explore(kind, min(0.9, max(0.6, aim**0.25)))
+            if not self.best:
+                self._attempt(CUTS, share=None)
+        if not self.best:  # the curves cannot tell whether the deepest cuts will do
+            self._attempt_deepest()
+        for _ in range(_ROUNDS):
+            self._attempt(CUTS, share=0.8)
+        # Cuts can harm each other, so one kind alone may beat the mix.
+        alone = [[kind, "int8"] for kind in planner.curves]
+        self._attempt(min(alone, key=self._promise, default=[]), share=0.8)
+        if self.best and (draft := candidates.distilled(self.best.draft, 0.85)):
+            self._consider(draft)
+
+    def _plan(self, kinds: Collection[str]) -> Plan:
+        return self._planner.allocation(kinds).within(self._limits)
+
+    @property
+    def _limits(self) -> dict[str, float]:
+        return {unit: limit / self._tightening for unit, limit in self._meter.ceilings.items()}
+
+    def _promise(self, kinds: Collection[str]) -> float:
+        """The divergence to expect from the best plan of these kinds."""
+        plan = self._plan(kinds)
+        if plan.excess(self._limits) > 1:
+            return float("inf")
+        return plan.divergence * (1 if set(SLOW).isdisjoint(plan.levels) else _FULL_EFFORT_GAIN)
+
+    def _attempt(self, kinds: Collection[str], share: float | None) -> None:
+        """Build the best plan of these kinds, in this share of the time or at a trial's pace."""
+        planner = self._planner
+        for _ in range(_VERIFICATIONS if share and self._has_time_to_verify else 0):
+            if self._promise(kinds) == float("inf") or planner.verify(self._plan(kinds)):
+                break
+        for _ in range(_RETRIES):
+            if self._promise(kinds) >= (0.97 * self.best.divergence if self.best else float("inf")):
+                return
+            plan = self._plan(kinds)
+            seconds = (share or 0) * self._deadline.left - self._candidates.entry_seconds
+            effort = planner.effort_for(plan, seconds) if share else planner.trial_effort(plan)
+            if effort is None or (plan.levels, effort) in self._attempted:
+                return
+            self._attempted.append((plan.levels, effort))
+            self._deadline.log(f"building {' + '.join(plan.levels)}")
+            try:
+                if self._consider(draft := planner.build(plan, effort, land=True)):
+                    return
+                self._tightening *= self._meter.excess(draft.model)
+            except MissedError as missed:
+                self._tightening *= missed.excess
+
+    @property
+    def _has_time_to_verify(self) -> bool:
+        return self._deadline.left > 5 * self._planner.seconds(QUICK)
+
+    def _attempt_deepest(self) -> None:
+        """The last resort, which gives a model or raises a BudgetError."""
+        planner, meter = self._planner, self._meter
+        plan = planner.allocation().within(dict.fromkeys(meter.units, 1e-9))
+        draft = planner.build(plan, planner.trial_effort(plan), land=False)
+        meter.check(draft.model)
+        self._enter(draft)
+
+    def _consider(self, draft: Draft) -> bool:
+        try:
+            self._meter.check(draft.model)
+        except BudgetError:
+            return False
+        self._enter(draft)
+        return True
+
+    def _enter(self, draft: Draft) -> None:
+        self._candidates.enter(draft)
+        self._deadline.binding = True

@@ -1,159 +1,170 @@
-"""Making candidates from one model, within a time allowance, and keeping their record."""
+"""The record of a search: its finished models, each scored and timed, and its saved state."""
 
-import time
-from collections.abc import Callable, Collection
+from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
+from secateur.compress.cuts import Setting
+from secateur.compress.deadline import Deadline
+from secateur.compress.meter import Meter
+from secateur.compress.planner import Draft, Planner, Stage
+from secateur.compress.probe import Probe, seconds_per_sample
 from secateur.context import Context
-from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
-from secateur.decompose.decomposer import decompose
+from secateur.data.feed import Split
 from secateur.evaluation.paired import PairedEvaluator
+from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
-from secateur.prune.pruner import Pruner
+from secateur.profiling.budgets import Gauge
+from secateur.profiling.profiler import Profiler
 from secateur.quantize.int8 import as_delivered
-from secateur.quantize.quantizer import Quantizer
-from secateur.span import Span
 from secateur.spec.compression import Candidate, Compress
-from secateur.spec.decomposition import Decompose
-from secateur.spec.errors import BudgetError, DivergedError, InvalidRequestError, NoiseError
-from secateur.spec.events import Reporter
-from secateur.spec.pruning import Budget, Prune
+from secateur.spec.errors import DivergedError
+from secateur.spec.pruning import Budget
 from secateur.spec.training import Distill
 from secateur.train.steps import distill
 
-_REPORT_IMAGES = 2000
+# Shares of the allowance, for one pass of the input model.
+_PROBE_TIME, _SCORING_TIME, _JUDGING_TIME = 0.025, 0.04, 0.15
+_FEWEST_JUDGED = 256
 _LEAST_EPOCHS = 0.25
-
-
-class OutOfTimeError(Exception):
-    """Abandons the candidate in hand."""
-
-
-@dataclass(frozen=True)
-class Draft:
-    model: Model
-    recipe: tuple[str, ...] = ()
-
-    def then(self, step: str, model: Model) -> "Draft":
-        return Draft(model, (*self.recipe, step))
 
 
 @dataclass(frozen=True)
 class Entry:
-    model: Model
+    draft: Draft
     candidate: Candidate
 
-
-class Deadline(Span):
-    """The search's reporter: progress is the share of the time spent, and ends work past it."""
-
-    def __init__(self, parent: Reporter, seconds: float) -> None:
-        super().__init__(parent)
-        self.seconds, self._began = seconds, time.monotonic()
-        self.binding = False
-        """Until there is something to deliver, the search goes on whatever the time."""
-
     @property
-    def spent(self) -> float:
-        return (time.monotonic() - self._began) / self.seconds
-
-    def progress(self, phase: str, fraction: float) -> None:
-        self.parent.progress(phase, min(self.spent, 0.99))
-        if self.binding and self.spent > 1:
-            raise OutOfTimeError
-
-    def warn(self, message: str) -> None:
-        self.log(message)  # it may be about a candidate that is dropped
-
-    def point(self, iteration: int, **values: float) -> None:
-        pass
-
-    def snapshot(self, iteration: int, state: Callable[[], dict[str, Any]]) -> None:
-        pass
-
-    def resumed(self) -> None:
-        return None
+    def divergence(self) -> float:
+        return self.candidate.divergence or 0.0
 
 
-class CandidateBuilder:
-    def __init__(self, model: Model, step: Compress, context: Context) -> None:
-        self.dense, self.step, self.reporter = model, step, context.reporter
-        self.deadline = Deadline(context.reporter, 60 * step.minutes)
-        self.context = replace(context, reporter=self.deadline, teachers={"input": model})
+class Candidates:
+    """Keeps the models that may yet be delivered, and the figures of all."""
+
+    def __init__(self, dense: Model, step: Compress, context: Context) -> None:
+        self.dense, self.step, self.reporter = dense, step, context.reporter
+        state = context.reporter.resumed() or {}
+        self.deadline = Deadline(context.reporter, 60 * step.minutes, state.get("elapsed", 0))
+        self.context = context = replace(context, reporter=self.deadline, teachers={"input": dense})
+        # A resumed search keeps its pace, since that decides which samples it compares on.
+        self._pace: float = state.get("pace") or seconds_per_sample(dense, context)
+        self.probe = Probe(dense, context, self._samples(_PROBE_TIME))
+        budget, supplied = step.budget or Budget(latency=1.0), Profiler(dense, context).supplied
+        gauge = Gauge(dense, budget, context.bench, self.reporter, supplied)
+        self.meter = Meter(dense, budget, context, gauge)
+        setting = Setting(dense, step, context, self.meter, self.probe)
+        self.planner = Planner(setting, self.deadline, self._pace)
+        self.evaluator = PairedEvaluator(dense, self._split(), step.confidence or 0.95, context)
+        self.tried: list[Candidate] = []
         self.entries: list[Entry] = []
-        # With a budget, these scores steer nothing: they are there for the user to read.
-        split = context.unseen if step.budget is None else None
-        split = split or context.data.report.subset(_REPORT_IMAGES, context.seed)
-        start = time.monotonic()
-        self.evaluator = PairedEvaluator(model, split, step.confidence or 0.95, self.context)
-        self._seconds_per_image = (time.monotonic() - start) / len(split)
-        self._dense_ms = context.bench.compare(model, model, "latency", ROUGH).before
+        if state:
+            self._load_state_dict(state)
+        else:
+            self.enter(Draft(dense))
+        self.deadline.on_progress = self._offer_snapshot
 
     @property
     def may_quantize(self) -> bool:
         """Supplied readings are of float models, and say nothing about int8."""
         return self.step.int8 and self.context.bench.target.runs_int8 and not self.context.readings
 
-    @cached_property
-    def pruner(self) -> Pruner:
-        """Its statistics serve every candidate."""
-        step = self.step
-        options = step.model_dump(include={"align", "include", "exclude", "images"})
-        return Pruner(
-            self.dense, Prune(budget=step.budget or Budget(latency=1.0), **options), self.context
-        )
+    @property
+    def entry_seconds(self) -> float:
+        """About how long it takes to score and time a model that costs what the input does."""
+        samples = len(self.evaluator.split) + len(self.probe.split)
+        return samples * self._pace + 3 * self.meter.seconds
 
     def enter(self, draft: Draft) -> Entry:
         """Score and time a candidate."""
-        model, ratio = draft.model, 1.0
+        model, dense = draft.model, self.dense
         scored = self.evaluator.compare(as_delivered(model))
-        if model is not self.dense:
-            ratio = self.context.bench.compare(self.dense, model, "latency").ratio
+        ratio = 1.0 if model is dense else self.context.bench.recall(dense, model, "latency").ratio
         candidate = Candidate(
             recipe=draft.recipe,
             macs=count_macs(model),
             params=count_params(model),
-            latency_ms=self._dense_ms * ratio,
+            latency_ms=self.meter.dense_ms * ratio,
             speedup=1 / ratio,
+            divergence=0.0 if model is dense else self.probe.divergence(model, dense),
             **scored._asdict(),
         )
-        self.reporter.point(len(self.entries), speedup=1 / ratio, drop=scored.drop)
+        self.reporter.point(len(self.tried), speedup=1 / ratio, drop=scored.drop)
         self.reporter.log(
             f"{' + '.join(draft.recipe) or 'the input'}: {1 / ratio:.2f} times as fast, "
-            f"{candidate.macs / max(1, count_macs(self.dense)):.2f} of the MACs, "
-            f"drop {scored.drop:.4f}"
+            f"{candidate.macs / max(1, count_macs(dense)):.2f} of the MACs, "
+            f"divergence {candidate.divergence:.3g}, drop {scored.drop:.4f}"
         )
-        self.entries.append(Entry(model, candidate))
-        return self.entries[-1]
-
-    def quantized(self, draft: Draft, floats: Collection[str] = ()) -> Draft:
-        return draft.then("quantize", Quantizer(draft.model, self.context).convert(floats))
-
-    def decomposed(self, draft: Draft, budget: Budget) -> Draft | None:
-        """None where factors cannot meet the budget, as is common for latency."""
-        options = self.step.model_dump(include={"include", "exclude", "images"})
-        step = Decompose(budget=budget, align=self.pruner.align, **options)
-        try:
-            model, result = decompose(draft.model, step, self.context)
-        except (BudgetError, NoiseError, InvalidRequestError) as error:
-            self.reporter.log(f"decomposing is passed over: {error}")
-            return None
-        return draft.then("decompose", model) if result.layers else None
+        self.tried.append(candidate)
+        self.entries.append(entry := Entry(draft, candidate))
+        return entry
 
     def distilled(self, draft: Draft, share: float) -> Draft | None:
         """For about this share of the time that is left. None where that is too short to help."""
-        seconds = share * (1 - self.deadline.spent) * self.deadline.seconds
+        int8, images = draft.model.int8 is not None, self.probe.learnable
+        if int8:
+            draft = Draft(deepcopy(draft.model), draft.recipe[:-1], draft.stages[:-1])
+            draft.model.int8 = None
+        afterwards = self.entry_seconds + self.planner.seconds(["int8"] * int8)
         # One pass of the teacher, and of the student a slower pass forward and two backward.
         passes = 1 + 5 * count_macs(draft.model) / max(1, count_macs(self.dense))
-        epochs = seconds / (passes * self._seconds_per_image * len(self.context.data.train))
-        if not self.step.epochs or epochs < min(_LEAST_EPOCHS, self.step.epochs):
+        epochs = (share * self.deadline.left - afterwards) / (passes * self._pace * images)
+        if not (draft.recipe and self.step.epochs) or epochs < min(_LEAST_EPOCHS, self.step.epochs):
             return None
-        step = Distill(teacher="input", epochs=min(epochs, self.step.epochs))
+        # The result competes with its start as a candidate, on more samples than a holdout has.
+        options = {
+            "epochs": min(epochs, self.step.epochs),
+            "images": max(2, images),
+            "keep": "last",
+        }
+        step = Distill.parse({"teacher": "input", **options})
         try:
-            return draft.then("distill", distill(draft.model, step, self.context)[0])
+            model, _ = distill(draft.model, step, self.context)
         except DivergedError as error:
             self.reporter.log(f"distilling is passed over: {error}")
             return None
+        draft = Draft(model, (*draft.recipe, "distill"), draft.stages)
+        return self.planner.quantized(draft) if int8 else draft
+
+    def _samples(self, share: float) -> int:
+        return int(share * self.deadline.seconds / self._pace)
+
+    def _split(self) -> Split:
+        """Where candidates are scored. With a budget, the scores steer nothing."""
+        context = self.context
+        if self.step.budget is None:
+            split = context.unseen or context.data.report
+            return split.subset(max(_FEWEST_JUDGED, self._samples(_JUDGING_TIME)), context.seed)
+        report = context.data.report
+        return report if len(report) <= self._samples(_SCORING_TIME) else self.probe.split
+
+    def _offer_snapshot(self) -> None:
+        trials = sum(len(curve.trials) for curve in self.planner.curves.values())
+        self.reporter.snapshot(len(self.tried) + trials, self._state_dict)
+
+    def _state_dict(self) -> dict[str, Any]:
+        entries = [
+            (
+                pack(entry.draft.model) if entry.draft.recipe else None,
+                [tuple(stage) for stage in entry.draft.stages],
+                self.tried.index(entry.candidate),
+            )
+            for entry in self.entries
+        ]
+        return {
+            "elapsed": self.deadline.elapsed,
+            "pace": self._pace,
+            "planner": self.planner.state_dict(),
+            "tried": [candidate.model_dump_json() for candidate in self.tried],
+            "entries": entries,
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self.planner.load_state_dict(state["planner"])
+        self.tried = [Candidate.model_validate_json(text) for text in state["tried"]]
+        for packed, stages, place in state["entries"]:
+            model, candidate = self.dense if packed is None else unpack(packed), self.tried[place]
+            draft = Draft(model, candidate.recipe, tuple(Stage(*stage) for stage in stages))
+            self.entries.append(Entry(draft, candidate))
+        self.reporter.log(f"the search goes on from its {len(self.tried)} candidates")

@@ -1,111 +1,129 @@
-"""The search for the fastest model within a drop in accuracy.
+"""The search for the fastest model within a drop in score.
 
-Cheap means come first: int8, then pruning with no training, then factors. The time that is left
-goes to distilling, which lets the pruning go further.
+It bisects on divergence, and builds the fastest mix of cuts for each. Cheap means come first: int8,
+then the quick kinds of cut, then the slow ones. The time that is left goes to distilling the
+candidate that failed by least.
 """
 
 from math import sqrt
 
-from secateur.compress.candidates import CandidateBuilder, Draft, Entry
-from secateur.prune.measured import CutPlanner
+from secateur.compress.candidates import Candidates, Entry
+from secateur.compress.planner import QUICK, SLOW, Draft
 from secateur.quantize.quantizer import Quantizer
-from secateur.spec.pruning import Budget
 
-_ONE_SHOTS, _ONE_SHOT_TIME = 5, 0.45
-_LESSONS = 3
-_STRIDE, _SHORT_STRIDE = 0.6, 0.8  # from one share of the latency to the next one down
-_RESOLUTION = 1.08
-_FACTORED = Budget(latency=0.85)
-
-
-def within_drop(builder: CandidateBuilder, entry: Entry) -> bool:
-    step, candidate = builder.step, entry.candidate
-    assert step.max_drop is not None
-    bound = candidate.interval[1] if step.confidence else candidate.drop
-    return max(candidate.drop, bound) <= step.max_drop
+_FIRST_AIM, _TRIAL_AIM = 0.65, 0.85  # shares of the latency, for the quick kinds and the slow ones
+_QUICK_TRIES, _TRIES, _LESSONS = 3, 4, 2
+_WORTHWHILE = 1.04  # the least gain in speed that is worth a candidate
 
 
 class MaxDropSearch:
-    def __init__(self, builder: CandidateBuilder) -> None:
-        self._builder = builder
-        self._floats: list[str] | None = None  # the layers that int8 spares; None for no int8
-        self._drafts = {1.0: Draft(builder.dense)}  # by their estimated share of the latency
-        self._judged = {1.0}  # those shares that have been tried with no training
-        self._good = 1.0
-        self._planner = CutPlanner(builder.pruner, Budget(latency=1.0), builder.context)
+    def __init__(self, candidates: Candidates, max_drop: float) -> None:
+        self._candidates, self._planner, self._max_drop = candidates, candidates.planner, max_drop
+        self._int8 = False
+        self._attempted: list[object] = []
 
     @property
     def best(self) -> Entry:
-        allowed = (entry for entry in self._builder.entries if within_drop(self._builder, entry))
+        allowed = filter(self._passes, self._candidates.entries)
         return max(allowed, key=lambda entry: entry.candidate.speedup)
 
     def search(self) -> None:
-        builder = self._builder
-        builder.enter(self._drafts[1])
-        if builder.may_quantize:
-            self._try_int8()
-        builder.deadline.binding = True
-        bad = self._bisect(_STRIDE, _STRIDE, _ONE_SHOTS, trained=False)
-        worth_trying = builder.step.decompose and builder.deadline.spent < _ONE_SHOT_TIME
-        if worth_trying and (draft := builder.decomposed(self._drafts[self._good], _FACTORED)):
-            self._enter(draft)
-        # The draft that failed by least is at hand, unless it would gain too little.
-        first = bad if 0 < bad < 0.9 * self._good else _SHORT_STRIDE * self._good
-        self._bisect(first, _SHORT_STRIDE, _LESSONS, trained=True)
+        candidates, planner = self._candidates, self._planner
+        if candidates.may_quantize:
+            self._settle_int8()
+        candidates.deadline.binding = True
+        for kind in QUICK:
+            planner.explore(kind, _FIRST_AIM)
+        self._bisect(_QUICK_TRIES)
+        for kind in SLOW:
+            planner.explore(kind, _TRIAL_AIM)
+        self._bisect(_TRIES)
+        for left in range(_LESSONS, 0, -1):
+            missed = self._nearest_miss()
+            if missed is None or not (draft := candidates.distilled(missed.draft, 0.85 / left)):
+                return
+            if not self._passes(candidates.enter(draft)):
+                return
 
-    def _try_int8(self) -> None:
+    def _passes(self, entry: Entry) -> bool:
+        candidate = entry.candidate
+        bound = candidate.interval[1] if self._candidates.step.confidence else candidate.drop
+        return max(candidate.drop, bound) <= self._max_drop
+
+    def _settle_int8(self) -> None:
         """Settle, on the input model, whether the candidates are to be int8 and in which layers."""
-        builder, dense = self._builder, self._drafts[1]
-        assert builder.step.max_drop is not None
-        quantizer = Quantizer(builder.dense, builder.context)
-        floats: list[str] = []
-        entry = builder.enter(dense.then("quantize", quantizer.convert()))
-        tolerance = builder.step.max_drop / 2  # the other half is for pruning
-        if entry.candidate.drop > tolerance and quantizer.expected_drop(entry.model) > tolerance:
-            model, spared, _ = quantizer.spare([], tolerance)
-            careful = builder.enter(dense.then("quantize", model))
-            keeps_speed = careful.candidate.speedup > 0.85 * entry.candidate.speedup
-            if keeps_speed or not within_drop(builder, entry):
-                entry, floats = careful, spared
-        if within_drop(builder, entry) and entry.candidate.speedup > 1:
-            self._floats = floats
+        candidates, planner = self._candidates, self._planner
+        if not self._int8_alone():
+            entry = candidates.enter(planner.quantized(Draft(candidates.dense)))
+            candidates.deadline.binding = True
+            if entry.candidate.drop > self._max_drop / 2:  # the other half is for the cuts
+                self._spare_layers(entry)
+        self._int8 = any(self._passes(e) and e.candidate.speedup > 1 for e in self._int8_alone())
 
-    def _bisect(self, aim: float, stride: float, tries: int, *, trained: bool) -> float:
-        """Stride down until a candidate fails, then close in. Gives the largest failing share."""
-        builder, bad, seen = self._builder, 0.0, {self._good}
+    def _int8_alone(self) -> list[Entry]:
+        return [entry for entry in self._candidates.entries if entry.draft.recipe == ("quantize",)]
+
+    def _spare_layers(self, plain: Entry) -> None:
+        candidates, planner = self._candidates, self._planner
+        quantizer, tolerance = Quantizer(candidates.dense, candidates.context), self._max_drop / 2
+        if quantizer.expected_drop(plain.draft.model) <= tolerance:
+            return
+        planner.setting.float_layers = quantizer.spare([], tolerance)[1]
+        planner.forget("int8")
+        careful = candidates.enter(planner.quantized(Draft(candidates.dense)))
+        if careful.candidate.speedup < 0.85 * plain.candidate.speedup and self._passes(plain):
+            planner.setting.float_layers = []
+
+    def _bisect(self, tries: int) -> None:
+        candidates, planner = self._candidates, self._planner
         for left in range(tries, 0, -1):
-            share = self._prune(aim, seen)
-            if share is None:
-                break
-            seen.add(share)
-            taught = builder.distilled(self._drafts[share], 0.75 / left) if trained else None
-            if taught is None and share in self._judged:
-                break
-            self._judged.add(share)
-            entry = self._enter(taught or self._drafts[share])
-            if within_drop(builder, entry):
-                self._good = min(self._good, share)
-                # The limit lies inside this one's interval, so a long stride would be wasted.
-                if entry.candidate.interval[1] > (builder.step.max_drop or 0):
-                    stride = _SHORT_STRIDE
-            else:
-                bad = max(bad, share)
-            late = not trained and builder.deadline.spent > _ONE_SHOT_TIME
-            if late or self._good < _RESOLUTION * bad:
-                break
-            aim = sqrt(self._good * bad) if bad else self._good * stride
-        return bad
+            allocation = planner.allocation([*QUICK, *SLOW])
+            aim = self._next_divergence() or allocation.within({"latency": _FIRST_AIM}).divergence
+            plan = allocation.cheapest(aim)
+            if not planner.verify(plan):
+                plan = planner.allocation([*QUICK, *SLOW]).cheapest(aim)
+            if _WORTHWHILE * plan.shares["latency"] > _float_share(self.best.draft):
+                return
+            afterwards = candidates.entry_seconds + planner.seconds(["int8"] * self._int8)
+            afterwards *= plan.shares["latency"]
+            # All that is left, if it takes that to build anything.
+            seconds = [candidates.deadline.left / n - afterwards for n in (min(left, 2), 1)]
+            effort = planner.effort_for(plan, seconds[0]) or planner.effort_for(plan, seconds[1])
+            if effort is None or plan.levels in self._attempted:
+                return
+            self._attempted.append(plan.levels)
+            draft = planner.build(plan, effort, land=False)
+            candidates.enter(planner.quantized(draft) if self._int8 else draft)
 
-    def _prune(self, aim: float, seen: set[float]) -> float | None:
-        """The share of a pruned draft near `aim`, unless the widths allow no new one."""
-        if aim not in self._drafts:
-            plan = self._planner.plan({"latency": aim})
-            aim = self._planner.estimate(plan, "latency")
-            if aim not in self._drafts:
-                self._drafts[aim] = self._drafts[1].then("prune", self._planner.build(plan))
-        return None if aim in seen else aim
+    def _next_divergence(self) -> float | None:
+        """For the cuts to cause, on top of int8's: between those that passed and that failed."""
+        base = self._int8_alone()[-1].divergence if self._int8 else 0.0
+        entries = [e for e in self._candidates.entries if _float_share(e.draft) < 1]
+        good = max(filter(self._passes, entries), key=_divergence, default=None)
+        bad = min((e for e in entries if not self._passes(e)), key=_divergence, default=None)
+        if good and bad and good.divergence < bad.divergence:
+            aim = sqrt(good.divergence * bad.divergence)
+        elif nearest := bad or good:
+            # The drop grows about as the divergence does, but is too noisy to go by alone.
+            ratio = self._max_drop / max(nearest.candidate.drop, 1e-9)
+            low, high = (0.15, 0.7) if bad else (1.5, 4)
+            aim = nearest.divergence * min(max(ratio, low), high)
+        else:
+            return None
+        return max(aim - base, aim / 10)
 
-    def _enter(self, draft: Draft) -> Entry:
-        if self._floats is not None:
-            draft = self._builder.quantized(draft, self._floats)
-        return self._builder.enter(draft)
+    def _nearest_miss(self) -> Entry | None:
+        least = _WORTHWHILE * self.best.candidate.speedup
+        faster = (e for e in self._candidates.entries if e.candidate.speedup > least)
+        return min(
+            (e for e in faster if "distill" not in e.draft.recipe), key=_divergence, default=None
+        )
+
+
+def _divergence(entry: Entry) -> float:
+    return entry.divergence
+
+
+def _float_share(draft: Draft) -> float:
+    """The share of the latency that its cuts leave, before int8."""
+    return next((stage.share for stage in reversed(draft.stages) if stage.kind != "int8"), 1.0)

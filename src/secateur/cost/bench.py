@@ -63,7 +63,7 @@ class Bench:
     ) -> Comparison:
         self._reporter.progress("measuring", 0)
         rough = policy is ROUGH
-        if self._reference is None or self._reference[:2] != (before, rough):
+        if self._reference is None or self._reference[:2] not in ((before, rough), (before, False)):
             self._reference = before, rough, self.load(before, rough=rough)
         calls = self._reference[2], self.load(after, rough=rough)
         with (

@@ -1,6 +1,6 @@
 """The `decompose` step: choose ranks, factorise, and refit on data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from math import ceil
 
@@ -112,6 +112,10 @@ class Decomposer:
     def weight(self, layer: FactorableLayer) -> torch.Tensor:
         return self.model.tensor(layer.reader.weight.name).detach()
 
+    def whitened(self) -> Iterator[torch.Tensor]:
+        """Each layer's weight, in the coordinates where its error is the harm that it does."""
+        return (self.whitening[layer].apply(self.weight(layer)) for layer in self.layers)
+
     def apply(self, ranks: Ranks) -> Model:
         reporter, factored, errors = self._context.reporter, {}, {}
         for layer, rank in ranks.items():
@@ -169,24 +173,14 @@ class RankPlanner:
         return 1 + self._changes[metric][plan].sum()
 
     def sketch(self, plan: Choice) -> Model:
-        random = torch.Generator().manual_seed(0)
-
-        def filler(shape: tuple[int, ...]) -> torch.Tensor:
-            return torch.randn(shape, generator=random) / np.prod(shape[1:]) ** 0.5
-
-        factored = {
-            layer: (ranks, [filler(layer.weight_shape(f)) for f in layer.factors(ranks)])
-            for layer, ranks in self._menu.ranks(plan).items()
-        }
-        return substitute(self._decomposer.model, factored)
+        return sketch_factors(self._decomposer.model, self._menu.ranks(plan))
 
     def build(self, plan: Choice) -> Model:
         return self._decomposer.apply(self._menu.ranks(plan))
 
     @cached_property
     def _losses(self) -> Floats:
-        made = self._decomposer
-        return self._menu.losses(made.whitening[k].apply(made.weight(k)) for k in made.layers)
+        return self._menu.losses(self._decomposer.whitened())
 
     def _limits(self, aims: Shares) -> list[CostLimit]:
         return [*self._counted, *(CostLimit(self._changes[m], aim) for m, aim in aims.items())]
@@ -201,6 +195,20 @@ class RankPlanner:
                 f"{ceil(least * 1e4) / 1e4:g}. Ask for at least that, or prune as well"
             )
         return CostLimit(changes, most, priority=1e3)  # a count is exact, where an aim may give
+
+
+def sketch_factors(model: Model, ranks: Ranks) -> Model:
+    """A model with factors of these ranks and random weights, to be timed."""
+    random = torch.Generator().manual_seed(0)
+
+    def filler(shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.randn(shape, generator=random) / np.prod(shape[1:]) ** 0.5
+
+    factored = {
+        layer: (rank, [filler(layer.weight_shape(factor)) for factor in layer.factors(rank)])
+        for layer, rank in ranks.items()
+    }
+    return substitute(model, factored)
 
 
 def _obstacle(model: Model, reader: WeightedLayer) -> str | None:

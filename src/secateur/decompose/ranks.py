@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from secateur.cost.work import USUAL_RATES
 from secateur.decompose.forms import FactorableLayer
 from secateur.profiling.fitting import CostModel, Floats
 
@@ -19,11 +20,9 @@ Choice = NDArray[np.int64]
 
 _GRID = 48  # the most ranks that are considered on one axis
 
-MACS = CostModel(
-    rates=dict.fromkeys(["weights", "features", "calls"], 0.0)
-    | dict.fromkeys(["kernel", "matrix", "depthwise"], 1.0)
-)
-PARAMS = CostModel(rates=dict.fromkeys(MACS.rates, 0.0) | {"weights": 1.0})
+_FREE = dict.fromkeys(USUAL_RATES, 0.0)
+MACS = CostModel(rates=_FREE | dict.fromkeys(["kernel", "matrix", "depthwise"], 1.0))
+PARAMS = CostModel(rates=_FREE | {"weights": 1.0})
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from secateur.reconstruct.statistics import Observation, observe_layers
 _WIDEST = 4096  # of a longer axis only the variances are kept
 _ROWS = 2**15
 _DAMPING = 0.02
+_DAMPING_FOR_FEW_IMAGES = 0.5  # of the outputs, for each one per image
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,9 @@ class _Moments:
         for axis, size in enumerate(self._layer.shape):
             moment = self._moments.get(axis, torch.zeros(size)).cpu().double()
             variance = moment if moment.ndim == 1 else moment.diagonal()
-            variance += _DAMPING * variance.mean() + 1e-24
+            # One image's gradients all point much the same way, so few images miss directions.
+            scarce = _DAMPING_FOR_FEW_IMAGES * size / self._images if axis == 0 else 0
+            variance += (_DAMPING + scarce) * variance.mean() + 1e-24
             # The gradients and the channels carry the scale; the kernel's axes only correlate.
             moment /= (1.0, self._values / size or 1.0, variance.mean().item())[min(axis, 2)]
             root = moment.sqrt() if moment.ndim == 1 else torch.linalg.cholesky(moment, upper=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from secateur.pipeline.resume import State
+from secateur.spec.compression import Compress
 from secateur.spec.events import (
     Checkpoint,
     Event,
@@ -22,6 +23,7 @@ from secateur.spec.events import (
 from secateur.spec.jobs import Job
 
 _SCORING = 0.15
+_FINISHING = 1.2  # scoring the result and writing its files, against scoring the input
 _PACE_SECONDS = 30  # the ETA follows the pace of about this long
 
 
@@ -32,6 +34,10 @@ class JobReporter(Reporter):
         self._job, self._state, self._send = job, state, send
         scoring = _SCORING * job.changes_model
         self._spans = [scoring, *(step.effort for step in job.steps), scoring]
+        # An allowance of time says what a unit of effort is in seconds.
+        searches = [step for step in job.steps if isinstance(step, Compress)]
+        self._allowance = searches[0] if searches else None
+        self._began = time.monotonic()
         self._step: int | None = None
         self._span = 0
         self._iteration = 0
@@ -62,6 +68,8 @@ class JobReporter(Reporter):
             self._send(Log(self._step, message, "warning"))
 
     def progress(self, phase: str, fraction: float) -> None:
+        if self._span == 0 and self._allowance and fraction > 0.02:
+            self._weigh_scoring((time.monotonic() - self._began) / fraction)
         done = sum(self._spans[: self._span]) + fraction * self._spans[self._span]
         self._fraction = min(1.0, max(self._fraction, done / sum(self._spans)))
         self._send(Progress(self._step, phase, self._fraction, self._eta()))
@@ -96,10 +104,18 @@ class JobReporter(Reporter):
         finally:
             self._send(Timing(False))
 
+    def _weigh_scoring(self, seconds: float) -> None:
+        """Give both scorings their true length, which may well be more than the search's."""
+        assert self._allowance
+        effort = seconds * self._allowance.effort / (60 * self._allowance.minutes)
+        self._spans[0], self._spans[-1] = effort, _FINISHING * effort
+
     def _eta(self) -> float | None:
         now, pace = time.monotonic(), self._pace
         if self._fraction == 1:
             return 0.0
+        if self._span == len(self._spans) - 1 and not self._allowance:
+            return None  # the last scoring and timing have no known pace
         if not pace or self._fraction - pace[-1][1] > 0.2:  # a leap, as on resuming, is no pace
             pace.clear()
         pace.append((now, self._fraction))

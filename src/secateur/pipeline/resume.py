@@ -2,15 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from secateur.formats.storage import write_model
-from secateur.loading.models import load_model
+from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import StepResult
@@ -38,12 +36,12 @@ class State:
     """What the unfinished step had saved of itself."""
 
     def save(self, path: Path, partial: dict[str, Any] | None) -> None:
+        model, int8 = pack(self.model)
         saved = {
             "version": VERSION,
-            "model": _pack(self.model),
-            "ancestor": None if self.ancestor is None else _pack(self.ancestor),
-            "int8": self.model.int8
-            and torch.frombuffer(bytearray(self.model.int8), dtype=torch.uint8),
+            "model": model,
+            "ancestor": None if self.ancestor is None else pack(self.ancestor)[0],
+            "int8": int8,
             "compressed": self.compressed,
             "tiles": self.tiles,
             "before": self.before and self.before.model_dump_json(),
@@ -57,12 +55,9 @@ class State:
     @classmethod
     def load(cls, path: Path) -> "State":
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        model = _unpack(saved["model"])
-        if saved["int8"] is not None:
-            model.int8 = saved["int8"].numpy().tobytes()
         return cls(
-            model=model,
-            ancestor=None if saved["ancestor"] is None else _unpack(saved["ancestor"]),
+            model=unpack((saved["model"], saved["int8"])),
+            ancestor=None if saved["ancestor"] is None else unpack((saved["ancestor"], None)),
             compressed=saved["compressed"],
             tiles=saved["tiles"],
             before=saved["before"] and Measures.model_validate_json(saved["before"]),
@@ -71,16 +66,3 @@ class State:
             iterations=saved["iterations"],
             partial=saved["partial"],
         )
-
-
-def _pack(model: Model) -> Tensor:
-    """The bytes of the model's own file, whose format later releases keep reading."""
-    with TemporaryDirectory() as folder:
-        write_model(model, path := Path(folder, "model.safetensors"))
-        return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
-
-
-def _unpack(data: Tensor) -> Model:
-    with TemporaryDirectory() as folder:
-        data.numpy().tofile(path := Path(folder, "model.safetensors"))
-        return load_model(path)

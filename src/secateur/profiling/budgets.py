@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from secateur.cost.bench import THOROUGH, Bench
-from secateur.cost.macs import count_params
 from secateur.model.module import Model
+from secateur.profiling.samples import shape_key
 from secateur.spec.errors import BudgetError, NoiseError
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Budget
@@ -80,7 +80,7 @@ class Gauge:
         )
         return BudgetError(
             f"budget.{unit}: {limits[unit]:g} is out of reach; the closest model has "
-            f"{spell(worst)}. Ask for at least that, or widen what the step may change"
+            f"{spell(worst)}. Ask for at least that, lower `align`, or let the step change more"
         )
 
     def _read(self, after: Model, metric: Metric) -> Comparison:
@@ -91,7 +91,7 @@ class Gauge:
             )
             return _estimated(metric, estimate(self.before), estimate(after))
         reading = self._bench.compare(self.before, after, metric)
-        if after.int8 is None and count_params(after) == count_params(self.before):
+        if after.int8 is None and shape_key(after) == shape_key(self.before):
             return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
         if reading.error > _NOISY and self._too_close_to_call(reading):
             reading = self._bench.compare(self.before, after, metric, THOROUGH)

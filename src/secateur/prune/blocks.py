@@ -1,13 +1,13 @@
 """Dropping whole residual branches: a convolutional block, an attention, or an MLP.
 
 A dropped block saves more time than its MACs suggest (Wang and Wu, "Practical Network Acceleration
-with Tiny Sets", 2023). That paper tries every block with a quick repair. Here one backward pass
-ranks them all, by the Fisher information of a gate on what each adds, and only the set that is to
-go is repaired and tried.
+with Tiny Sets", 2023). That paper tries every block with a quick repair. Here they are ranked with
+none, on a few samples, and only the set that is to go is repaired and tried. A gradient cannot rank
+them: scaling a dominant branch looks harmless, though dropping it is not.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
@@ -17,9 +17,10 @@ from torch import Tensor
 from secateur.cost.macs import node_macs
 from secateur.model.editing import GraphEditor
 from secateur.model.execution import Interpreter
-from secateur.model.graph import Graph, Node, Value
+from secateur.model.graph import Graph, Node, Value, map_leaves
 from secateur.model.module import Model
-from secateur.reconstruct.calibration import Calibration, fisher_probe
+from secateur.reconstruct.calibration import Calibration
+from secateur.tasks import task_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,35 +72,40 @@ def drop_blocks(model: Model, blocks: Collection[Block]) -> Model:
     return editor.finish()
 
 
+@torch.no_grad()
 def block_losses(
     model: Model,
     blocks: Sequence[Block],
     calibration: Calibration,
     progress: Callable[[float], None],
 ) -> list[float]:
-    """The divergence that dropping each block would cause, to second order and up to a factor."""
-    losses = dict.fromkeys(blocks, 0.0)
+    """The divergence that dropping each block alone causes. The layers before it run only once."""
+    graph, task, tensors = model.graph, task_of(model.card), calibration.tensors(model)
+    joins, roots = {block.join.name: block for block in blocks}, dict.fromkeys(blocks, 0.0)
+    for done, batch in enumerate(calibration.batches()):
+        inputs = tuple(tensor.clone() for tensor in batch.inputs)  # a model may write into them
+        env, without = Interpreter.start(graph, inputs, tensors.__getitem__, batch.mask), {}
+        for place, node in enumerate(graph.nodes):
+            if block := joins.get(node.name):
+                fork = replace(env, values=map_leaves(_cloned, env.values))
+                bypass = {node.name: partial(_shortcut, block)}
+                fork.run(graph, graph.nodes[place:], bypass)
+                without[block] = fork[graph.output]
+                progress(min(1, done * calibration.batch_size / len(calibration)))
+            env.run(graph, [node])
+        for block, output in without.items():
+            each = task.divergence(output, env[graph.output], replace(batch, labels=None))
+            # Roots are averaged, since a plain mean of so few samples is ruled by one.
+            roots[block] += float(each.clamp(min=0).sqrt().nan_to_num(1e15).sum())
+    return [(total / len(calibration)) ** 2 for total in roots.values()]
 
-    def gate(block: Block, env: Interpreter, node: Node) -> Tensor:
-        total, branch = env.call(node), env[block.branch].detach()
-        if not total.requires_grad:
-            total = total.requires_grad_().clone()
 
-        def backward(gradient: Tensor) -> None:
-            # Summed over each sample. The probe's noise makes samples independent, so where the
-            # batch is not the first axis their total has the same expected square.
-            rows = env.batch if len(branch) == env.batch else 1
-            losses[block] += float((gradient * branch).reshape(rows, -1).sum(1).square().sum())
+def _shortcut(block: Block, env: Interpreter, join: Node) -> Tensor:
+    return env[block.shortcut]
 
-        total.register_hook(backward)
-        return total
 
-    hooks = {block.join.name: partial(gate, block) for block in blocks}
-    tensors, generator = calibration.tensors(model), calibration.generator()
-    for batch in calibration.batches(progress):
-        with torch.enable_grad():
-            fisher_probe(model, tensors, batch, hooks, generator).backward()
-    return [loss / len(calibration) for loss in losses.values()]
+def _cloned(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
 
 
 def _is_sum(model: Model, node: Node) -> bool:

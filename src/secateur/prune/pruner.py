@@ -52,9 +52,11 @@ def budget_limits(
         limits.append(Limit(cost, budget[unit] * cost.dense * (1 + 1e-12)))
         if limits[-1].excess(bounds.floor) > 0:
             least = smallest_budget(channels, bounds)[unit]
+            coarse = limits[-1].excess(Bounds.of(channels).floor) <= 0
+            fix = "lower `align`" if coarse else "see in an `analyze` step what is frozen"
             raise BudgetError(
                 f"budget.{unit}: {budget[unit]:g} is out of reach; the smallest reachable is "
-                f"{least:g}. Ask for at least that, or see in an `analyze` step what is frozen"
+                f"{least:g}. Ask for at least that, or {fix}"
             )
     return limits
 
@@ -71,8 +73,11 @@ class Pruner:
         self._calibration = None
         if self.method in ("refit", "taylor", "ecc"):
             self._calibration = Calibration.of(model, context, step.images)
-        elif step.method is None and context.feed is not None:
-            context.reporter.warn("the dataset has no training images, so pruning is by magnitude")
+        elif step.method is None:
+            context.reporter.warn(
+                "with no training data, pruning is by magnitude and the result is unrepaired, so "
+                "it is probably much worse; give a dataset, even a small one without labels"
+            )
         self._new_scorer: Callable[[], Scorer] | None = None
 
     @cached_property
@@ -87,6 +92,10 @@ class Pruner:
     def choose(self, limits: Limits) -> Units:
         """The units to remove, at the least loss."""
         return self._proven(partial(self._allocate, limits))
+
+    def forget_statistics(self) -> None:
+        """Free their memory for the repair, where no other budget is to come."""
+        self._new_scorer = None
 
     def choose_most(self) -> Units:
         """As many units as can go, with no thought for which."""

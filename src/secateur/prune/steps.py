@@ -19,4 +19,5 @@ def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResu
         result = pruner.describe(cut.removed, cut.channels)
         return pruned, result.model_copy(update={"costs": tuple(costs)})
     removed = pruner.choose(partial(budget_limits, step.budget.counted if step.budget else None))
+    pruner.forget_statistics()
     return pruner.apply(removed), pruner.describe(removed)

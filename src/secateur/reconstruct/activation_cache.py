@@ -15,13 +15,14 @@ from secateur.model.graph import Graph, Node, leaves
 from secateur.model.module import Model
 from secateur.reconstruct.calibration import Calibration, usual_images
 
-_RESIDENT_BYTES = 2**30
+_RESIDENT_BYTES = 2**28
+_GPU_SHARE = 0.3  # of its free memory, for each of the two caches
 
 
 class ActivationCache:
     """Advances one layer at a time, so that refitting a whole model costs one pass.
 
-    The batches beyond the first `resident` images, or beyond a gibibyte, wait in `folder`.
+    The batches beyond the first `resident` images, or beyond the room in memory, wait in `folder`.
     """
 
     def __init__(
@@ -36,6 +37,9 @@ class ActivationCache:
         self._resident, self._folder = resident, folder
         self._place = {node.name: place for place, node in enumerate(graph.nodes)}
         self._done = self._held_bytes = 0
+        self._room = _RESIDENT_BYTES
+        if calibration.device.type == "cuda":
+            self._room = max(self._room, int(_GPU_SHARE * torch.cuda.mem_get_info()[0]))
         self._starts: list[Interpreter] = []  # each batch's shapes and mask, without its values
         self._held: dict[int, dict[str, Any]] = {}
         folder.mkdir()
@@ -69,7 +73,7 @@ class ActivationCache:
 
     def _put(self, index: int, values: dict[str, Any]) -> None:
         self._held_bytes += sum(tensor.nbytes for tensor in leaves(values))
-        if index * self._starts[0].batch < self._resident and self._held_bytes <= _RESIDENT_BYTES:
+        if index * self._starts[0].batch < self._resident and self._held_bytes <= self._room:
             self._held[index] = values
         else:
             torch.save(values, self._folder / str(index))

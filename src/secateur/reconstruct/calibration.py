@@ -16,13 +16,21 @@ from secateur.model.inputs import channels_last
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.tasks import task_of
 
-_FEW_IMAGES = 256
+_FEW_IMAGES = 128
+_SMALL_MACS, _COSTLY_MACS = 1.3e8, 1e9
 _BATCH_FLOATS = 2**25  # the activations of one batch, which a backward pass keeps
 
 
 def usual_images(model: Model) -> int:
-    """As many as one pass of about 10^12 MACs covers, within bounds."""
-    return min(1024, max(128, 10**12 // max(1, count_macs(model))))
+    """All 1,024 for a small model. A costlier one has more positions in each, and gets fewer."""
+    return round(
+        min(1024, max(_FEW_IMAGES, 1024 * (_SMALL_MACS / max(1, count_macs(model))) ** 0.5))
+    )
+
+
+def usual_passes(model: Model) -> int:
+    """On a costly model, block reconstruction doubles the time and has too few images to help."""
+    return 2 if count_macs(model) <= _COSTLY_MACS else 0
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,9 @@ class Calibration:
 
     def fewer(self, share: float) -> "Calibration":
         """A subset, for statistics that need fewer samples than a fit. A small set stays whole."""
-        count = max(_FEW_IMAGES, round(share * len(self)))
+        return self.at_most(max(_FEW_IMAGES, round(share * len(self))))
+
+    def at_most(self, count: int) -> "Calibration":
         return replace(self, split=self.split.subset(count, self.seed))
 
     def batches(

@@ -7,7 +7,7 @@ of the weights under a ridge, and ignores errors that a following ReLU hides.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, prod
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ from secateur.reconstruct.graph_patterns import (
     shortcuts_first,
 )
 from secateur.reconstruct.regression import regress, sample_rows, wanted_rows
+
+_WIDE = 1024  # columns
 
 
 def refit(
@@ -61,7 +63,9 @@ def refit(
     with activation_caches(student, teacher, calibration, graphs) as (before, targets):
         for done, name in enumerate(order):
             kept = correspondence.kept.get(name, {})
-            problem = _Regression(student, before.tensors, solvable[name], kept, branches.get(name))
+            layer, branch = solvable[name], branches.get(name)
+            taps = _free_taps(layer, student, teacher)
+            problem = _Regression(student, before.tensors, layer, kept, branch, taps)
             envs = zip(
                 before.advance(name, inclusive=False),
                 targets.advance(name, inclusive=True),
@@ -79,12 +83,28 @@ def _can_refit(graph: Graph, layer: WeightedLayer, correspondence: Correspondenc
     return plain and paired and graph.is_private(layer.weight)
 
 
+def _free_taps(layer: WeightedLayer, student: Model, teacher: Model) -> slice:
+    """The positions of the kernel that are solved for.
+
+    A wide layer that has lost no input has only earlier errors to correct. The centre of its kernel
+    does that for a fraction of the time, and overfits less.
+    """
+    if layer.convolves and not layer.transposed:
+        ours = student.shapes[layer.weight].shape
+        theirs = teacher.shapes[teacher.graph.by_name[layer.node.name]["weight"]].shape
+        if ours[1:] == theirs[1:] and prod(ours[1:]) > _WIDE and prod(ours[2:]) % 2:
+            return slice(prod(ours[2:]) // 2, prod(ours[2:]) // 2 + 1)
+    return slice(None)
+
+
 @dataclass(frozen=True)
 class _Sample:
     """One layer at the same positions in the student and in the teacher."""
 
     patches: Tensor
-    """(groups, rows, taps, inputs), of the student."""
+    """(groups, rows, taps, inputs), of the student, at the taps that are solved for."""
+    products: Tensor
+    """(groups, rows, outputs): what the student's weights give now."""
     outputs: Tensor
     """(rows, outputs), of the teacher."""
     shortcut: Tensor | float
@@ -103,7 +123,9 @@ class _Regression:
         layer: WeightedLayer,
         kept: Selection,
         branches: tuple[Branch, Branch] | None,
+        taps: slice,
     ) -> None:
+        self._taps = taps
         self._graph, self._tensors, self._reader = student.graph, tensors, layer
         self._branch = branches[0] if branches else None
         self._teacher_branch = branches[1] if branches else None
@@ -123,15 +145,18 @@ class _Regression:
         images: int,
         generator: torch.Generator,
     ) -> _Sample:
-        reader, rows = self._reader, wanted_rows(self._reader.matrix(self._weight))
-        patches, outputs, ours_added, dense_added = [], [], [], []
+        reader, matrix = self._reader, self._reader.matrix(self._weight)
+        rows, weights = wanted_rows(matrix[:, :, self._taps]), matrix.flatten(2).mT
+        patches, products, outputs, ours_added, dense_added = [], [], [], [], []
         for ours, dense in envs:
             output = narrow(dense[Value(reader.node.name)], self._kept_rows)
             positions = output.numel() // output.shape[reader.channel_axis]
             real = real_positions(ours.mask, output.shape, self._shape, reader.channel_axis)
             real = None if real is None else reader.rows(real)[:, 0]
             at = sample_rows(positions, ceil(rows * ours.batch / images), generator, real)
-            patches.append(reader.patches(ours[reader.source], self._weight, output.shape, at))
+            whole = reader.patches(ours[reader.source], self._weight, output.shape, at)
+            patches.append(whole[:, :, self._taps].contiguous())
+            products.append(whole.flatten(2) @ weights)
             outputs.append(reader.rows(output)[at][:, self._kept])
             if self._branch and self._teacher_branch:
                 ours_added.append(reader.rows(ours[self._branch.shortcut])[at])
@@ -139,6 +164,7 @@ class _Regression:
                 dense_added.append(reader.rows(shortcut)[at][:, self._kept])
         return _Sample(
             patches=torch.cat(patches, dim=1),
+            products=torch.cat(products, dim=1),
             outputs=torch.cat(outputs),
             shortcut=torch.cat(ours_added) if self._branch else 0.0,
             dense_shortcut=torch.cat(dense_added) if self._branch else 0.0,
@@ -153,7 +179,7 @@ class _Regression:
         bias = env[reader.node.args.get("bias")]
         matrix = reader.matrix(self._weight)
         errors = self._by_group(targets if bias is None else targets - bias)
-        errors = errors - sample.patches.flatten(2) @ matrix.flatten(2).mT
+        errors = errors - sample.products
         if errors.norm() <= 1e-5 * targets.norm():
             return  # nothing before this layer has changed
 
@@ -163,10 +189,18 @@ class _Regression:
             leeway = self._leeway(targets * scale + shift + sample.shortcut, inverse)
         intercept = intercept_of(self._graph, reader)
         mask = None if self._mask is None else reader.matrix(self._mask.to(matrix.device))
+        mask = None if mask is None else mask[:, :, self._taps]
         change, offset = regress(
-            sample.patches, errors, intercept=intercept is not None, mask=mask, leeway=leeway
+            sample.patches,
+            errors,
+            intercept=intercept is not None,
+            convolves=reader.convolves,
+            mask=mask,
+            leeway=leeway,
         )
-        self._weight += reader.unmatrix(change, self._weight.shape)
+        whole = torch.zeros_like(matrix)
+        whole[:, :, self._taps] = change
+        self._weight += reader.unmatrix(whole, self._weight.shape)
         if intercept:
             name, sign = intercept
             self._tensors[name] += sign * offset

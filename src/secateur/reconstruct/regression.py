@@ -5,11 +5,13 @@ from torch import Tensor
 
 _RIDGE = 0.01  # as a share of the inputs' mean variance
 _RIDGE_FOR_FEW_ROWS = 0.1  # and this much more for each column per row
+# A convolution's patches overlap, so on a small map it overfits long before that ratio reaches 1.
+_RIDGE_FOR_OVERLAP = 8.0  # for the square of the ratio
 
 MOST_COLUMNS = 4608
 """Wider layers are solved in ranges of their inputs. This is a 3x3 convolution of 512."""
 
-_ROWS_PER_COLUMN = 32
+_ROWS_PER_COLUMN = 14
 _MOST_FLOATS = 2**27
 _CONJUGATE_STEPS = 25
 _LEEWAY_ROUNDS = 2
@@ -19,8 +21,19 @@ _PANEL = 192
 def wanted_rows(matrix: Tensor) -> int:
     """How many patches to sample for a weight of shape (groups, outputs, taps, inputs)."""
     groups, outputs, taps, inputs = matrix.shape
-    rows = max(_ROWS_PER_COLUMN * taps * inputs, 2**14 // groups)
-    return min(rows, _MOST_FLOATS // (groups * (taps * inputs + outputs)))
+    return _wanted_rows(groups, outputs, taps * inputs)
+
+
+def regression_macs(groups: int, outputs: int, columns: int, available_rows: float) -> float:
+    """About the work of `regress`: the second moment, its factor, and the products with errors."""
+    rows = min(available_rows, _wanted_rows(groups, outputs, columns))
+    solved = min(columns, MOST_COLUMNS)
+    return groups * columns * (0.6 * rows * solved + solved**2 / 3 + 5 * rows * outputs)
+
+
+def _wanted_rows(groups: int, outputs: int, columns: int) -> int:
+    rows = max(_ROWS_PER_COLUMN * columns, 2**14 // groups)
+    return min(rows, _MOST_FLOATS // (groups * (columns + outputs)))
 
 
 def sample_rows(
@@ -53,10 +66,13 @@ def gram(x: Tensor, into: Tensor | None = None) -> Tensor:
     return into
 
 
-def damped_factor(moment: Tensor, rows: int) -> Tensor:
+def damped_factor(moment: Tensor, rows: int, *, convolves: bool) -> Tensor:
     """The Cholesky factor of a second moment with a ridge. `moment` is overwritten."""
     variance = moment.diagonal(0, 1, 2)
-    share = _RIDGE + _RIDGE_FOR_FEW_ROWS * moment.shape[1] / rows
+    ratio = moment.shape[1] / rows
+    share = _RIDGE + ratio * (
+        _RIDGE_FOR_FEW_ROWS + convolves * _RIDGE_FOR_OVERLAP * min(ratio, 0.5)
+    )
     variance += share * variance.mean(1, keepdim=True) + 1e-12
     return torch.linalg.cholesky(moment)
 
@@ -66,6 +82,7 @@ def regress(
     errors: Tensor,
     *,
     intercept: bool,
+    convolves: bool = False,
     mask: Tensor | None = None,
     leeway: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -83,7 +100,7 @@ def regress(
         x = patches[..., part].flatten(2)  # (groups, rows, columns)
         mean = x.mean(1, keepdim=True) * intercept
         x -= mean
-        factor, goal = damped_factor(gram(x) / rows, rows), errors
+        factor, goal = damped_factor(gram(x).div_(rows), rows, convolves=convolves), errors
         for _ in range(_LEEWAY_ROUNDS if leeway else 1):
             shift, target = goal.mean(1, keepdim=True) * intercept, x.mT @ goal / rows
             if mask is None:

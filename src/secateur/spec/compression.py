@@ -1,6 +1,6 @@
 """The `compress` step."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -8,9 +8,11 @@ from secateur.spec.base import Record, StepRecord
 from secateur.spec.pruning import Budget, Scope
 from secateur.spec.quantization import Drop
 
+CutKind = Literal["channels", "ranks", "blocks", "resolution", "tokens"]
+
 
 class Compress(Scope):
-    """Search pruning, decomposition, distillation and int8 for the best model."""
+    """Search every kind of cut, int8 and distillation for the best model."""
 
     type: Literal["compress"] = "compress"
     budget: Budget | None = None
@@ -21,14 +23,16 @@ class Compress(Scope):
     """Hold the upper end of the drop's interval at this level to `max_drop`, such as 0.95."""
     minutes: float = Field(default=30, gt=0, le=100_000)
     """The time allowance. The search goes past it only while it has nothing to deliver."""
+    cuts: tuple[CutKind, ...] | None = None
+    """The kinds of cut that may be used. By default all that apply to the model."""
     int8: bool = True
     """Whether int8 may be used, on a target that runs it."""
     decompose: bool = True
-    """Whether layers may be decomposed."""
+    """False takes `ranks` out of `cuts`."""
     epochs: float = Field(default=8, ge=0, le=100_000)
     """The most that one candidate is distilled for."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
-    """Training images to calibrate on, as for `prune`."""
+    """The most training images to calibrate on. By default as many as time allows, up to 1,024."""
 
     renames_layers: ClassVar[bool] = True
 
@@ -44,6 +48,18 @@ class Compress(Scope):
         return self
 
     @property
+    def ruled_out(self) -> dict[CutKind, str]:
+        """The kinds of cut that the options forbid, each with the reason."""
+        reasons: dict[CutKind, str] = {}
+        if self.include is not None or self.exclude:
+            reason = "`include` or `exclude` protects some layers, and this would change them all"
+            reasons |= {"resolution": reason, "tokens": reason}
+        if not self.decompose:
+            reasons["ranks"] = "`decompose` is false"
+        unlisted = [k for k in get_args(CutKind) if self.cuts is not None and k not in self.cuts]
+        return reasons | dict.fromkeys(unlisted, "`cuts` leaves it out")
+
+    @property
     def needs_data(self) -> bool:
         return True
 
@@ -56,7 +72,8 @@ class Candidate(Record):
     """A model that the search made, as measured on the target and on the result's `split`."""
 
     recipe: tuple[str, ...]
-    """What made it, in order, of `prune`, `decompose`, `distill` and `quantize`."""
+    """What made it, in order: `resolution`, `blocks`, `prune`, `decompose`, `tokens`, `distill`,
+    `quantize`."""
     macs: int
     params: int
     latency_ms: float
@@ -67,6 +84,8 @@ class Candidate(Record):
     """The input model's score, less this one's."""
     interval: tuple[float, float]
     """The paired confidence interval of `drop`."""
+    divergence: float | None = None
+    """From the input model's outputs, on training images that no repair has seen."""
     model: str | None = None
     """Its id, where the service has stored it."""
 
@@ -85,3 +104,11 @@ class CompressResult(StepRecord):
     """Every candidate, in the order of the search."""
 
     offers: ClassVar[str] = "frontier"
+    savings: dict[str, float] = {}  # noqa: RUF012
+    """Each kind's share of what the chosen model saves, with `int8` as a kind. They sum to 1."""
+    savings_unit: str | None = None
+    """What was saved: the budget's tightest unit, or `latency`."""
+    changes: dict[str, str] = {}  # noqa: RUF012
+    """What each of those kinds did to the model."""
+    unused: dict[str, str] = {}  # noqa: RUF012
+    """The other kinds of cut, each with the reason."""

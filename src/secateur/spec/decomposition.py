@@ -28,7 +28,7 @@ class Decompose(StepSpec):
     exclude: tuple[str, ...] = ()
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on, as for `prune`."""
-    passes: Passes = 2
+    passes: Passes | None = None
     """Over those images, as for `prune`."""
 
     learns: ClassVar[bool] = False

@@ -1,5 +1,9 @@
 """Errors that a user can act on. Each message names the cause and the fix."""
 
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
 
 class SecateurError(Exception):
     """The base of every user error. `code` is stable, and is the `code` of the HTTP problem."""
@@ -59,3 +63,14 @@ class ExportError(SecateurError):
     """A model that cannot be written in a format, or whose file computes something else."""
 
     code = "export_failed"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in a job that already had something to deliver."""
+
+    def __init__(self, model: Any, save: Callable[[Path], Iterable[str]]) -> None:
+        super().__init__()
+        self.model = model
+        """The best `Model` so far."""
+        self.save = save
+        """Writes its files into a folder, and gives their names."""

@@ -92,8 +92,8 @@ class Prune(Scope):
     """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """Training images to calibrate on. By default 1,024, and as few as 128 for a costly model."""
-    passes: Passes = 2
-    """Over those images, to adjust a few layers at a time after the refit. 0 leaves that out."""
+    passes: Passes | None = None
+    """Over those images, to adjust a few layers at a time. By default 2, or 0 above 10^9 MACs."""
     epochs: Epochs | None = None
     """How long `ecc` trains, fine-tuning included."""
     during: Distill | None = None

@@ -133,7 +133,8 @@ class _Moments:
         blocks = []
         for inputs in input_ranges(matrix):
             moment = self._moments.pop(0).div_(trace.view(-1, 1, 1) + 1e-30)
-            inverse = torch.cholesky_inverse(damped_factor(moment, self._rows // 2))
+            factor = damped_factor(moment, self._rows // 2, convolves=self._reader.convolves)
+            inverse = torch.cholesky_inverse(factor)
             weights = (root @ matrix[..., inputs].flatten(2)).mT.contiguous()
             blocks += [
                 Curvature(np.tile(units[group, inputs], taps), inverse[group], weights[group])

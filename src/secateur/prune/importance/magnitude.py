@@ -28,6 +28,10 @@ def score_by_magnitude(channels: Channels) -> FixedScores:
         written += _relative(channels, reader.outputs, _filter_norms(channels, reader, weights))
         if not reader.depthwise:
             read += _relative(channels, reader.inputs, input_norms(reader, weights[reader.weight]))
+    filtered = np.zeros(channels.count, bool)
+    for reader in channels.readers:
+        filtered[channels.unit[reader.outputs]] = True
+    written[~filtered] = 1  # a recurrent layer's units go by their columns alone
     losses = np.sqrt(written * read)
     savings = costs(channels)["macs"].savings(Bounds.of(channels).full)
     for group, saving in zip(channels.groups, savings, strict=True):

@@ -1,0 +1,3 @@
+from tests.speed.conftest import chip, settings
+
+__all__ = ["chip", "settings"]
