@@ -8,8 +8,8 @@ from torch import nn
 
 import secateur
 from secateur.cost import energy
-from secateur.cost.bench import FINE, summarise, take_turns
 from secateur.cost.latency import Stopwatch
+from secateur.cost.turns import FINE, summarise, take_turns
 from secateur.spec.errors import MeterError
 from secateur.spec.events import Timing
 from secateur.spec.speed import Target

@@ -1,9 +1,9 @@
 """Timing a call."""
 
 import time
+from collections.abc import Callable
 from math import ceil
 
-from secateur.runtimes.base import Call
 from secateur.spec.speed import Target
 
 _LEAST_MS = 1.0  # quicker calls are timed several at once
@@ -13,7 +13,7 @@ _CACHED_MS = 40.0  # a slower model does not stay in the caches anyway
 class Stopwatch:
     """Times one model, again and again."""
 
-    def __init__(self, call: Call, target: Target) -> None:
+    def __init__(self, call: Callable[[], object], target: Target) -> None:
         self._call = call
         # One thread's own clock stands still while other programs have its core.
         alone = target.device == "cpu" and target.threads == 1

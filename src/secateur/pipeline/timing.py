@@ -1,7 +1,8 @@
-"""A job's result against its input, measured on the job's target."""
+"""A job's result against its input: the sizes of their files, and their speed on the target."""
 
 from secateur.context import Context
 from secateur.model.module import Model
+from secateur.runtimes.export import deployed
 from secateur.settings import read_settings
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Job, Outcome
@@ -27,6 +28,16 @@ def measure_speed(job: Job, model: Model, context: Context) -> Speed | None:
         latency=latency,
         energy=energy,
     )
+
+
+def with_sizes(outcome: Outcome, before: Model, after: Model) -> Outcome:
+    """With each side's deployed file, unless ONNX cannot express the model."""
+    sides = {}
+    for side, model in (("before", before), ("after", after)):
+        if file := deployed(model):
+            fields = {"file": file[0], "size_mb": file[1] / 1e6}
+            sides[side] = getattr(outcome, side).model_copy(update=fields)
+    return outcome.model_copy(update=sides)
 
 
 def with_speed(outcome: Outcome, speed: Speed | None) -> Outcome:

@@ -4,10 +4,18 @@ from dataclasses import dataclass
 
 from secateur.report.text_usage import tokenizing
 from secateur.spec.models import Card, Input
-from secateur.spec.quantization import INT8_FILE
+from secateur.spec.quantization import file_name
+from secateur.spec.runtimes import RUNTIMES, RuntimeInfo
+from secateur.spec.speed import Target
 from secateur.spec.text import TOKENIZER_FILE
 
 _MOST_NAMES = 20
+_ONNX_FILES = {
+    file_name("int8"): "In int8, for ONNX Runtime or OpenVINO on a CPU",
+    file_name("fp16"): "In fp16: half the size",
+    file_name("int4"): "With 4-bit weights: the smallest, and as fast as the float file",
+    file_name(None): "For ONNX Runtime, or any runtime that reads ONNX",
+}
 
 
 @dataclass(frozen=True)
@@ -18,23 +26,19 @@ class Usage:
     code: str
 
 
-def usages(files: dict[str, int], card: Card | None) -> list[Usage]:
+def usages(files: dict[str, int], card: Card | None, runtime: str | None = None) -> list[Usage]:
     """For files by name, with their sizes. The one that is best to deploy comes first."""
-    known = _for_model(card) if card else {}
+    known = _for_model(card, RUNTIMES.get(runtime or "")) if card else {}
     listed = [Usage(name, files[name], *known[name]) for name in known if name in files]
     return listed + [Usage(n, size, *_for_data(n)) for n, size in files.items() if n not in known]
 
 
-def _for_model(card: Card) -> dict[str, tuple[str, str]]:
+def _for_model(card: Card, runtime: RuntimeInfo | None) -> dict[str, tuple[str, str]]:
     zeros = ", ".join(
         f"{each.name}=" * each.keyword + _filler("torch", card, each) for each in card.signature
     )
     return {
-        INT8_FILE: ("In int8, for ONNX Runtime on a CPU", _onnx(INT8_FILE, card)),
-        "model.onnx": (
-            "For ONNX Runtime, or any runtime that reads ONNX",
-            _onnx("model.onnx", card),
-        ),
+        **{name: (purpose, _onnx(name, card, runtime)) for name, purpose in _ONNX_FILES.items()},
         TOKENIZER_FILE: ("For `tokenizers`, to make the inputs as the code above does", ""),
         "model.pt2": (
             "For PyTorch, with no need of Secateur or of the model's class",
@@ -63,9 +67,11 @@ def _for_data(name: str) -> tuple[str, str]:
     return purpose, f'import secateur\n\ndata = secateur.load_dataset("{name}")'
 
 
-def _onnx(name: str, card: Card) -> str:
+def _onnx(name: str, card: Card, runtime: RuntimeInfo | None = None) -> str:
+    """For the target's runtime if that reads ONNX, and otherwise for the default one."""
+    runtime = runtime if runtime and runtime.loading else RUNTIMES[Target().runtime]
     shows_images = len(card.input_size) == 3 and card.input_size[0] in (1, 3)
-    lines = ["import numpy as np", "import onnxruntime"]
+    lines = ["import numpy as np", f"import {runtime.package}"]
     feeds = {each.name: _filler("np", card, each) for each in card.signature}
     if shows_images:
         lines += _image(card)
@@ -77,11 +83,7 @@ def _onnx(name: str, card: Card) -> str:
     if shows_images or not card.inputs:
         feeds[card.signature[card.main_input].name] = "x[None].astype(np.float32)"
     given = ", ".join(f'"{key}": {value}' for key, value in feeds.items())
-    lines += [
-        "",
-        f'session = onnxruntime.InferenceSession("{name}")',
-        f"outputs = session.run(None, {{{given}}})[0]",
-    ]
+    lines += ["", runtime.loading.format(file=name, inputs=f"{{{given}}}")]
     info, few = card.task_info, card.classes and len(card.classes) <= _MOST_NAMES
     decoding = info.decoding
     if few and info.named_decoding and not card.class_offset:

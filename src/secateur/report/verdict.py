@@ -1,16 +1,16 @@
 """A job's outcome in one sentence and a few figures: the same on a page and on a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from secateur.report.figures import amount, count, percent, points, times
+from secateur.report.figures import amount, count, percent, points, size, times
 from secateur.spec.compression import CompressResult
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome
 from secateur.spec.metrics import MetricInfo, metric_info
-from secateur.spec.quantization import INT8_FILE, QuantizeResult
+from secateur.spec.quantization import QUANTIZED_FILES, QuantizeResult, file_name, safety
 from secateur.spec.speed import Comparison
 
 Tone = Literal["good", "bad", "plain"]
@@ -69,11 +69,22 @@ def describe_loss(before: Measures, after: Measures) -> str:
     return f"{_noun(now.info)} went from {was} to {now}"
 
 
-def _is_int8(outcome: Outcome) -> bool:
-    """Whether `after` describes the int8 file."""
+def _quantized_file(outcome: Outcome) -> str | None:
+    """The one that `after` describes, if any. Older results name no file, and knew only int8."""
+    if outcome.after.file:
+        return outcome.after.file if outcome.after.file in QUANTIZED_FILES else None
     last = outcome.steps[-1]
+    if isinstance(last, QuantizeResult):
+        return file_name(last.precision)
     chosen = isinstance(last, CompressResult) and "quantize" in last.chosen.recipe
-    return chosen or isinstance(last, QuantizeResult)
+    return file_name("int8") if chosen else None
+
+
+def _size_ratio(before: Measures, after: Measures) -> float:
+    """Of the deployed files, or where there are none, of the parameters."""
+    if before.size_mb and after.size_mb:
+        return before.size_mb / after.size_mb
+    return before.params / max(1, after.params)
 
 
 def _score(measures: Measures) -> _Score | None:
@@ -98,8 +109,8 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
         gains.append(_pace(outcome.speed.latency))
     elif after.macs < 0.99 * before.macs:
         gains.append(f"{times(before.macs / max(1, after.macs))} less compute")
-    if after.params < 0.99 * before.params:
-        gains.append(f"{times(before.params / max(1, after.params))} smaller")
+    if (ratio := _size_ratio(before, after)) > 1.01:
+        gains.append(f"{times(ratio)} smaller")
     elif after.sparsity > before.sparsity + 0.01:
         gains.append(f"{after.sparsity:.0%} zeros")
     was, now = _score(before), _score(after)
@@ -161,6 +172,9 @@ def _changes(outcome: Outcome, before: Measures, after: Measures) -> Iterator[Fi
         yield Figure("Same answers", percent(after.agreement), "as the input model")
     if after.output_error is not None:
         yield Figure("Output error", percent(after.output_error), "of the outputs' deviation")
+    if before.size_mb and after.size_mb:
+        sizes = (round(1e6 * before.size_mb), round(1e6 * after.size_mb))
+        yield _shrinkage("File", *sizes, spell=size)
     yield _shrinkage("Parameters", before.params, after.params)
     yield _shrinkage("MACs", before.macs, after.macs)
 
@@ -171,11 +185,11 @@ def _cost(label: str, cost: Comparison, unit: str) -> Figure:
     return Figure(label, f"{amount(cost.after)} {unit}", detail, tone)
 
 
-def _shrinkage(label: str, was: int, now: int) -> Figure:
+def _shrinkage(label: str, was: int, now: int, spell: Callable[[int], str] = count) -> Figure:
     if was == now:
-        return Figure(label, count(now), "unchanged")
-    detail = f"{_share(now / max(1, was))} from {count(was)}"
-    return Figure(label, count(now), detail, "good" if now < was else "bad")
+        return Figure(label, spell(now), "unchanged")
+    detail = f"{_share(now / max(1, was))} from {spell(was)}"
+    return Figure(label, spell(now), detail, "good" if now < was else "bad")
 
 
 def _share(ratio: float) -> str:
@@ -201,8 +215,13 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
     yield from _scoring(after)
     if _is_no_faster(outcome) and after.macs < before.macs:
         yield "Fewer MACs do not always run faster; a latency budget aims at speed itself."
-    if _is_int8(outcome):
-        yield f"These figures are those of {INT8_FILE}. The other files hold the float model."
+    if file := _quantized_file(outcome):
+        yield f"These figures are those of {file}. The other files hold the float model."
+        last = outcome.steps[-1]
+        if isinstance(last, QuantizeResult) and last.safety:
+            yield last.safety
+        elif speed and after.file == file_name("int8"):
+            yield safety(saturates=speed.target.processor != "any")
     if after.sparsity > before.sparsity + 0.01:
         yield "Zeros cost as much time and room as any other weight, except in a sparse runtime."
 

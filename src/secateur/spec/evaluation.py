@@ -29,6 +29,10 @@ class Measures(Record):
     macs: int
     """Multiply-accumulates for one input. Zeros count like any other weight."""
     params: int
+    file: str | None = None
+    """The ONNX file to deploy, which the other figures describe, where the job compresses."""
+    size_mb: float | None = None
+    """Its size, in millions of bytes."""
     length: int | None = None
     """The tokens that `macs` and the latency are for, where the length is free."""
     sparsity: float = 0.0

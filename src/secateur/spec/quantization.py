@@ -18,6 +18,16 @@ QUANTIZED_FILES: dict[str, Precision] = {file_name(each): each for each in get_a
 INT8_FILE = file_name("int8")
 
 
+def safety(*, saturates: bool) -> str:
+    """On which processors a quantised file gives the answers that were scored."""
+    if saturates:
+        return (
+            "The file is safe on ARM, and on x86 with VNNI (Intel from Cascade Lake and Alder "
+            "Lake, AMD from Zen 4). On older x86 processors its sums overflow."
+        )
+    return "The file is safe on any processor."
+
+
 def _share_of_accuracy(drop: float) -> float:
     if not 0 <= drop < 1:
         example = f"{drop / 100:g} for {drop:g} points" if 1 < drop < 100 else "0.01 for one point"
@@ -86,12 +96,4 @@ class QuantizeResult(StepRecord):
 
     @property
     def safety(self) -> str:
-        """On which processors the file gives the answers that were scored."""
-        if self.saturates is None:
-            return ""
-        if self.saturates:
-            return (
-                "The file is safe on ARM, and on x86 with VNNI (Intel from Cascade Lake and Alder "
-                "Lake, AMD from Zen 4). On older x86 processors its sums overflow."
-            )
-        return "The file is safe on any processor."
+        return "" if self.saturates is None else safety(saturates=self.saturates)

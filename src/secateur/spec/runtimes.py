@@ -35,6 +35,10 @@ RUNTIMES = {
         "secateur.runtimes.ort:OnnxRuntime",
         package="onnxruntime",
         precisions={"cpu": ("int8", "fp16", "int4"), "cuda": ("fp16", "int4")},
+        loading=(
+            'session = onnxruntime.InferenceSession("{file}")\n'
+            "outputs = session.run(None, {inputs})[0]"
+        ),
     ),
     "openvino": RuntimeInfo(
         "secateur.runtimes.openvino:OpenVino",
