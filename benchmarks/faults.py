@@ -1,6 +1,7 @@
 """Run many small jobs on each set-up while its processes, servers and disks fail.
 
     python -m benchmarks.faults [--jobs 200] [--setup embedded|distributed] [--every 8] [--seed 0]
+                                [--only FAULT...]
 
 It needs the servers that .ci/servers installs, and exits with 1 if any promise was broken.
 """
@@ -69,9 +70,10 @@ class Run:
             self.refused += 1
             return None
 
-    def inject(self, submitting, every):
+    def inject(self, submitting, every, only):
         kinds = [*faults.ANYWHERE, *faults.OF_DISKS]
         kinds += faults.OF_SERVERS if self.deployment.servers else ()
+        kinds = [kind for kind in kinds if not only or kind.__name__ in only]
         self.random.shuffle(kinds)
         for fault in cycle(kinds):
             due = len(self.accepted) + every
@@ -137,7 +139,7 @@ class Run:
         return hashlib.sha256(content).hexdigest() == model.files[name].sha256
 
 
-def trial(setup, count, every, seed):
+def trial(setup, count, every, only, seed):
     with ExitStack() as stack:
         servers = stack.enter_context(Servers()) if setup == "distributed" else None
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="secateur-faults-"))
@@ -147,7 +149,7 @@ def trial(setup, count, every, seed):
             deployment.start_worker()
         run, start = Run(deployment, count, seed), time.monotonic()
         with ThreadPoolExecutor(1) as pool:
-            run.inject(submitting := pool.submit(run.submit_all), every)
+            run.inject(submitting := pool.submit(run.submit_all), every, only)
         submitting.result()
         until(lambda: not run.unfinished(), 900, pause=1)
         seconds = time.monotonic() - start
@@ -168,10 +170,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--setup", choices=["embedded", "distributed"])
     parser.add_argument("--every", type=int, default=8, help="jobs between faults")
+    names = [fault.__name__ for fault in (*faults.ANYWHERE, *faults.OF_DISKS, *faults.OF_SERVERS)]
+    parser.add_argument("--only", nargs="+", choices=names, metavar="FAULT")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     setups = [arguments.setup] if arguments.setup else ["embedded", "distributed"]
-    kept = [trial(setup, arguments.jobs, arguments.every, arguments.seed) for setup in setups]
+    kept = [
+        trial(setup, arguments.jobs, arguments.every, arguments.only, arguments.seed)
+        for setup in setups
+    ]
     sys.exit(not all(kept))
 
 

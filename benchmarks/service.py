@@ -201,10 +201,8 @@ def streams(deploy):
             time.sleep(16)  # long enough for a keep-alive
             return api.cpu_percent() / 100
 
-    counts = (0, 20, 200)
-    rounds = [[cores(count) for count in counts] for _ in range(3)]
-    for count, shares in zip(counts, zip(*rounds, strict=True), strict=True):
-        print(f"  {count} idle streams: {median(shares):.4f} of a core")
+    for count in (0, 20, 200):
+        print(f"  {count} idle streams: {cores(count):.3f} of a core", flush=True)
     with following(200) as lines:
         delays = []
         for line, job in zip(lines[:20], jobs, strict=False):
