@@ -33,6 +33,7 @@ def job(row: Row[Any], waits: dict[str, str]) -> View:
         "id": row.id,
         "status": row.status,
         "waiting_for": waits.get(row.id),
+        "metric": None,  # a request that an earlier release stored has none
         **row.request,
         "attempt": max(row.attempt, 1),
         "resumed_from": row.resumed_from,

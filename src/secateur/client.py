@@ -139,7 +139,7 @@ class Client:
         dataset: Ref | None = None,
         **fields: Any,
     ) -> JobInfo:
-        """Queue a job. `fields` are `seed`, `device`, `devices`, `target` and `name`."""
+        """Queue a job. `fields` are `seed`, `device`, `devices`, `target`, `metric` and `name`."""
         inputs = {"model": model and _id(model), "dataset": dataset and _id(dataset)}
         return self._post(JobInfo, "/jobs", {"steps": steps, **inputs, **fields})
 

@@ -12,7 +12,13 @@ from secateur.spec.events import Point
 from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
 from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, tables
 from secateur.store.backends import Store
-from secateur.store.errors import InUseError, NotFoundError, SettingsError, StoreError
+from secateur.store.errors import (
+    InUseError,
+    KeyReusedError,
+    NotFoundError,
+    SettingsError,
+    StoreError,
+)
 from secateur.store.leases import FencedError
 from secateur.store.migrations import upgrade
 from secateur.store.paging import Window
@@ -107,6 +113,18 @@ def test_names_from_before_the_search_can_be_searched(store):
         (job,), _ = jobs.page(db, "p", Window(9), None, "übu")
         (model,), _ = assets.page(db, "p", "model", Window(9), "übu")
     assert (job.request["name"], model.name) == ("Übung", "ÜBUNG.pt")
+
+
+def test_a_request_repeated_across_an_upgrade_makes_one_job(store):
+    admission = jobs.Admission("p", max_queued=9, idempotency_key="once")
+    request = JobRequest(model=add_model(store), steps=[{"type": "analyze"}])
+    with store.write() as db:
+        first = jobs.submit(db, admission, request)
+        older = {field: value for field, value in first.request.items() if field != "metric"}
+        db.execute(tables.jobs.update().values(request=older, fingerprint="of the older form"))
+        assert jobs.submit(db, admission, request).id == first.id
+        with pytest.raises(KeyReusedError):
+            jobs.submit(db, admission, request.model_copy(update={"seed": 1}))
 
 
 def test_several_processes_may_migrate_at_once(tmp_path, backing):

@@ -141,6 +141,7 @@ class JobInfo(Record):
     device: str
     devices: int
     target: Target
+    metric: str | None = None
     attempt: int
     resumed_from: int
     """Optimiser steps kept from earlier attempts."""

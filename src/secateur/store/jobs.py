@@ -38,7 +38,7 @@ class Admission:
             # One admission at a time for each project, as SQLite's write lock has it.
             db.execute(select(func.pg_advisory_xact_lock(func.hashtext(self.project))))
         fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-        if earlier := self._earlier(db, fingerprint):
+        if earlier := self._earlier(db, fingerprint, content):
             return earlier
         self.check_room(db)
         db.execute(
@@ -62,12 +62,14 @@ class Admission:
                 "wait for some to start, or cancel some"
             )
 
-    def _earlier(self, db: Connection, fingerprint: str) -> str | None:
+    def _earlier(self, db: Connection, fingerprint: str, content: Any) -> str | None:
         if self.idempotency_key is None:
             return None
         query = jobs.select().filter_by(project=self.project, idempotency_key=self.idempotency_key)
         row = db.execute(query).first()
-        if row and row.fingerprint != fingerprint:
+        # A request that an earlier release stored lacks the fields that were added since.
+        same = row and row.kind == "job" and _stored(JobRequest.parse(row.request)) == content
+        if row and row.fingerprint != fingerprint and not same:
             raise KeyReusedError(
                 f"Idempotency-Key: this key made {row.id}, from a different request; use a new key"
             )
@@ -78,8 +80,7 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     request.check_inputs(
         has_model=request.model is not None, has_dataset=request.dataset is not None
     )
-    stored = request.model_dump(mode="json")
-    stored["steps"] = [step.model_dump(mode="json", exclude_unset=True) for step in request.steps]
+    stored = _stored(request)
     fresh, name = new_id("job"), names.of_job(stored)
     job_id = admission.admit(
         db, stored, id=fresh, kind="job", request=stored, folded_name=name, **demands.of(request)
@@ -89,6 +90,11 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
         fleet.check_able(db, get(db, admission.project, job_id))
         journal.log(db, job_id, "Queued")
     return get(db, admission.project, job_id)
+
+
+def _stored(request: JobRequest) -> dict[str, Any]:
+    steps = [step.model_dump(mode="json", exclude_unset=True) for step in request.steps]
+    return {**request.model_dump(mode="json"), "steps": steps}
 
 
 def submit_check(
