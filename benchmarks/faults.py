@@ -80,8 +80,9 @@ class Run:
             until(lambda due=due: len(self.accepted) >= due or submitting.done(), 900)
             if submitting.done():
                 return
-            fault(self.deployment, until(self.victim, 900))
-            self.resume_jobs()
+            fault(self.deployment, victim := until(self.victim, 900))
+            with suppress(psutil.NoSuchProcess):
+                victim.resume()
             self.injected[fault.__name__] += 1
 
     def victim(self):
@@ -95,11 +96,6 @@ class Run:
                     return process
                 process.resume()
         return None
-
-    def resume_jobs(self):
-        for process in self.deployment.job_processes().values():
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
 
     def ending(self, job):
         result = self.client.job(job).result

@@ -4,13 +4,22 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
+_UNSHARE = ["unshare", "--map-root-user", "--mount"]
+
+needs_namespaces = pytest.mark.skipif(
+    subprocess.run(" ".join([*_UNSHARE, "true"]), shell=True, capture_output=True).returncode != 0,
+    reason="this machine allows no user namespaces",
+)
+
 
 class SmallDisk:
     def __init__(self, folder, size):
         folder.mkdir(parents=True)
         script = 'mount -t tmpfs -o size="$1" tmpfs "$0" && echo && read end'
         self._holder = subprocess.Popen(
-            ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder, str(size)],
+            [*_UNSHARE, "sh", "-c", script, folder, str(size)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

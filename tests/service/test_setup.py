@@ -16,7 +16,7 @@ from secateur.store.errors import SettingsError, StorageFullError, UnavailableEr
 from secateur.store.paging import Window
 from secateur.store.settings import Settings
 from secateur.store.tables import new_id
-from tests.service.disks import SmallDisk
+from tests.service.disks import SmallDisk, needs_namespaces
 from tests.service.servers import Redis, free_port
 
 
@@ -109,6 +109,7 @@ def exhaust_and_delete(home):
     assert stored() == []
 
 
+@needs_namespaces
 def test_records_can_be_deleted_when_none_can_be_added(tmp_path):
     with closing(SmallDisk(tmp_path / "disk", 32 * 2**20)) as disk:
         script = f"import {__name__} as here; here.exhaust_and_delete({str(disk.folder)!r})"

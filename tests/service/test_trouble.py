@@ -10,8 +10,11 @@ import pytest
 from secateur.client import FailedError
 from tests.service import faults
 from tests.service.deployment import Deployment
+from tests.service.disks import needs_namespaces
 from tests.service.servers import until
 from tests.service.workload import NET, Workload, training
+
+pytestmark = needs_namespaces
 
 STEPS = [training(6)]
 

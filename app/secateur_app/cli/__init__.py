@@ -13,7 +13,7 @@ import typer
 from secateur.spec.errors import SecateurError
 from secateur.store.errors import StorageFullError
 from secateur.store.space import ran_out
-from secateur_app.cli import demo, doctor, jobs, keys, records, service
+from secateur_app.cli import demo, doctor, jobs, keys, measure, records, service
 from secateur_app.cli.exits import status_of
 from secateur_app.cli.terminal import say, show_json
 
@@ -34,6 +34,7 @@ app.add_typer(keys.app, name="keys", rich_help_panel=_HOSTING)
 for command in (records.upload, jobs.submit, jobs.watch, jobs.cancel, records.download):
     app.command(rich_help_panel=_USING)(command)
 app.command("list", rich_help_panel=_USING)(records.list_records)
+app.command(rich_help_panel=_USING)(measure.measure)
 
 
 def main() -> None:
