@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from secateur.data.coco_classes import coco_names, respelt
 from secateur.spec.base import suggest
 from secateur.spec.classes import find_classes, imagenet
 from secateur.spec.errors import InvalidDatasetError, MismatchError
@@ -85,6 +86,11 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
     """Match a dataset's classes to a model's. `examples` names a mask for each class."""
     width = card.class_count
     names = card.classes
+    if card.detections and (coco := names or coco_names(width)):
+        found = _by_name(plain := respelt(classes), respelt(coco))
+        if len(found) == len(classes):
+            note = "The model names no classes, so its outputs are taken as COCO's."
+            return Match([found[name] for name in plain], coco, None if names else note)
     if names is None and card.num_classes == len(classes) == 1 and not are_numbers(classes):
         return Match([width - 1], (f"not {classes[0]}", classes[0])[-width:])
     if names is None and width == len(imagenet()) and set(classes) <= set(imagenet()):

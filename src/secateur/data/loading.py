@@ -13,7 +13,19 @@ from secateur.data.archives import Archive
 from secateur.data.classes import listed
 from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.downloads import download
-from secateur.data.layouts import arrays, folders, loaders, masks, originals, pairs, table, texts
+from secateur.data.layouts import (
+    arrays,
+    coco,
+    folders,
+    loaders,
+    masks,
+    originals,
+    pairs,
+    table,
+    texts,
+    voc,
+    yolo,
+)
 from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
@@ -37,6 +49,9 @@ _READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
     "pairs": pairs.read_pairs,
     "masks": masks.read_masks,
     "csv": table.read_table,
+    "coco": coco.read_coco,
+    "yolo": yolo.read_yolo,
+    "voc": voc.read_voc,
     "folders": folders.read_folders,
     "unlabelled": folders.read_unlabelled,
     "text": texts.read_texts,

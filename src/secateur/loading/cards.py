@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from secateur.architectures.timm_card import from_timm
+from secateur.loading.detectors import with_layout
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import UNNORMALISED, Card, ModelOptions
@@ -35,6 +36,7 @@ def complete(model: Model, options: ModelOptions) -> Card:
     """The model's card with the options applied, less the defaults that do not fit the model."""
     if options.classes:  # they are evidence for the task
         model.card = model.card.model_copy(update={"classes": options.classes})
+    model.card = with_layout(model, options)
     card = with_task(model, options.task)
     width = card.num_classes
     if options.num_classes not in (None, width or vector_width(model)):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import secateur.runtimes.export  # noqa: F401 (it installs Model.writer)
-from secateur.architectures import catalog
+from secateur.architectures import catalog, detectors
 from secateur.formats.checkpoints import (
     Checkpoint,
     open_old_checkpoint,
@@ -51,7 +51,10 @@ def capture(module: nn.Module, example: Any, **options: Any) -> Model:
     call = Example.of(module, example)
     size = main_size(call.tensors.values())
     _check_input_size(parsed, size)
-    model = _finish(_capture(module, call, cards.from_module(module, size)), parsed)
+    card = cards.from_module(module, size)
+    if detectors.is_detector(module):
+        module, card = detectors.unfiltered(evaluation_copy(module), size), detectors.card_of(size)
+    model = _finish(_capture(module, call, card), parsed)
     if model.card.weights == "given":
         model.card = model.card.model_copy(update={"weights": "captured"})
     return model
@@ -115,7 +118,7 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
         )
     if options.architecture.startswith(huggingface.PREFIX):
         return _capture(*huggingface.from_hub(options, checkpoint))
-    architecture = catalog.find(options.architecture)
+    architecture = detectors.find(options.architecture) or catalog.find(options.architecture)
     stock = architecture.card
     variant = catalog.Variant(
         input_size=options.input_size or stock.input_size,

@@ -1,7 +1,9 @@
 """What each delivered file is for, and the code that loads it."""
 
+import json
 from dataclasses import dataclass
 
+from secateur.report.detection_code import detection_code
 from secateur.report.text_usage import tokenizing
 from secateur.spec.models import Card, Input
 from secateur.spec.quantization import file_name
@@ -82,8 +84,11 @@ def _onnx(name: str, card: Card, runtime: RuntimeInfo | None = None) -> str:
         lines += ["", f"x = np.zeros({card.input_size})  # one input, prepared as in training"]
     if shows_images or not card.inputs:
         feeds[card.signature[card.main_input].name] = "x[None].astype(np.float32)"
-    given = ", ".join(f'"{key}": {value}' for key, value in feeds.items())
+    pairs = zip(card.onnx.input_names if card.onnx else feeds, feeds.values(), strict=True)
+    given = ", ".join(f"{json.dumps(key)}: {value}" for key, value in pairs)
     lines += ["", runtime.loading.format(file=name, inputs=f"{{{given}}}")]
+    if card.detections:  # which reads every output, and not only the first
+        return "\n".join([*lines[:-1], lines[-1].removesuffix("[0]"), "", *detection_code(card)])
     info, few = card.task_info, card.classes and len(card.classes) <= _MOST_NAMES
     decoding = info.decoding
     if few and info.named_decoding and not card.class_offset:
@@ -133,6 +138,7 @@ def _image(card: Card) -> list[str]:
         "",
         'image = ImageOps.exif_transpose(Image.open("image.jpg"))  # upright, as it was scored',
         f'image = image.convert("{"RGB" if channels == 3 else "L"}")',
+        *["size = np.array(image.size)"] * bool(card.detections),
         *resize,
         f"x = {pixels}",
         "x = x.transpose(2, 0, 1)",

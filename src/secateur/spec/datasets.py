@@ -11,7 +11,7 @@ from secateur.spec.models import Names, Task
 Source = Literal["mnist", "fashion_mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet"]
 Layout = Literal[
     "arrays", "idx", "cifar", "svhn", "tiny_imagenet", "cityscapes", "pairs", "masks", "csv",
-    "folders", "unlabelled", "text",
+    "coco", "yolo", "voc", "folders", "unlabelled", "text",
 ]  # fmt: skip
 Headings = Annotated[tuple[str, ...], Field(min_length=1)]
 MaskValue = Annotated[int, Field(ge=0, lt=2**16)]

@@ -76,11 +76,12 @@ class ClassScore(Record):
     """The model's output."""
     name: str
     support: int
-    """Images or pixels with this label."""
+    """Images, pixels or boxes with this label."""
     precision: float | None
     recall: float | None
     f1: float | None
     iou: float | None
+    ap: float | None = None
 
 
 class EvaluateResult(Measures, StepRecord):

@@ -72,6 +72,9 @@ TASKS = {
         dense=True,
         decoding="pixels = np.uint8(255 * outputs[0].clip(0, 1) + 0.5).transpose(1, 2, 0)",
     ),
+    "detection": TaskInfo(
+        "secateur.tasks.detection.task:Detection", labels=("detection",), learns=False, dense=True
+    ),
     "outputs": TaskInfo("secateur.tasks.outputs:Outputs", learns=False),
 }
 """A model with no stated task gets the first that is plausible for it."""

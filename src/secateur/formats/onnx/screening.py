@@ -54,8 +54,7 @@ def screen(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
         for attribute in node.attribute
     ):
         raise InvalidModelError("it holds sparse tensors or subgraphs; export it with dense ones")
-    for unread in ("functions", "training_info"):
-        model.ClearField(unread)  # type: ignore[arg-type]
+    model.ClearField("functions")
     model.graph.ClearField("value_info")  # often stale, and shapes are inferred anew
     halved = any(_type_of(each) in _OTHER_FLOATS for each in model.graph.input)
     _to_float32(model)

@@ -1,0 +1,1 @@
+"""Object detection: a model's candidate boxes, their suppression, and COCO's average precision."""
