@@ -5,16 +5,19 @@ import re
 import runpy
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
 import typer.main
+from torch.utils.data import DataLoader, TensorDataset
 
 from secateur.spec.jobs import Job
 from secateur_app.cli import app
 from tests.product.kit import ROOT, shortened
+from tests.tasks.problems import problem
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -26,7 +29,7 @@ def blocks(page, language):
 @pytest.fixture(scope="module")
 def sample(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sample")
-    example = runpy.run_path(ROOT / "examples/sample_project.py")
+    example = runpy.run_path(f"{ROOT}/examples/sample_project.py")
     example["write_images"](folder / "images", every=16)
     torch.manual_seed(0)
     result = example["train"](folder / "images")
@@ -73,6 +76,19 @@ def test_the_quickstart(reader, sample):
     assert onnxruntime.InferenceSession("fast/model.onnx").get_inputs()[0].shape[1:] == [1, 28, 28]
     exec(compress, names)
     assert Path("fast-too/report.html").is_file()
+
+
+def test_the_page_on_ones_own_code(reader):
+    case = problem("multilabel")
+    x, y = case.arrays["x_train"], case.net(case.arrays["x_train"]).argmax(1)
+    loaders = [DataLoader(TensorDataset(x[half::2], y[half::2]), 32) for half in (0, 1)]
+    names = dict(zip(["train_loader", "test_loader"], loaders, strict=True))
+    names |= {"net": case.net, "torch": torch, "secateur": import_module("secateur")}
+    for block in blocks(ROOT / "docs/own-code.md", "python"):
+        exec(block, names)
+    assert names["result"].after.metric == "recall"
+    (got,) = onnxruntime.InferenceSession("small.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(got), names["small"](x), atol=1e-4, rtol=0)
 
 
 def test_the_command_line_page_and_its_recipes(reader):

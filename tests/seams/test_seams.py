@@ -89,8 +89,8 @@ def test_reconstruction_repairs_an_edit_that_it_knows_nothing_of():
 
 def test_nothing_outside_the_seams_branches_on_a_name():
     names = "|".join([*TASKS, *RUNTIMES])
-    branch = re.compile(
-        rf"""(==|!=|\bin|\bcase) [(\[]?["']({names})["']|["']({names})["'] (==|!=)"""
+    branch = re.compile(  # a node's kind is an operator, and one is called embedding
+        rf"""(?<!\.kind )(==|!=|\bin|\bcase) [(\[]?["']({names})["']|["']({names})["'] (==|!=)"""
     )
     root = Path(__file__).parents[2]
     found = [
