@@ -62,7 +62,9 @@ def test_the_term_keeps_the_students_features_near_and_leaves_its_outputs_as_the
     errors = []
     for weight in (0, 20):
         step = {"type": "distill", "teacher": expert(), "lr": 0.02, "feature_weight": weight}
-        student = secateur.run([step | {"epochs": 4}], model=pruned, dataset=colours()).model
+        student = secateur.run(
+            [step | {"epochs": 4, "keep": "last"}], model=pruned, dataset=colours()
+        ).model
         assert student(images).shape == (50, 4)
         errors.append((features(student, images) - goal).square().mean())
     assert errors[1] < errors[0] / 2

@@ -8,7 +8,7 @@ import torch
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.split import Split
-from secateur.evaluation.scoring import checksum, evaluation_of
+from secateur.evaluation.scoring import evaluation_of
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
@@ -16,8 +16,6 @@ from secateur.spec.events import Reporter
 from secateur.spec.metrics import metric_info
 from secateur.tasks import task_of
 from secateur.tasks.base import Evaluation
-
-__all__ = ["checksum", "evaluate", "evaluation_of", "measure", "weight_sparsity"]
 
 
 def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, EvaluateResult]:

@@ -3,7 +3,6 @@
 import math
 import pickle
 import weakref
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from tempfile import SpooledTemporaryFile
@@ -16,6 +15,7 @@ from secateur.data.batch import Batch
 from secateur.data.split import Split
 from secateur.evaluation.inference import Predictor
 from secateur.memory import reusing_memory
+from secateur.model import quantization
 from secateur.model.graph import leaves, map_leaves
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.span import Span
@@ -121,13 +121,7 @@ def evaluation_of(
 
 
 def checksum(model: Model) -> int:
-    """A number that changes when any of the model's tensors does."""
-    value = 0
-    for tensor in model.state_dict().values():
-        value = zlib.crc32(
-            tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data, value
-        )
-    return value
+    return quantization.checksum(model.state_dict().values())
 
 
 class _Outputs:

@@ -6,6 +6,7 @@ from secateur.context import Context
 from secateur.report.verdict import describe_loss
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Job
+from secateur.spec.metrics import metric_info
 from secateur.spec.models import UNNORMALISED
 
 _LARGE_DROP = 0.05
@@ -26,6 +27,17 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
         yield f"A large loss: {describe_loss(before, after)}."
     elif error > (_LARGE_ERROR if after.drop is None else _RUINOUS_ERROR) and not trained_here:
         yield f"A large change: an output is off by {error:.0%} of its standard deviation."
+    allowed = max((getattr(step, "max_drop", None) or 0 for step in job.steps), default=0)
+    if (
+        allowed
+        and before.score is not None
+        and metric_info(before.metric).share
+        and before.score <= allowed
+    ):
+        yield (
+            f"The input model itself scores only {before.score:.1%}, so nothing could fail "
+            "`max_drop`; check its preprocessing and the labels."
+        )
     if card.task_guessed and not card.classes:
         yield (
             f"The task was guessed to be {card.task} from the model's graph, with no labels to "

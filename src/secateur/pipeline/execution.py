@@ -24,7 +24,7 @@ from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
 from secateur.pipeline.resume import State
 from secateur.pipeline.steps import STEPS
-from secateur.pipeline.timing import measure_speed, with_speed
+from secateur.pipeline.timing import measure_speed, with_sizes, with_speed
 from secateur.quantize.int8 import as_delivered
 from secateur.report import previews
 from secateur.report.page import Report
@@ -38,6 +38,7 @@ from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.models import UNNORMALISED
 from secateur.spec.previews import Previews
+from secateur.spec.quantization import Quantize
 
 
 def execute(
@@ -74,6 +75,17 @@ def execute(
         unseen=set_aside(feed) if feed and any(map(_judges_a_drop, job.steps)) else None,
     )
     context.bench.check(job.meters)
+    requantized = isinstance(job.steps[-1], Quantize)
+    if (
+        model is not None
+        and model.quantization
+        and job.changes_model
+        and not (requantized or resume)
+    ):
+        reporter.warn(
+            "the input's quantised form was dropped, since this job changes its weights; end with "
+            "a `quantize` step to make a new one"
+        )
     execution = _Execution(job, state, context, reporter)
     if not resume:
         execution.begin()
@@ -124,6 +136,8 @@ class _Execution:
         speed = measure_speed(job, state.model, context) if state.compressed else None
         self.reporter.progress("done", 1)
         outcome = Outcome(before=before, after=after, steps=state.results, notes=state.notes)
+        if state.compressed:
+            outcome = with_sizes(outcome, context.source, state.model)
         warnings = tuple(caveats(job, context, before, after)) if has_model else ()
         outcome = with_speed(outcome, speed).model_copy(update={"warnings": warnings})
         verdict = judge(outcome, changed=job.changes_model)

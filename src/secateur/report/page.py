@@ -74,7 +74,7 @@ def render(report: Report) -> str:
             requests=[
                 _options(step.model_dump(mode="json", exclude_unset=True)) for step in job.steps
             ],
-            usages=usages(report.files, previews.card),
+            usages=usages(report.files, previews.card, job.target.runtime),
         )
     )
     # A name taken from a file system need not be valid Unicode.

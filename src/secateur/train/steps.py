@@ -7,7 +7,7 @@ import torch
 from secateur.context import Context
 from secateur.evaluation.chance import chance_score, is_untrained
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.measures import checksum
+from secateur.evaluation.scoring import checksum
 from secateur.evaluation.teacher import alignment
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
