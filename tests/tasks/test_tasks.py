@@ -224,7 +224,7 @@ def test_the_verdict_starts_with_what_casts_doubt_on_it():
 def test_a_max_drop_that_nothing_could_fail_is_no_success():
     case = problem("binary")
     flipped = {name: 1 - x if name[0] == "y" else x for name, x in case.arrays.items()}
-    step = {"type": "quantize", "max_drop": 0.2}
+    step = {"type": "compress", "max_drop": 0.2, "minutes": 0.02}
     result = secateur.run([step], model=case.model(), dataset=secateur.load_dataset(flipped))
     assert result.verdict.startswith("The input model itself scores only")
 

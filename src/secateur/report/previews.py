@@ -13,7 +13,7 @@ from secateur.data.frame import Frame, as_float
 from secateur.data.pictures import SCENE, THUMBNAIL, color, overlay, picture
 from secateur.data.texts import Texts
 from secateur.evaluation.inference import Predictor
-from secateur.evaluation.measures import evaluation_of
+from secateur.evaluation.scoring import evaluation_of
 from secateur.model.graph import Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
