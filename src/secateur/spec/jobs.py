@@ -77,7 +77,7 @@ class Job(Spec):
         for index, step in enumerate(self.steps[:-1]):
             if isinstance(step, Quantize):
                 raise ValueError(f"steps[{index}]: quantize must be the last step; move it there")
-            if isinstance(step, Compress) and step.int8 and self.target.runs_int8:
+            if isinstance(step, Compress) and step.int8 and self._may_quantize(step):
                 raise ValueError(
                     f"steps[{index}]: compress may end in int8, so it must be the last step; "
                     'move it there, or add "int8": false'
@@ -90,6 +90,11 @@ class Job(Spec):
                 + (f', or write "precision": "{runs[0]}"' if runs else "")
             )
         return self
+
+    def _may_quantize(self, step: Compress) -> bool:
+        """For speed it takes int8, and for a size any precision."""
+        sized = bool(step.budget and step.budget.limits().keys() & {"size", "size_mb"})
+        return self.target.runs_int8 or (sized and bool(self.target.precisions))
 
     @model_validator(mode="after")
     def _condenses_once(self) -> Self:
