@@ -1,12 +1,8 @@
 """A job as the command line gives it: a recipe file, a goal, and settings that override them."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from typing import Any, Self
 
 from secateur.spec.base import Spec
 from secateur.spec.datasets import DatasetOptions
@@ -14,6 +10,7 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.jobs import Job
 from secateur.spec.models import ModelOptions
 from secateur.spec.service import Named
+from secateur_app.cli import documents
 
 MINUTES = 5
 
@@ -25,6 +22,10 @@ class Inputs(Spec):
 
     model: ModelOptions = ModelOptions()
     dataset: DatasetOptions = DatasetOptions()
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        return super().parse(documents.settled(cls, data))
 
 
 class Recipe(Inputs, Job, Named):
@@ -96,7 +97,7 @@ def _pair(flag: str, text: str, example: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise InvalidRequestError(f"{flag} {text}: write NAME=VALUE, such as {example}")
-    return name, _parse(value, f"{flag} {name}")
+    return name, documents.read(value, f"{flag} {name}")
 
 
 def _read(file: Path) -> Fields:
@@ -105,22 +106,7 @@ def _read(file: Path) -> Fields:
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise InvalidRequestError(f"--recipe: {file} cannot be read ({reason})") from None
-    content = _parse(text, str(file))
+    content = documents.read(text, str(file))
     if not isinstance(content, list | dict):
         raise InvalidRequestError(f"{file} must hold a list of steps, or a mapping with `steps`")
     return {"steps": content} if isinstance(content, list) else content
-
-
-def _parse(text: str, source: str) -> Any:
-    """JSON, or YAML 1.2. In YAML 1.1, `2:4` is 124, `1e-3` is text, and `no` is false."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        pass
-    try:
-        return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
-        reason = str(error).partition("\n")[0]
-        if isinstance(error, MarkedYAMLError) and error.problem_mark:
-            reason = f"line {error.problem_mark.line + 1}: {error.problem}"
-        raise InvalidRequestError(f"{source} is neither YAML nor JSON ({reason})") from None

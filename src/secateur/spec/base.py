@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -17,7 +18,16 @@ from pydantic import (
 
 from secateur.spec.errors import InvalidRequestError
 
-Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+# Pydantic puts the alternative of a union into an error's path, by names such as these.
+_ALTERNATIVE = re.compile(r"constrained-\w+|int|float|str|bool|none|[\w-]*\[.*\]")
+
+
+def _whole(value: object) -> object:
+    """Some JSON writers spell every number as 7.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True), BeforeValidator(_whole)]
 
 
 class Spec(BaseModel):
@@ -117,12 +127,19 @@ def one_of(table: Mapping[str, object]) -> tuple[AfterValidator, WithJsonSchema]
 
 def describe(errors: Iterable[Mapping[str, Any]]) -> str:
     """Pydantic's errors as `steps[0].prune.budget.macs: what is wrong`, joined in one line."""
-    lines = []
+    by_path: dict[str, dict[str, None]] = {}
     for error in errors:
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])
+        parts = (part for part in error["loc"] if not _ALTERNATIVE.fullmatch(str(part)))
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in parts).lstrip(".")
         message = error["msg"].removeprefix("Value error, ")
         message += _nearest_choice(error)
-        lines.append(f"{path.lstrip('.')}: {message}" if path else message)
+        if error.get("type") == "string_type" and isinstance(error.get("input"), int | float):
+            message += " (put it in quotes)"
+        by_path.setdefault(path, {})[message] = None
+    lines = []
+    for path, (first, *others) in by_path.items():
+        message = ", or ".join([first, *(each.removeprefix("Input should ") for each in others)])
+        lines.append(f"{path}: {message}" if path else message)
     return "; ".join(lines)
 
 
