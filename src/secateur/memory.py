@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,13 +11,26 @@ import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _MIB = 2**20
+# From the CPU allocator on Linux and on Windows, C++, the driver, and cuBLAS and its kin.
+_EXHAUSTED = re.compile(
+    r"can't allocate memory|not enough memory|std::bad_alloc|error: out of memory"
+    r"|\bCU[A-Z]+_(STATUS_)?(INTERNAL_ERROR_\w+_)?ALLOC(ATION)?_FAILED"
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. Torch's CPU allocator says so with a plain RuntimeError."""
+    """Whether an allocation failed. Only torch's own GPU allocator says so by the error's type."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return isinstance(error, RuntimeError) and bool(_EXHAUSTED.search(str(error)))
+
+
+def spare_bytes(device: torch.device) -> int:
+    """How much one cache may hold: a gibibyte, or on a GPU a quarter of what is free."""
+    if device.type != "cuda":
+        return 2**30
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return (torch.cuda.mem_get_info(device)[0] + unused) // 4
 
 
 @contextmanager

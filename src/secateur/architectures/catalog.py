@@ -3,12 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from secateur.architectures import erfnet, small
 from secateur.architectures.cifar_resnet import CifarResNet
@@ -22,6 +24,8 @@ from secateur.spec.errors import InvalidModelError, InvalidRequestError, Secateu
 from secateur.spec.models import Card
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+_TOO_LARGE = "bytes of tensors; use a smaller `input_size`, `num_classes` or architecture"
 
 
 @dataclass(frozen=True)
@@ -77,22 +81,41 @@ def find(name: str) -> Architecture:
         return _NETWORKS[name](name)
     known = [*_NETWORKS, "convnet", "timm:NAME", "torchvision:NAME", "hf:ORG/NAME"]
     raise InvalidRequestError(
-        f"architecture: {name!r} is unknown; {suggest(name, known)} "
+        f"architecture: {name!r} is unknown; {_with_prefix(name) or suggest(name, known)} "
         "(a name from timm or torchvision takes its prefix, as in 'timm:resnet18')"
     )
 
 
+def _with_prefix(name: str) -> str | None:
+    """The fix for a name that torchvision or timm has."""
+    found = []
+    for family in ("torchvision", "timm"):
+        with suppress(InvalidRequestError):
+            found.append(repr(find(f"{family}:{name}").card.architecture))
+    return f"did you mean {' or '.join(found)}?" if found else None
+
+
 @contextmanager
 def limited_parameters() -> Iterator[None]:
-    """Count parameters as they are registered, to refuse a huge network before it is filled."""
+    """Refuse a huge network before its memory is asked for."""
     total = 0
+
+    class Allocations(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            kwargs = kwargs or {}
+            if func is torch.empty:  # as every layer of torch's makes its weights
+                wanted = func(*args, **kwargs | {"device": "meta"}).nbytes
+                check_limit(_TOO_LARGE, total + wanted, MAX_TENSOR_BYTES)
+            return func(*args, **kwargs)
 
     def count(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         nonlocal total
         total += parameter.nbytes
-        check_limit("bytes of tensors", total, MAX_TENSOR_BYTES)
+        check_limit(_TOO_LARGE, total, MAX_TENSOR_BYTES)
 
-    with nn.modules.module.register_module_parameter_registration_hook(count):
+    with nn.modules.module.register_module_parameter_registration_hook(count), Allocations():
         yield
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from secateur.spec.classes import imagenet
 
+_RESIZES = {"squash": "stretch", "border": "letterbox"}
+
 
 def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     """The card's fields that a timm `pretrained_cfg` gives."""
@@ -12,7 +14,8 @@ def from_timm(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "mean": config.get("mean"),
         "std": config.get("std"),
-        "crop": min(config.get("crop_pct") or 1.0, 1.0),
+        "resize": _RESIZES.get(config.get("crop_mode", "center")),
+        "crop": config.get("crop_pct") or 1.0,
         "interpolation": "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
         "classes": tuple(map(str, config.get("label_names") or names)) or None,
     }

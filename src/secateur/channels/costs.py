@@ -8,7 +8,7 @@ from scipy import sparse
 
 from secateur.channels.analysis import Channels
 from secateur.channels.labels import Axis
-from secateur.cost.macs import node_macs
+from secateur.cost.macs import RECURRENT, node_macs, recurrent_tensors
 
 Counts = NDArray[np.int64]
 """For each group, how many of its units stay."""
@@ -63,10 +63,21 @@ def occurrences(channels: Channels, axes: Sequence[Axis]) -> sparse.csr_array:
 def costs(channels: Channels) -> dict[str, Cost]:
     """The MACs and parameter costs, keyed by the name that a budget uses."""
     model = channels.model
-    macs = [(count, channels.work.get(name, ())) for name, count in node_macs(model).items()]
+    macs = [term for item in node_macs(model).items() for term in _terms(channels, *item)]
     params = [
         (model.tensor(name).numel(), axes)
         for name, axes in channels.stored.items()
         if model.graph.roles[name] == "parameter"
     ]
     return {"macs": Cost(channels, macs), "params": Cost(channels, params)}
+
+
+def _terms(channels: Channels, name: str, macs: int) -> list[tuple[float, Sequence[Axis]]]:
+    """A node's MACs by what they grow with. Each matrix of a recurrent layer has its own axes."""
+    node = channels.model.graph.by_name[name]
+    if node.kind not in RECURRENT or name not in channels.work:
+        return [(macs, channels.work.get(name, ()))]
+    tensors = (channels.stored[ref.name] for ref in recurrent_tensors(node))
+    matrices = [(len(axes[0]) * len(axes[1]), axes) for axes in tensors if len(axes) == 2]
+    steps = macs / sum(size for size, _ in matrices)
+    return [(steps * size, axes) for size, axes in matrices]

@@ -8,6 +8,7 @@ import numpy as np
 from secateur.channels.analysis import FIXED, Channels, analyse
 from secateur.channels.costs import Counts, occurrences
 from secateur.channels.labels import Axis
+from secateur.cost.macs import RECURRENT
 from secateur.model.module import Model
 from secateur.spec.patterns import select
 from secateur.spec.pruning import Scope
@@ -31,10 +32,15 @@ def out_of_scope(channels: Channels, scope: Scope) -> Frozen:
     frozen = [(axis, f"{layer} is excluded") for layer, axis in written + held if layer in excluded]
     if scope.include is not None:
         included = set(select(names, scope.include, "include"))
+        writers = [(r.layer, r.outputs) for r in channels.readers if not r.depthwise]
+        writers += [
+            (channels.model.layer_of(node), axis)
+            for node in channels.model.graph.nodes
+            if node.kind in RECURRENT
+            for axis in channels.work.get(node.name, ())
+        ]
         frozen += [
-            (reader.outputs, f"{reader.layer} is not included")
-            for reader in channels.readers
-            if reader.layer not in included and not reader.depthwise
+            (axis, f"{layer} is not included") for layer, axis in writers if layer not in included
         ]
     return frozen
 

@@ -1,13 +1,12 @@
 """Counting multiply-accumulates and parameters.
 
-Convolutions, matrix products and attention are counted, as in torch's own FLOP counter.
-Element-wise work is not.
+Convolutions, matrix products, attention and recurrent layers are counted. Element-wise work is not.
 """
 
 from math import prod
 
 from secateur.model.execution import Interpreter
-from secateur.model.graph import Node, Value
+from secateur.model.graph import Node, Stored, Value
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import SHAPE_BATCH, Model
 
@@ -20,6 +19,10 @@ PRODUCTS = {
     "baddbmm": ("batch1", "batch2"),
 }
 """Matrix products, with the names of their two factors."""
+
+RECURRENT = tuple(
+    kind + form for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("", "_cell")
+)
 
 
 def count_params(model: Model) -> int:
@@ -55,6 +58,12 @@ def einsum_subscripts(node: Node, shapes: Interpreter) -> tuple[list[list[str]],
     return operands, spell(output, shapes[Value(node.name)].ndim)
 
 
+def recurrent_tensors(node: Node) -> list[Value | Stored]:
+    """The weights and biases. For each layer and direction, the input's weight comes first."""
+    names = ("w_ih", "w_hh", "b_ih", "b_hh")
+    return node.args.get("params") or [node[name] for name in names if node[name] is not None]
+
+
 def _macs(node: Node, shapes: Interpreter) -> int:
     result = shapes[Value(node.name)]
     if node.kind in CONVOLUTIONS:
@@ -62,6 +71,15 @@ def _macs(node: Node, shapes: Interpreter) -> int:
         return anchors.numel() * prod(shapes[node["weight"]].shape[1:])
     if node.kind in PRODUCTS:
         return result.numel() * shapes[node[PRODUCTS[node.kind][0]]].shape[-1]
+    if node.kind in RECURRENT:  # each step uses each matrix once
+        matrices = (w for w in shapes[recurrent_tensors(node)] if w.ndim == 2)
+        return prod(shapes[node.operand].shape[:-1]) * sum(w.numel() for w in matrices)
+    if node.kind == "bilinear":
+        return result.numel() * prod(shapes[node["weight"]].shape[1:])
+    if node.kind == "tensordot":
+        return result.numel() * prod(shapes[node.operand].shape[d] for d in node["dims_self"])
+    if node.kind == "mv":
+        return shapes[node.operand].numel()
     if node.kind == "scaled_dot_product_attention":
         return (shapes[node["query"]].numel() + result.numel()) * shapes[node["key"]].shape[-2]
     if node.kind == "einsum" and len(node["tensors"]) > 1:

@@ -1,7 +1,7 @@
 """Detecting a model that scores at chance, or has never been trained."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from secateur.context import Context
 from secateur.evaluation.inference import positions
@@ -19,30 +19,8 @@ def chance_score(model: Model, context: Context) -> float | None:
 
     None where it is better, or where there are too few labelled samples to tell.
     """
-    feed = context.feed
-    if feed is None:
-        return None
-    split = feed.train if feed.trainable else feed.report
-    if not split.labelled or len(split) < _FEWEST_IMAGES:
-        return None
-    most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
-    answer = Teacher(model, feed.card, context.device)
-    span, metric, seen = Span(context.reporter, "checking"), task_of(feed.card).metric(), 0
-    for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
-        assert batch.labels is not None
-        span.report(0)
-        labels = batch.labels.where(batch.labels < 0, batch.labels - feed.card.class_offset)
-        metric.add(answer(batch), replace(batch, labels=labels))
-        seen += len(batch)
-        score, chance = metric.against_chance() or (0.0, 0.0)
-        # Most models show within a batch or two that they are far from guessing.
-        if seen > _FEWEST_IMAGES and score > 0.6 + 0.4 * chance:
-            return None
-        if seen >= most:
-            break
-    noise = math.sqrt(chance * (1 - chance) / seen)
-    margin = min(max(chance, 3 * noise), 0.2 * (1 - chance))
-    return score if score < chance + margin else None
+    trial = _try(model, context)
+    return trial.score if trial and trial.at_chance else None
 
 
 def is_untrained(model: Model, context: Context) -> bool:
@@ -50,6 +28,57 @@ def is_untrained(model: Model, context: Context) -> bool:
     if model.card.weights == "random":
         return True
     scales = [p for name, p in model.named_parameters() if p.ndim == 1 and name.endswith("weight")]
-    if scales := [scale for scale in scales if len(scale) > 1]:
-        return all(bool((scale == scale[0]).all()) for scale in scales)
-    return chance_score(model, context) is not None
+    if not (scales := [scale for scale in scales if len(scale) > 1]):
+        return chance_score(model, context) is not None
+    if not all(bool((scale == scale[0]).all()) for scale in scales):
+        return False
+    # Its norms' scales are as they started, but they may have been frozen while the rest learnt.
+    means = (tensor for name, tensor in model.tensors().items() if name.endswith("running_mean"))
+    has_seen_data = any(bool(mean.any()) for mean in means)
+    if (trial := _try(model, context)) is None:
+        return not has_seen_data
+    return trial.at_chance if has_seen_data else not trial.skilled
+
+
+@dataclass(frozen=True)
+class _Trial:
+    score: float
+    chance: float
+    seen: int
+
+    @property
+    def at_chance(self) -> bool:
+        noise = math.sqrt(self.chance * (1 - self.chance) / self.seen)
+        margin = min(max(self.chance, 3 * noise), 0.2 * (1 - self.chance))
+        return self.score < self.chance + margin
+
+    @property
+    def skilled(self) -> bool:
+        """Far enough from guessing that lucky random weights do not explain it."""
+        return self.score > 0.6 + 0.4 * self.chance
+
+
+def _try(model: Model, context: Context) -> _Trial | None:
+    """None where there are too few labelled samples, or the task has no notion of chance."""
+    feed = context.feed
+    if feed is None or feed.card.num_classes is None:
+        return None
+    split = feed.train if feed.trainable else feed.report
+    if not split.labelled or len(split) < _FEWEST_IMAGES:
+        return None
+    most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
+    answer = Teacher(model, feed.card, context.device)
+    span, metric, seen = Span(context.reporter, "checking"), task_of(feed.card).metric(), 0
+    trial = None
+    for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
+        assert batch.labels is not None
+        span.report(0)
+        labels = batch.labels.where(batch.labels < 0, batch.labels - feed.card.class_offset)
+        metric.add(answer(batch), replace(batch, labels=labels))
+        seen += len(batch)
+        scores = metric.against_chance()
+        trial = _Trial(*scores, seen) if scores else None
+        # Most models show within a batch or two that they are far from guessing.
+        if seen >= most or (seen > _FEWEST_IMAGES and trial and trial.skilled):
+            break
+    return trial

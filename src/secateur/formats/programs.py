@@ -15,7 +15,7 @@ from torch import Tensor
 from secateur.formats.archives import DAMAGED, Archive, StoredTensor, open_archive
 from secateur.formats.serialised import DTYPES, read_nodes, read_output
 from secateur.model.graph import Graph, Node, Role, Stored, Value
-from secateur.model.inputs import placeholders
+from secateur.model.inputs import SIDES, placeholders
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
 from secateur.model.module import Model
 from secateur.model.origin import Origin
@@ -30,6 +30,7 @@ from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import CARD_FILE, INPUT, MAX_INPUT_VALUES, MAX_INPUTS, Card
 from secateur.tracing.canonical import canonicalise
 from secateur.tracing.free_batch import free_batch
+from secateur.tracing.free_size import image_axes, with_size_step
 from secateur.tracing.recomposition import recompose
 from secateur.tracing.signature import describe_inputs, sequence_axes, with_vocabularies
 
@@ -42,7 +43,9 @@ _OTHER_FORMAT = (
 )
 
 
-def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
+def read_program(
+    path: Path, input_size: tuple[int, ...] | None, *, free_size: bool = False
+) -> Model:
     """`input_size` chooses a size for the axes that the program leaves free."""
     with open_archive(path) as archive, malformed("program"):
         name = _program_name(archive)
@@ -50,7 +53,7 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
         if program["schema_version"]["major"] != SCHEMA:
             raise InvalidModelError(_OTHER_FORMAT)
         module = program["graph_module"]
-        fixed_batch, card = _card(archive, module, input_size)
+        fixed_batch, card = _card(archive, module, input_size, free_size)
         stored = _payloads(archive, "weights", name) | _payloads(archive, "constants", name)
         raw = with_safe_scopes(_graph(module, stored, card))
         check_graph(raw)
@@ -70,6 +73,8 @@ def read_program(path: Path, input_size: tuple[int, ...] | None) -> Model:
         card = card.model_copy(update={"inputs": with_vocabularies(card.inputs, graph, tensors)})
         model = Model(graph, tensors, card, origin=Origin(graph, dropped))
         check_activations(model.graph, model.shapes)
+        if free_size and card.dims.keys() >= {*SIDES}:
+            model.card = with_size_step(model, None)
     return model
 
 
@@ -83,7 +88,9 @@ def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card, batch: int) -> 
     )
 
 
-def _card(archive: Archive, module: Any, wanted: tuple[int, ...] | None) -> tuple[int | None, Card]:
+def _card(
+    archive: Archive, module: Any, wanted: tuple[int, ...] | None, free_size: bool
+) -> tuple[int | None, Card]:
     """The batch size if it is fixed, and the card. A program that Secateur exported carries one."""
     member = f"extra/{CARD_FILE}"
     fields = _json(archive, member) if member in archive.names else {}
@@ -94,9 +101,10 @@ def _card(archive: Archive, module: Any, wanted: tuple[int, ...] | None) -> tupl
     examples = {
         name: _example(meta, wanted if len(metas) == 1 else None) for name, meta in metas.items()
     }
+    tried = sequence_axes(examples) | (image_axes(examples) if free_size else {})
     free = {
         name: {axis: dim for axis, dim in axes.items() if "as_expr" in metas[name]["sizes"][axis]}
-        for name, axes in sequence_axes(examples).items()
+        for name, axes in tried.items()
     }
     return batch, Card(**fields | describe_inputs(examples, free, keywords=False))
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from secateur.architectures.catalog import Architecture, Variant
 from secateur.formats.archives import StoredTensor
 from secateur.formats.checkpoints import Checkpoint
+from secateur.formats.reparametrised import resolved
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_WEIGHT_SETS, check_limit
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidModelError
@@ -38,6 +39,8 @@ def fill(
 ) -> tuple[nn.Module, list[str]]:
     """The architecture with the checkpoint's weights, and notes on what was left aside."""
     module = architecture.build(variant)
+    wanted = {name.rpartition(".")[2] for name in module.state_dict()}
+    given, checkpoint = checkpoint, {at: resolved(held, wanted) for at, held in checkpoint.items()}
     sets = _find_sets(checkpoint, module, str(architecture.card.architecture))
     chosen = _choose(sets, checkpoint, options.weights_key)
     inside, outside = _divide(checkpoint[chosen.place], chosen, sets)
@@ -54,6 +57,8 @@ def fill(
     notes = [f"Took the weights under {chosen.place!r}."] if chosen.place else []
     if chosen.prefix:
         notes.append(f"Stripped the prefix {chosen.prefix!r} from the checkpoint's keys.")
+    if computed := [key for key in checkpoint[chosen.place] if key not in given[chosen.place]]:
+        notes.append(f"Computed {listing(computed)} from pruning masks or weight norm.")
     if ignored := outside + unused:
         notes.append(f"Ignored tensors that are no part of the model: {listing(ignored)}.")
     if others := {place.split(".")[0] for place in checkpoint if place != chosen.place} - {""}:

@@ -1,6 +1,6 @@
 """The two ways in: `capture` for a live module, and `load_model` for a file or a name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -24,14 +24,16 @@ from secateur.formats.weights import fill, listing
 from secateur.loading import cards, huggingface
 from secateur.loading.heads import keep_classes
 from secateur.loading.onnx import read_onnx
+from secateur.memory import is_out_of_memory
 from secateur.model.comparison import difference, outputs
-from secateur.model.inputs import examples, trials, with_batch
+from secateur.model.inputs import SIDES, examples, trials, with_batch
 from secateur.model.module import Model
 from secateur.model.validation import check_activations, check_graph, check_values, malformed
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
+from secateur.tracing.free_size import cannot_free, with_size_step
 from secateur.tracing.signature import Example, main_size
-from secateur.tracing.trace import evaluation_copy, trace
+from secateur.tracing.trace import evaluation_copy, trace, unwrapped
 
 
 def capture(module: nn.Module, example: Any, **options: Any) -> Model:
@@ -48,13 +50,14 @@ def capture(module: nn.Module, example: Any, **options: Any) -> Model:
         raise InvalidRequestError(
             f"module: capture takes a plain nn.Module, not a {type(module).__name__}"
         )
+    module = unwrapped(module)
     call = Example.of(module, example)
     size = main_size(call.tensors.values())
     _check_input_size(parsed, size)
     card = cards.from_module(module, size)
     if detectors.is_detector(module):
         module, card = detectors.unfiltered(evaluation_copy(module), size), detectors.card_of(size)
-    model = _finish(_capture(module, call, card), parsed)
+    model = _finish(_capture(module, call, card, free_size=parsed.free_size), parsed)
     if model.card.weights == "given":
         model.card = model.card.model_copy(update={"weights": "captured"})
     return model
@@ -81,12 +84,12 @@ def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model
 
 def _read(path: Path, options: ModelOptions) -> Model:
     if huggingface.is_saved_model(path):
-        return _capture(*huggingface.from_saved(path, options))
+        return _capture(*huggingface.from_saved(path, options), free_size=options.free_size)
     kind = sniff(path)
     if kind is Kind.ONNX:
         return _admit(read_onnx(path, options), options)
     if kind is Kind.PROGRAM:
-        return _admit(read_program(path, options.input_size), options)
+        return _admit(read_program(path, options.input_size, free_size=options.free_size), options)
     if kind is Kind.SAFETENSORS:
         with open_safetensors(path) as (tensors, metadata):
             if METADATA_KEY in metadata:
@@ -117,7 +120,7 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
             "secateur.capture(module, example).save('model.safetensors') writes"
         )
     if options.architecture.startswith(huggingface.PREFIX):
-        return _capture(*huggingface.from_hub(options, checkpoint))
+        return _capture(*huggingface.from_hub(options, checkpoint), free_size=options.free_size)
     architecture = detectors.find(options.architecture) or catalog.find(options.architecture)
     stock = architecture.card
     variant = catalog.Variant(
@@ -137,11 +140,12 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
     if checkpoint is None and not options.pretrained:  # the data will supply these
         blank = {"weights": "random", "mean": None, "std": None, "classes": None}
         card = card.model_copy(update=blank)
-    return _capture(module, Example.of(module, example), card.with_notes(notes))
+    call = Example.of(module, example)
+    return _capture(module, call, card.with_notes(notes), free_size=options.free_size)
 
 
-def _capture(module: nn.Module, example: Example, card: Card) -> Model:
-    traced = trace(module, example, card)
+def _capture(module: nn.Module, example: Example, card: Card, *, free_size: bool = False) -> Model:
+    traced = trace(module, example, card, free_size=free_size)
     card = traced.card
     check_graph(traced.graph)
     check_values(traced.tensors, traced.graph)
@@ -150,19 +154,35 @@ def _capture(module: nn.Module, example: Example, card: Card) -> Model:
         card = card.with_notes([f"Dropped what does not run in eval mode: {unused}."])
     masks = module.masks if isinstance(module, Model) else None
     model = Model(traced.graph, traced.tensors, card, masks, traced.origin)
-    check_activations(model.graph, model.shapes)
-
-    _check_capture(module, model, example)
-    return model
-
-
-def _check_capture(module: nn.Module, model: Model, example: Example) -> None:
     reference = evaluation_copy(module)
 
     def call(*inputs: Tensor) -> Any:
         args, kwargs = example.call_with(inputs)
         return reference(*args, **kwargs)
 
+    with _within_memory(card):
+        check_activations(model.graph, model.shapes)
+        if free_size:
+            model.card = with_size_step(model, call)
+        _check_capture(call, model, example)
+    return model
+
+
+@contextmanager
+def _within_memory(card: Card) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InvalidRequestError(
+            f"input_size: memory ran out while the model was tried on three inputs of "
+            f"{list(card.input_size)}; use a smaller size, with `free_size` if the files must "
+            "take larger images"
+        ) from error
+
+
+def _check_capture(call: Callable[..., Any], model: Model, example: Example) -> None:
     # Tracing saw a batch of two, at one length.
     checks = [
         with_batch(tuple(example.tensors.values()), 3),
@@ -172,6 +192,8 @@ def _check_capture(module: nn.Module, model: Model, example: Example) -> None:
         problems = (difference(outputs(call, inputs), outputs(model, inputs)) for inputs in checks)
         problem = next(filter(None, problems), None)
     except Exception as error:  # the user's forward may raise anything
+        if is_out_of_memory(error):
+            raise
         try:
             call(*example.tensors.values())
         except Exception:
@@ -187,6 +209,11 @@ def _check_capture(module: nn.Module, model: Model, example: Example) -> None:
 
 
 def _finish(model: Model, options: ModelOptions) -> Model:
+    if options.free_size and not model.card.dims.keys() >= {*SIDES}:
+        raise cannot_free(
+            "this model's graph holds its one size; capture the module with free_size=True, or "
+            "export it with torch.export.Dim.AUTO for the height and the width"
+        )
     model.card = cards.complete(model, options)
     return keep_classes(model, options.keep_classes) if options.keep_classes else model
 

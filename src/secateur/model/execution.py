@@ -1,6 +1,7 @@
 """Running a graph, node by node. It is interpreted: no source text is ever made from it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from secateur.model import operators
 from secateur.model.graph import Device, Graph, Node, Size, Stored, Value, map_leaves
 from secateur.model.inputs import Inputs
+from secateur.model.kernels import kernel, saving_copies, writable
 from secateur.model.limits import MAX_PIECES, check_limit
 from secateur.spec.errors import InvalidModelError
 
@@ -37,6 +39,8 @@ class Interpreter:
         stored: Callable[[str], Tensor],
         mask: Tensor | None = None,
     ) -> "Interpreter":
+        if graph.writes_in_place:  # perhaps into an input, which another model reads next
+            inputs = tuple(x.clone(memory_format=torch.contiguous_format) for x in inputs)
         values = dict(zip(graph.inputs, inputs, strict=True))
         shapes = {name: tensor.shape for name, tensor in values.items()}
         return cls(values, stored, shapes, inputs[0].device, mask)
@@ -62,10 +66,15 @@ class Interpreter:
     ) -> None:
         """Call some of the graph's nodes, and keep only the values that are still needed."""
         hooks = hooks or {}
-        for node in nodes:
-            self.values[node.name] = hooks.get(node.name, Interpreter.call)(self, node)
-            for expired in graph.expiring[node.name]:
-                del self.values[expired]
+        guarded = graph.writes_in_place and not torch.compiler.is_exporting()
+        with saving_copies() if guarded else nullcontext():
+            for node in nodes:
+                result = hooks.get(node.name, Interpreter.call)(self, node)
+                self.values[node.name] = (
+                    writable(result) if guarded and not node.in_place else result
+                )
+                for expired in graph.expiring[node.name]:
+                    del self.values[expired]
 
     def _resolve(self, leaf: Any) -> Any:
         match leaf:
@@ -95,10 +104,9 @@ def run_with_hooks(
 
 @cache
 def _signature(op: str) -> tuple[Callable[..., Any], list[str], list[str]]:
-    operator = operators.resolve(op)
-    arguments = operator._schema.arguments
+    arguments = operators.resolve(op)._schema.arguments
     return (
-        operator,
+        kernel(op),
         [argument.name for argument in arguments if not argument.kwarg_only],
         [argument.name for argument in arguments if argument.kwarg_only],
     )

@@ -104,6 +104,11 @@ class Node:
         return self.op.partition(".")[0]
 
     @property
+    def in_place(self) -> bool:
+        """By ATen's names: `add_` and `__iand__`, but not `__and__`."""
+        return self.kind.startswith("__i") or (self.kind[-1:] == "_" != self.kind[-2:-1])
+
+    @property
     def operand(self) -> Any:
         """The first argument, whatever the schema calls it."""
         return next(iter(self.args.values()))
@@ -164,7 +169,17 @@ class Graph:
         for node in self.nodes:
             if not found.isdisjoint(node.sources):
                 found.add(node.name)
+                # From here on the tensor that it wrote into is one too, as in `zeros[:, 0] = x`.
+                target = node.operand if node.in_place else None
+                while isinstance(target, Value) and target.name not in found:
+                    found.add(target.name)
+                    target = self.by_name[target.name].operand
         return frozenset(found)
+
+    @cached_property
+    def writes_in_place(self) -> bool:
+        """Whether any activation is changed after it was made, through a view of it."""
+        return any(node.in_place and node.name in self.activations for node in self.nodes)
 
     def is_private(self, argument: object) -> TypeGuard[Stored]:
         """Whether it is a stored tensor with one use, so that changing it changes nothing else."""

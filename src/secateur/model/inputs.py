@@ -11,6 +11,9 @@ from secateur.spec.models import Card, Input
 Inputs = tuple[Tensor, ...]
 """One batch, in the order of `Card.signature`."""
 
+SIDES = ("height", "width")
+"""The names of an image's free dimensions."""
+
 
 def bind(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inputs:
     """Arguments by place or by name. One tuple or dict may also hold them all."""
@@ -55,7 +58,13 @@ def trials(card: Card) -> list[Inputs]:
     Exporting sees a batch of two at the reference sizes, and treats a batch of one as special.
     """
     shorter = {name: max(size - 1, 2) for name, size in card.dims.items()}
-    return [examples(card, 1), examples(card, 3, **shorter)]
+    return [examples(card, 1), examples(card, 3, **shorter | resized(card, 1, 2))]
+
+
+def resized(card: Card, taller: int, wider: int) -> dict[str, int]:
+    """A free height and width, so many of the model's steps above their reference sizes."""
+    moves = zip(SIDES, (taller, wider), strict=True)
+    return {side: card.dims[side] + n * card.size_step for side, n in moves if side in card.dims}
 
 
 def dtype_of(spec: Input) -> torch.dtype:

@@ -18,7 +18,7 @@ from secateur.spec.errors import InvalidModelError
 
 _REFUSED = re.compile(
     r"file|print|backward|sparse|quantized|fbgemm|nested|cudnn|miopen|mkldnn|thnn|slow_conv"
-    r"|native_|unsafe|empty|resize|as_strided|^set|pin_memory|unpool|embedding_bag|segment_reduce"
+    r"|native_|unsafe|empty|resize|as_strided|^set|pin_memory|embedding_bag|segment_reduce"
     r"|shallow_copy|slice_inverse|overrideable|^batch_norm_|_forward$|fractional|ldl_solve"
     r"|combinations|_polynomial_"  # one argument can keep these busy for ever
 )

@@ -102,7 +102,8 @@ def check_activations(graph: Graph, shapes: Interpreter) -> None:
     alive = sum(map(size, graph.inputs))
     for node in graph.nodes:
         alive += size(node.name)
-        check_limit(f"bytes of activations, at {node.name!r}", alive, MAX_ACTIVATION_BYTES)
+        what = f"bytes of activations, at {node.name!r}; use a smaller `input_size`"
+        check_limit(what, alive, MAX_ACTIVATION_BYTES)
         alive -= sum(map(size, graph.expiring[node.name]))
     if not all(torch.is_tensor(shapes[value]) for value in graph.outputs):
         raise InvalidModelError("an output of its graph is not a tensor; save the model again")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from secateur.channels.folding import fold_weights
+from secateur.compress.step import interrupted
 from secateur.condense.originals import condensed
 from secateur.condense.step import headline, stand_in
 from secateur.context import Context
@@ -91,7 +93,12 @@ def execute(
         execution.begin()
     for index in range(len(state.results), len(job.steps)):
         execution.run_step(index)
-    return execution.finish(has_model=model is not None)
+    try:
+        return execution.finish(has_model=model is not None)
+    except KeyboardInterrupt as error:  # only the last scoring and timing are lost
+        if state.compressed:
+            raise interrupted(state.model) from error
+        raise
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,10 @@ class _Execution:
                 context, feed=Feed(small, context.data.card, context.seed, context.data.objective)
             )
 
-        made, result = STEPS[step.type].run(state.model, step, context)
+        model = state.model
+        if step.compresses and context.feed:  # a computed weight cannot be refitted
+            model = fold_weights(model, self.reporter.warn)
+        made, result = STEPS[step.type].run(model, step, context)
         if isinstance(made, torch.Tensor):
             state.tiles = made
         elif step.changes_model:

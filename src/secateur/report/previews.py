@@ -14,7 +14,7 @@ from secateur.data.pictures import SCENE, THUMBNAIL, color, overlay, picture
 from secateur.data.texts import Texts
 from secateur.evaluation.inference import Predictor
 from secateur.evaluation.scoring import evaluation_of
-from secateur.model.graph import Value
+from secateur.model.graph import Value, leaves
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
 from secateur.span import Span
@@ -104,7 +104,9 @@ def _layers(model: Model) -> tuple[Layer, ...]:
             found[name] = Layer(
                 name=name,
                 kind=node.kind,
-                width=model.shapes[Value(call)].shape[1 if node.kind in CONVOLUTIONS else -1],
+                width=next(leaves(model.shapes[Value(call)])).shape[
+                    1 if node.kind in CONVOLUTIONS else -1
+                ],
                 params=sum(model.tensor(key).numel() for key in owned[name]),
                 macs=macs + (found[name].macs if name in found else 0),
             )

@@ -17,9 +17,11 @@ from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from secateur.model.graph import Stored, map_leaves
-from secateur.model.inputs import Inputs, placeholders
+from secateur.model.inputs import Inputs, placeholders, resized
 from secateur.model.module import Model
 from secateur.runtimes.base import Call, Runtime
+from secateur.runtimes.portable import drop_assertions, without_devices
+from secateur.spec.errors import ExportError
 from secateur.spec.models import CARD_FILE, Card
 
 
@@ -41,6 +43,12 @@ class TorchRuntime(Runtime):
             if self.target.device == "cuda":
                 torch.cuda.synchronize()
 
+        if self.target.device == "cuda":  # the model has been checked on the CPU alone
+            try:
+                call()
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+                raise ExportError(f"torch cannot run it on the GPU: {reason:.300}") from error
         return call
 
     @contextmanager
@@ -56,15 +64,21 @@ class TorchRuntime(Runtime):
 def export_program(model: Model) -> ExportedProgram:
     """The model, which must be on the CPU and in eval mode, with its free dimensions free."""
     # The example is saved with the program, so it is fresh zeros rather than anyone's data.
-    inputs = tuple(torch.zeros_like(x, device="cpu") for x in placeholders(model.card, 2))
+    # Its free sides are odd multiples of their step, which export can conclude nothing from.
+    sides = resized(model.card, 1, 3)
+    inputs = tuple(torch.zeros_like(x, device="cpu") for x in placeholders(model.card, 2, **sides))
     dynamic = {
         spec.name: {axis: Dim.DYNAMIC for axis, size in enumerate(spec.shape) if type(size) is str}
         for spec in model.card.signature
     }
-    with quiet():
+    # Autograd forbids some writes in place, such as into a piece of a split.
+    with quiet(), torch.set_grad_enabled(not model.graph.writes_in_place):
         program = torch.export.export(
-            _Plain(_respelt(model)), *_arguments(model.card, inputs), dynamic_shapes=dynamic
+            _Plain(_respelt(without_devices(model))),
+            *_arguments(model.card, inputs),
+            dynamic_shapes=dynamic,
         )
+    drop_assertions(program, on_sizes=bool(sides))
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # paths on this machine, and the same for every node
     return program

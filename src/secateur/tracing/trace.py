@@ -1,9 +1,13 @@
 """From a live `nn.Module` to a graph, by `torch.export`."""
 
+import io
+import logging
 import operator
+import os
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +29,12 @@ from secateur.model.validation import with_safe_scopes
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card
 from secateur.tracing.canonical import canonicalise
+from secateur.tracing.deformable import PlainDeformation
 from secateur.tracing.free_batch import free_batch
+from secateur.tracing.free_size import cannot_free, image_axes
 from secateur.tracing.signature import Example, describe_inputs, sequence_axes, with_vocabularies
+
+_ANY_SIDE = 2**14  # a bound above this comes from a kernel's indexing, and not from the model
 
 
 @dataclass(frozen=True)
@@ -37,11 +45,12 @@ class Traced:
     card: Card
 
 
-def trace(module: nn.Module, example: Example, card: Card) -> Traced:
+def trace(module: nn.Module, example: Example, card: Card, *, free_size: bool = False) -> Traced:
     """Capture `module` in eval mode, with its batch and sequence length free. It is unchanged."""
     module = evaluation_copy(module)  # some modules cache what they compute, here from fakes
     names, inputs = tuple(example.tensors), with_batch(tuple(example.tensors.values()), 2)
-    tried = sequence_axes(example.tensors)
+    images = image_axes(example.tensors) if free_size else {}
+    tried = sequence_axes(example.tensors) | images
     program = _export(module, example, inputs, tried.values())
     fakes = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     fakes = [fake for fake in fakes[-len(example.arguments) :] if isinstance(fake, Tensor)]
@@ -49,6 +58,9 @@ def trace(module: nn.Module, example: Example, card: Card) -> Traced:
         name: {axis: dim for axis, dim in tried[name].items() if _is_free(fake, axis)}
         for name, fake in zip(names, fakes, strict=True)
     }
+    for name, fake in zip(names, fakes, strict=True):
+        for axis, side in images.get(name, {}).items():
+            _check_side(fake, axis, side)
     card = card.model_copy(update=describe_inputs(example.tensors, free, keywords=example.keywords))
 
     tensors, roles, aliases = _collect_tensors(module, program)
@@ -76,6 +88,14 @@ def trace(module: nn.Module, example: Example, card: Card) -> Traced:
     return Traced(graph, tensors, Origin(graph, dropped), card)
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The network inside `DataParallel`, `DistributedDataParallel` and `torch.compile`."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrapped(inner)
+
+
 def evaluation_copy(module: nn.Module) -> nn.Module:
     """A copy in eval mode, in float32 on the CPU."""
     # Weight norm and torch's pruning hooks leave computed tensors, which refuse to be copied.
@@ -92,6 +112,9 @@ def evaluation_copy(module: nn.Module) -> nn.Module:
             f"the module cannot be copied to the CPU ({error!s:.200}); load its weights, and take "
             "away attributes such as locks and open files"
         ) from error
+    for child in copy.modules():
+        if isinstance(child, nn.DataParallel):
+            child.device_ids = []  # or it would scatter its inputs to this machine's GPUs
     copy.train()  # this is how a module is told to forget what it has cached
     copy.eval()
     return copy
@@ -108,6 +131,18 @@ def _plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """Where export fails it prints and logs all that it has traced, in thousands of lines."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with redirect_stderr(io.StringIO()), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
 def _export(
     module: nn.Module, example: Example, inputs: Inputs, free: Iterable[Iterable[int]]
 ) -> ExportedProgram:
@@ -117,7 +152,7 @@ def _export(
     for tensor, axes in zip(inputs, free, strict=True):
         dynamic[tensor] = dict.fromkeys([0, *axes], Dim.AUTO)
     try:
-        with _plain_attention():
+        with _plain_attention(), PlainDeformation(), _hushed():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic)
     except Exception as error:  # the user's forward may raise anything
         raise InvalidModelError(_explain(error, inputs)) from error
@@ -126,6 +161,19 @@ def _export(
 def _is_free(fake: Tensor, axis: int) -> bool:
     size = fake.shape[axis]
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def _check_side(fake: Tensor, axis: int, side: str) -> None:
+    if not _is_free(fake, axis):
+        raise cannot_free(
+            f"the model's layers or its forward fix the {side} at {fake.shape[axis]}, as do a "
+            "linear layer after a flatten, a table of positions, and a number in a reshape"
+        )
+    size: Any = fake.shape[axis]
+    if (most := size.node.shape_env.bound_sympy(size.node.expr).upper) < _ANY_SIDE:
+        raise cannot_free(
+            f"the model takes another path, or fails, where the {side} is over {most}"
+        )
 
 
 def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card) -> Graph:
@@ -139,7 +187,7 @@ def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card) -> Graph:
 
 
 def _explain(error: Exception, inputs: Inputs) -> str:
-    internal = (str(Path(torch.__file__).parent), __file__, "<")
+    internal = (str(Path(torch.__file__).parent) + os.sep, str(Path(__file__).parent), "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(internal)]
     place = f" at {Path(own[-1].filename).name}:{own[-1].lineno} ({own[-1].line})" if own else ""

@@ -138,7 +138,12 @@ def _join(orders: Orders, rank: int) -> None:
 
 
 def _leave() -> None:
-    if distributed.is_initialized():
+    if not distributed.is_initialized():
+        return
+    if distributed.get_backend() == "nccl":
+        # Destroying an NCCL group waits for every rank, and the others are gone.
+        distributed.distributed_c10d._abort_process_group()
+    else:
         distributed.destroy_process_group()
 
 

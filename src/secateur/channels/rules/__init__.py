@@ -2,7 +2,15 @@
 
 import torch
 
-from secateur.channels.rules import elementwise, indexing, norms, products, reshaping, spatial
+from secateur.channels.rules import (
+    elementwise,
+    indexing,
+    norms,
+    products,
+    recurrent,
+    reshaping,
+    spatial,
+)
 from secateur.channels.rules.elementwise import opaque, pointwise
 from secateur.channels.tracer import Rule
 from secateur.model import operators
@@ -13,6 +21,7 @@ RULES: dict[str, Rule] = {
     **indexing.RULES,
     **norms.RULES,
     **products.RULES,
+    **recurrent.RULES,
     **reshaping.RULES,
     **spatial.RULES,
 }

@@ -4,9 +4,9 @@ from secateur.channels.tracer import Axes, Rule, Tracer
 from secateur.model.graph import Node, Value
 
 
-def opaque(t: Tracer, node: Node) -> Axes | list[Axes]:
+def opaque(t: Tracer, node: Node, why: str = "has no channel rule") -> Axes | list[Axes]:
     """The fallback for an operator with no rule: pin all of its inputs and outputs."""
-    reason = t.blame(node, "has no channel rule")
+    reason = t.blame(node, why)
     for operand in node.operands:
         t.pin(t.axes(operand), reason)
     result = t.model.shapes[Value(node.name)]

@@ -23,6 +23,16 @@ def window(rank: int) -> Rule:
     return rule
 
 
+def unpool(rank: int) -> Rule:
+    """Each channel goes back to the places that the same channel was pooled from."""
+
+    def rule(t: Tracer, node: Node) -> Axes:
+        axes = t.broadcast(t.axes(node.operand), t.axes(node["indices"]))
+        return axes[:-rank] + positions(t, node, rank)
+
+    return rule
+
+
 def grid_sample(t: Tracer, node: Node) -> Axes:
     axes = t.axes(node.operand)
     t.pin([axes[0], *t.axes(node["grid"])], t.blame(node, "treats them as positions"))
@@ -62,6 +72,8 @@ RULES: dict[str, Rule] = {
     **family(window(2), "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"),
     **family(window(3), _WINDOWS.format(n=3) + " upsample_trilinear3d"),
     **family(grid_sample, "grid_sampler grid_sampler_2d grid_sampler_3d"),
+    "max_unpool2d": unpool(2),
+    "max_unpool3d": unpool(3),
     "pixel_shuffle": pixel_shuffle,
     "pixel_unshuffle": pixel_unshuffle,
     "im2col": image_to_columns,

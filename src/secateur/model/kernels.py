@@ -1,0 +1,56 @@
+"""What some ATen operators need to run as captured, in any memory format and with gradients."""
+
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secateur.model import operators
+
+# These reject channels-last images: a 3D pool, for one, takes a batch of them for one volume.
+_CONTIGUOUS_ONLY = re.compile(r"\w*pool3d\w*\.\w+|view_as_complex\.default|view\.dtype")
+_OVER_SEQUENCES = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)\.input")
+_DROPOUT_AND_TRAIN = slice(5, 7)  # among the arguments of those
+
+
+def kernel(op: str) -> Callable[..., Any]:
+    """The function that runs an allowed operator."""
+    operator = operators.resolve(op)
+    if _CONTIGUOUS_ONLY.fullmatch(op):
+        return lambda x, *args, **kwargs: operator(x.contiguous(), *args, **kwargs)
+    return partial(_recur, operator) if _OVER_SEQUENCES.fullmatch(op) else operator
+
+
+def _recur(operator: Callable[..., Any], *given: Any) -> Any:
+    """cuDNN keeps what a backward pass needs only in training mode."""
+    args = list(given)
+    if args[0].is_cuda and torch.is_grad_enabled():
+        args[_DROPOUT_AND_TRAIN] = 0.0, True
+    return operator(*args)
+
+
+def saving_copies() -> AbstractContextManager[Any]:
+    """Have autograd save copies, so that a later write in place leaves the gradients right."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
+
+
+def writable(result: Any) -> Any:
+    """An operator's result in a form that may be written into through a view.
+
+    A new tensor becomes contiguous, since a reshape of a channels-last one is a copy, and a write
+    to that would be lost. The pieces of a split become separate views, as autograd demands.
+    """
+    if isinstance(result, list):
+        return [_sole_view(piece) if piece.requires_grad else piece for piece in result]
+    is_new = isinstance(result, Tensor) and result.ndim == 4 and not result._is_view()
+    return result.contiguous() if is_new else result
+
+
+def _sole_view(piece: Tensor) -> Tensor:
+    if piece._base is None:
+        return piece
+    return piece._base.as_strided(piece.shape, piece.stride(), piece.storage_offset())
