@@ -21,7 +21,7 @@ def asset(row: Row[Any]) -> View:
         "error": row.error,
         "options": row.options,
         **dict.fromkeys(unknown),
-        **row.details,
+        **{key: value for key, value in row.details.items() if key != "previews"},
         "files": files,
         "lineage": row.lineage,
         "created_at": moment(row.created_at),

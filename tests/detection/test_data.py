@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import secateur
-from secateur.data.classes import match
+from secateur.spec.class_names import match
 from secateur.spec.errors import InvalidDatasetError
 from secateur.spec.models import Card
 from tests.detection import scenes

@@ -2,44 +2,14 @@
 
 import hashlib
 import json
+import re
 import subprocess
-from contextlib import contextmanager
 
 from playwright.sync_api import expect
 
+from tests.product.browsing import confirming, fits, press, saved, visiting
 from tests.product.kit import CLASSES, NAME, PRUNE
 from tests.service.deployment import Deployment
-
-PATIENCE = 120_000
-expect.set_options(timeout=PATIENCE)
-
-
-@contextmanager
-def visiting(browser, url, **options):
-    """A page that must fetch only from `url`, and log no error."""
-    errors, requests = [], []
-    with browser.new_context(base_url=url, **options) as context:
-        context.set_default_timeout(PATIENCE)
-        context.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        context.on("weberror", lambda error: errors.append(str(error.error)))
-        context.on("request", lambda request: requests.append(request.url))
-        yield context.new_page()
-    assert errors == []
-    assert [each for each in requests if not each.startswith((url, "blob:", "data:"))] == []
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).press("Enter")
-
-
-def saved(page, name):
-    with page.expect_download() as download:
-        press(page, name)
-    return download.value.path().read_bytes()
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def test_upload_submit_watch_and_download(browser, service, project):
@@ -103,11 +73,18 @@ def test_upload_submit_watch_and_download(browser, service, project):
 
 
 def test_cancelled_and_failed_work_says_what_to_do(browser, service, uploads):
-    job = service.client.submit([{"type": "train", "epochs": 100_000}], **uploads)
+    steps = [{"type": "train", "epochs": 100_000, "checkpoint_every": 5}]
+    job = service.client.submit(steps, name="long", **uploads)
     with visiting(browser, service.url) as page:
         page.goto(f"/#/jobs/{job.id}")
         expect(page.locator(".progress")).to_contain_text("Step 1 of 1, train")
-        press(page, "Cancel")
+        assert "cannot be resumed" in confirming(page, "Cancel", agree=False)
+        # Checkpoints are listed while the job runs, each under a name of its own.
+        checkpoints = page.locator("#checkpoints a")
+        expect(checkpoints.nth(1)).to_have_text(re.compile(r"^long, step 1, iteration \d+$"))
+        assert checkpoints.nth(0).inner_text() != checkpoints.nth(1).inner_text()
+        assert service.client.job(job.id).status == "running"
+        confirming(page, "Cancel")
         page.get_by_role("link", name="Start another job").click()
         expect(page.locator("#goal pre")).to_contain_text(uploads["dataset"])
 
@@ -118,12 +95,13 @@ def test_cancelled_and_failed_work_says_what_to_do(browser, service, uploads):
         press(model, "Upload")
         expect(model.get_by_role("alert")).to_contain_text("<b>.pt")
         expect(model.get_by_role("alert")).to_contain_text("upload it again")
+        assert not service.http.get("/v1/models", params={"name": "<b>.pt"}).json()["data"]
 
 
 def test_the_pages_work_with_a_key(browser, tmp_path):
     (tmp_path / "data.zip").write_bytes(b"zipped")
     with Deployment(tmp_path) as deployment:
-        key = deployment.command("keys", "create").stdout.strip()
+        key = deployment.command("keys", "create", "--project", "orchard").stdout.strip()
         with visiting(browser, deployment.start_api("--no-worker").url) as page:
             page.goto("/#/jobs")
             page.get_by_label("API key").fill("wrong")
@@ -132,11 +110,13 @@ def test_the_pages_work_with_a_key(browser, tmp_path):
             page.get_by_label("API key").fill(key)
             press(page, "Continue")
             page.get_by_role("link", name="Start a job").click()
+            expect(page.locator("#project")).to_have_text("Project orchard")
             assert key not in page.locator("#goal pre").inner_text()
 
             dataset = page.locator("#dataset")
             dataset.get_by_label("Choose a file").set_input_files(tmp_path / "data.zip")
             press(dataset, "Upload")
+            expect(dataset).to_contain_text("no worker is running")
             dataset.get_by_role("link", name="data.zip").click()
             assert saved(page, "Download data.zip") == b"zipped"
             press(page, "Sign out")

@@ -1,19 +1,28 @@
 """`/`, `/docs`, and under `/ui` what those pages need. Nothing under `/ui` is a public API."""
 
+from contextlib import suppress
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from secateur.report import scripts
 from secateur.report.verdict import judge
+from secateur.spec.datasets import DatasetSummary
+from secateur.spec.errors import InvalidRequestError, MismatchError
+from secateur.spec.models import Card
+from secateur.spec.pairing import check_pair
 from secateur.spec.service import JobRequest, JobResult
-from secateur.store import jobs, previews
+from secateur.store import assets, jobs, lineage
 from secateur.store.errors import NotFoundError
 from secateur_app.access import Caller, look_up, project_of
 from secateur_app.bodies import reply
 from secateur_app.problems import RefusedError
+from secateur_app.web import architectures
+from secateur_app.web.measures import measures
 
 router = APIRouter(include_in_schema=False)
 
@@ -77,21 +86,57 @@ async def page_access(request: Request) -> Response:
     return reply({"project": project})
 
 
+@router.get("/ui/architectures")
+def page_architectures() -> Response:
+    return reply([*architectures.PUBLISHED, *sorted(architectures.BUILT_IN)])
+
+
 @router.get("/ui/exhibits/{id}")
 def page_exhibits(caller: Caller, id: str) -> Response:
-    """The previews of an upload or a job."""
+    """The previews of a model, a dataset or a job."""
     with caller.store.read() as db:
-        return reply(previews.get(db, caller.project, id))
+        return reply(lineage.previews_of(db, caller.project, id))
 
 
-@router.get("/ui/verdicts/{id}")
-def page_verdict(caller: Caller, id: str) -> Response:
+@router.get("/ui/lineage/{id}")
+def page_lineage(caller: Caller, id: str) -> Response:
+    kind: assets.Kind = "model" if id.startswith("model") else "dataset"
     with caller.store.read() as db:
-        job = jobs.get(db, caller.project, id)
-    if job.result is None:
-        raise NotFoundError(f"{job.id} has no result")
-    changed = JobRequest.parse(job.request).changes_model
-    return reply(judge(JobResult.model_validate(job.result), changed=changed))
+        return reply(lineage.trace(db, assets.get(db, caller.project, kind, id)))
+
+
+@router.get("/ui/pairing")
+def page_pairing(caller: Caller, model: str, dataset: str) -> Response:
+    """Why a job on this model and this dataset would fail, or else what it would assume."""
+    with caller.store.read() as db:
+        card = assets.get(db, caller.project, "model", model).details.get("card")
+        summary = assets.get(db, caller.project, "dataset", dataset).details.get("summary")
+    if card is None or summary is None:
+        raise InvalidRequestError("both the model and the dataset must be ready; wait for that")
+    try:
+        notes = check_pair(Card.model_validate(card), DatasetSummary.model_validate(summary))
+    except MismatchError as error:
+        return reply({"mismatch": str(error), "notes": ()})
+    return reply({"mismatch": None, "notes": notes})
+
+
+@router.get("/ui/verdicts")
+def page_verdicts(
+    caller: Caller, ids: Annotated[list[str], Query(alias="job", max_length=200)]
+) -> Response:
+    """By id, the verdict and the measures of each of these jobs that has a result."""
+    rows = []
+    with caller.store.read() as db:
+        for id in ids:
+            with suppress(NotFoundError):
+                rows.append(jobs.get(db, caller.project, id))
+    verdicts = {}
+    for job in (row for row in rows if row.result):
+        result = JobResult.model_validate(job.result)
+        changed = JobRequest.parse(job.request).changes_model
+        verdict = asdict(judge(result, changed=changed))
+        verdicts[job.id] = {**verdict, "measures": measures(result, changed=changed)}
+    return reply(verdicts)
 
 
 @router.get("/ui/{name}")

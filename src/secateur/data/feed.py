@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateur.data.classes import listed, match
 from secateur.data.dataset import IGNORE, Dataset
 from secateur.data.frame import (
     Frame,
@@ -25,6 +24,7 @@ from secateur.data.splits import hold_out, split_named
 from secateur.data.stream_split import StreamSplit
 from secateur.data.streams import Stream
 from secateur.spec.base import suggest
+from secateur.spec.class_names import listed, match
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card
 

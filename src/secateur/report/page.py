@@ -58,6 +58,7 @@ def render(report: Report) -> str:
         "search": search and search.model_dump(include={"chosen", "frontier", "tried"}),
         "points": _thinned(report.points),
         "steps": [step.type for step in job.steps],
+        "share": outcome and metric_info(outcome.after.metric or "top1").share,
     }
     page = (
         _templates()

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, bindparam, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, blob_gc, demands, fleet, journal, names
+from secateur.store import assets, blob_gc, demands, fleet, journal, lineage, names
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
@@ -182,8 +182,9 @@ def cancel(db: Connection, project: str, job_id: str) -> Row[Any]:
 
 def delete(db: Connection, project: str, job_id: str) -> None:
     """Delete a job with its log and series. The models that it made stay."""
-    if get(db, project, job_id, lock=True).status in UNFINISHED:
+    if (job := get(db, project, job_id, lock=True)).status in UNFINISHED:
         raise InUseError(f"{job_id} has not finished; cancel it first")
+    lineage.hand_down(db, job)
     db.execute(jobs.delete().filter_by(id=job_id))
 
 

@@ -4,7 +4,8 @@ import { find, get, poll } from "./api.js";
 import { failure, h, heading, section } from "./dom.js";
 import { deleteButton, filesCard } from "./files.js";
 import { understood } from "./understood.js";
-import { count, gist, kindOf, link, mention, nameOf } from "./words.js";
+import { gist, loadVerdicts } from "./verdicts.js";
+import { count, kindOf, link, nameOf } from "./words.js";
 
 export async function assetPage({ show, signal, area, id }) {
   let status;
@@ -29,12 +30,16 @@ async function describe(asset) {
   ];
 }
 
-/** From the first upload down to this one, with the job between each two. */
+/** From the first upload down to this one, with the job between each two, whatever has been deleted. */
 async function ancestry(asset) {
-  const { lineage, card } = asset;
-  const own = h("li", link(asset), card && h("span.plain", `${count(asset.params)} parameters, ${count(asset.macs)} MACs`));
-  if (!lineage) return [own];
-  const [job, parent] = await Promise.all([find(lineage.job), find(lineage[kindOf(asset.id)])]);
-  const step = h("li.by", job ? ["job ", mention(lineage.job, job), h("span", lineage.step === null ? gist(job) : "a checkpoint")] : "a job that has been deleted");
-  return [...(parent ? await ancestry(parent) : [h("li.plain", `A ${kindOf(asset.id)} that has been deleted`)]), step, own];
+  const steps = await get(`ui/lineage/${asset.id}`);
+  const records = await Promise.all(steps.map(find));
+  await loadVerdicts(records);
+  return steps.map((id, index) => {
+    const [record, made] = [records[index], records[index + 1]];
+    if (!id) return h("li.by", "jobs that have been deleted");
+    if (kindOf(id) === "job") return h("li.by", record ? ["job ", link(record), made?.lineage.step == null && h("span", gist(record))] : "a job that has been deleted");
+    if (!record) return h("li.plain", `A ${kindOf(id)} that has been deleted`);
+    return h("li", link(record), record.card && h("span.plain", `${count(record.params)} parameters, ${count(record.macs)} MACs`));
+  });
 }

@@ -1,5 +1,7 @@
 // Building pages. Strings only ever become text nodes, so no name can be taken for markup.
 
+import { reworded } from "./messages.js";
+
 /** `h("a.button", { href }, "Text")`. The properties may be left out; so may any child, as false or null. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -14,6 +16,18 @@ export function fill(element, ...children) {
   return element;
 }
 
+/** Like `fill`, but a child that would not change stays, and with it the focus or a click that has begun. */
+export function patch(element, ...children) {
+  const fresh = [...fill(document.createDocumentFragment(), children).childNodes];
+  const old = [...element.childNodes];
+  for (const [index, node] of fresh.entries()) {
+    if (!old[index]) element.append(node);
+    else if (!old[index].isEqualNode(node)) old[index].replaceWith(node);
+  }
+  for (const node of old.slice(fresh.length)) node.remove();
+  return element;
+}
+
 export const badge = (status) => h(`span.badge.${status}`, status);
 
 export const field = (label, control, hint) => h("label.field", h("span", label), control, hint && h("small", hint));
@@ -22,7 +36,7 @@ export const section = (title, ...children) => h("section", h("h2", title), chil
 
 export const notes = (lines) => lines?.length > 0 && h("ul.notes", lines.map((line) => h("li", withCode(sentence(line)))));
 
-export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", withCode(sentence(detail))), advice.length > 0 && h("p", advice));
+export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", withCode(sentence(detail))), advice.length > 0 && h("p", advice.map((part) => (typeof part === "string" ? withCode(sentence(part)) : part))));
 
 export const empty = (text, label, href) => h("div.card.empty", h("p", text), h("a.button.primary", { href }, label));
 
@@ -40,6 +54,33 @@ export function table(headings, rows) {
     h("thead", h("tr", columns.map(([text], index) => cell("th", index, text)))),
     h("tbody", rows.map((row) => h("tr", row.map((content, index) => cell("td", index, content))))),
   ));
+}
+
+/** A table whose `update` takes a key and the cells for each row, and touches only what has changed. */
+export function liveTable(headings) {
+  const [element, byKey] = [table(headings, []), new Map()];
+  const body = element.querySelector("tbody");
+  const blankRow = () => table(headings, [headings.map(() => null)]).querySelector("tbody tr");
+
+  function update(rows) {
+    const keys = new Set(rows.map(([key]) => key));
+    for (const [key, row] of byKey) if (!keys.has(key) && byKey.delete(key)) row.remove();
+    for (const [index, [key, cells]] of rows.entries()) {
+      if (!byKey.has(key)) byKey.set(key, blankRow());
+      const row = byKey.get(key);
+      cells.forEach((content, column) => patch(row.cells[column], content));
+      if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
+    }
+  }
+
+  return { element, byKey, update };
+}
+
+/** Rewrites the address's query, with no new entry in the history. Empty values are left out. */
+export function keepInAddress(values) {
+  const query = String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
+  const hash = `${location.hash.split("?")[0] || "#/"}${query && "?"}${query}`;
+  if (hash !== (location.hash || "#/")) history.replaceState(null, "", hash);
 }
 
 /** A button that cannot be pressed twice at once. What its action throws becomes the page's alert. */
@@ -66,4 +107,4 @@ export function showAlert(message) {
 const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 
 // A message that opens with a field's name keeps its spelling.
-const sentence = (text) => text.replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
+const sentence = (text) => reworded(text).replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());

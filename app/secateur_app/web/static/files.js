@@ -6,9 +6,12 @@ import { bytes, kindOf, nameOf, pathOf } from "./words.js";
 
 const PURPOSES = {
   "model.int8.onnx": "In int8, for ONNX Runtime on a CPU",
+  "model.int4.onnx": "With weights in int4, for ONNX Runtime",
+  "model.fp16.onnx": "In half precision",
   "model.onnx": "For any runtime that reads ONNX",
   "model.pt2": "For plain PyTorch",
   "model.safetensors": "For Secateur",
+  "tokenizer.json": "Turns text into the model’s inputs",
   "masked.pt": "For the original class, with zeros",
 };
 

@@ -2,8 +2,11 @@
 
 import { UNFINISHED, catchUp, download, find, get, openTab, poll, post } from "./api.js";
 import { drawCurves } from "./charts.js";
-import { button, facts, failure, fill, h, heading, notes, section, table } from "./dom.js";
+import { button, facts, failure, fill, h, heading, liveTable, section } from "./dom.js";
 import { deleteButton, filesCard } from "./files.js";
+import { reworded } from "./messages.js";
+import { progressPanel } from "./progress.js";
+import { loadVerdicts, verdictCard } from "./verdicts.js";
 import { count, duration, link, mention, nameOf, when } from "./words.js";
 
 let plotly;
@@ -15,12 +18,14 @@ export async function jobPage({ show, signal, id }) {
   const path = `v1/jobs/${id}`;
   let job = await get(path);
   const inputs = await Promise.all([find(job.model), find(job.dataset)]);
-  const [top, state, kept, curves] = [h("div"), h("div"), h("div"), h("div.curves")];
-  const progress = h("section.card.progress");
+  const [top, state, curves] = [h("div"), h("div"), h("div.curves")];
+  const [progress, progressOf] = [h("section.card.progress"), progressPanel()];
+  const checkpoints = liveTable(["Model", "Parameters|n", "MACs|n"]);
+  const kept = h("section", { id: "checkpoints", hidden: true }, h("h2", "Other models from this job"), h("div.card", checkpoints.element));
   const log = h("ol.card.log", { role: "log", tabIndex: 0, ariaLabel: "Log" });
   const csv = button("Download as CSV", () => download(`${path}/metrics.csv`, `${id}.csv`));
   const training = h("section", { hidden: true }, h("header.heading", h("h2", "Training"), csv), curves);
-  const [lines, points] = [[], []];
+  const [lines, points, models] = [[], [], []];
   let drawn = {};
 
   show(nameOf(job), top, state, progress, training, kept, section("Log", log),
@@ -33,7 +38,10 @@ export async function jobPage({ show, signal, id }) {
     if (job.status !== drawn.status) {
       fill(state, await conclusion(job));
       fill(top, header(job, ...inputs));
-      if (!going) fill(kept, await checkpoints(path));
+    }
+    if ((await catchUp(`${path}/checkpoints`, models)).length) {
+      checkpoints.update(models.map((model) => [model.id, [link(model), count(model.params), count(model.macs)]]));
+      kept.hidden = false;
     }
     if (job.attempt !== drawn.attempt) points.length = 0; // a new attempt replaces the last points
     drawn = job;
@@ -48,8 +56,9 @@ export async function jobPage({ show, signal, id }) {
 
 function header(job, model, dataset) {
   const path = `v1/jobs/${job.id}`;
+  const cancel = () => confirm(`Cancel “${nameOf(job)}”? It cannot be resumed. Checkpoints that it has saved stay.`) && post(`${path}/cancel`);
   const actions = UNFINISHED.includes(job.status)
-    ? button("Cancel", () => post(`${path}/cancel`), ".danger")
+    ? button("Cancel", cancel, ".danger")
     : [
         job.result && button("Open the report", () => openTab(`${path}/report`), ".primary"),
         job.result && button("Save the report", () => download(`${path}/report`, "report.html")),
@@ -62,45 +71,19 @@ function header(job, model, dataset) {
   ];
 }
 
-function progressOf({ status, waiting_for, progress, steps, attempt }) {
-  const running = status === "running" && progress;
-  const step = running && progress.step !== null ? `Step ${progress.step + 1} of ${steps.length}, ${steps[progress.step].type}: ` : "";
-  const doing = running ? step + progress.phase : waiting_for ? `Waiting for ${waiting_for}` : "Starting";
-  const left = running && [`${Math.floor(100 * progress.fraction)}%`, progress.eta_seconds && `about ${duration(progress.eta_seconds)} left`, attempt > 1 && `attempt ${attempt}`];
-  return [
-    h("p", h("strong", doing[0].toUpperCase() + doing.slice(1)), left && h("span.plain", left.filter(Boolean).join(" · "))),
-    h("progress", { value: progress?.fraction ?? 0, ariaLabel: "Progress" }),
-  ];
-}
-
 async function conclusion(job) {
-  const inputs = new URLSearchParams(["model", "dataset"].filter((kind) => job[kind]).map((kind) => [kind, job[kind]]));
-  const again = [h("a", { href: `#/?${inputs}` }, "Start another job"), " with the same model and data."];
+  const again = [h("a", { href: `#/?like=${job.id}` }, "Start another job"), " with the same model, data and goal."];
   if (job.error) return failure(job.error.detail, again);
   if (job.status === "cancelled") return h("section.card", "This job was cancelled, and made no result. ", again);
   if (!job.result) return null;
   const ids = [job.result.model !== job.model && job.result.model, job.result.dataset];
-  const [verdict, ...made] = await Promise.all([get(`ui/verdicts/${job.id}`), ...ids.map(find)]);
-  return [
-    h("section.verdict",
-      h("h2", verdict.headline),
-      h("dl.figures", verdict.figures.map(({ label, value, detail, tone }) => h("div", h("dt", label), h("dd.value", value), h(`dd.${tone}`, detail)))),
-      h("p.basis", verdict.basis.join(" ")),
-      notes(job.result.notes),
-    ),
-    made.map((asset) => asset && section(["Files of ", link(asset)], filesCard(asset))),
-  ];
-}
-
-async function checkpoints(path) {
-  const models = await catchUp(`${path}/checkpoints`, []);
-  const row = (model) => [link(model), model.lineage.step + 1, count(model.params), count(model.macs)];
-  return models.length > 0 && section("Other models from this job", h("div.card", table(["Model", "Step|n", "Parameters|n", "MACs|n"], models.map(row))));
+  const [made] = await Promise.all([Promise.all(ids.map(find)), loadVerdicts([job])]);
+  return [verdictCard(job), h("p.plain", again), made.map((asset) => asset && section(["Files of ", link(asset)], filesCard(asset)))];
 }
 
 function append(log, lines) {
   const following = log.scrollTop + log.clientHeight > log.scrollHeight - 20;
   const clock = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
-  for (const line of lines) log.append(h(`li.${line.level}`, h("time", clock(line.time)), h("span", line.message)));
+  for (const line of lines) log.append(h(`li.${line.level}`, h("time", clock(line.time)), h("span", reworded(line.message))));
   if (following) log.scrollTop = log.scrollHeight;
 }

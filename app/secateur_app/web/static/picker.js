@@ -1,111 +1,103 @@
 // The card in which a model or a dataset is uploaded, or chosen from earlier ones.
 
-import { get, poll, post, read, upload } from "./api.js";
-import { badge, failure, field, fill, h } from "./dom.js";
-import { tar } from "./tar.js";
+import { get, poll, read, remove } from "./api.js";
+import { badge, failure, fill, h, patch } from "./dom.js";
+import { draft, remember } from "./draft.js";
+import { earlierForm } from "./earlier.js";
 import { understood } from "./understood.js";
-import { bytes, link, nameOf, when } from "./words.js";
+import { uploadForm } from "./upload-form.js";
+import { link } from "./words.js";
 
 const KINDS = {
-  model: { title: "Model", formats: "A .pt2, or a checkpoint: .pt, .pth, .safetensors", example: '{"input_size": [3, 64, 64], "mean": [0.5], "std": [0.5]}' },
-  dataset: { title: "Dataset", formats: "Images in a folder for each class, or with masks; a zip, a tar or an .npz", example: '{"ignore_label": 255}' },
+  model: { number: 1, title: "Model", without: "Go on without a model", cost: "Only a condense step can do without one." },
+  dataset: { number: 2, title: "Dataset", without: "Go on without data", cost: "Pruning then costs far more accuracy, and nothing is scored." },
 };
 
-/** `onChange` is told the id that a job may cite, or null. */
-export async function picker(kind, { number, chosen, signal, onChange }) {
-  const earlier = (await get(`v1/${kind}s?limit=50`)).data.filter((asset) => asset.status !== "invalid");
+/** `onChange` is called when the cited id changes, and `onReady` once a worker has read that record. */
+export function picker(kind, { schemaOf, architectures, signal, onChange, onReady }) {
+  const { number, title, without, cost } = KINDS[kind];
   const outcome = h("div.outcome", { ariaLive: "polite" });
-  const change = h("button", { type: "button", hidden: true, ariaLabel: `Change the ${kind}`, onclick: () => choose(null) }, "Change");
-  const form = uploadForm(kind, outcome, choose);
-  const list = h("select", { onchange: () => list.value && choose(list.value) },
-    h("option", { value: "" }, "Choose…"),
-    earlier.map((asset) => h("option", { value: asset.id }, `${nameOf(asset)} · ${when(asset.created_at)}`)),
-  );
-  if (earlier.length) form.append(field(`Or a ${kind} that is here already`, list));
-  let current;
+  const change = h("button", { type: "button", ariaLabel: `Change the ${kind}`, onclick: () => choose(null) }, "Change");
+  const form = uploadForm(kind, { schemaOf, architectures, outcome, onSend });
+  const earlier = earlierForm(kind, choose);
+  const skip = h("input", { type: "checkbox", name: `${kind}.without`, value: "yes" });
+  const skipping = h("label.without", skip, h("span", without, h("small", cost)));
+  const ways = remember(h("div", form, earlier.element, skipping));
+  const state = { id: undefined, ready: false };
 
-  function offer(id) {
-    onChange((current = id));
-    [form.hidden, change.hidden, list.value] = [Boolean(id), !id, ""];
+  function cite(id) {
+    Object.assign(state, { id: id ?? undefined, ready: false });
+    draft.update({ [kind]: id, ...(id && { [skip.name]: [] }) });
+    skip.checked &&= !id;
+    [ways.hidden, change.hidden] = [Boolean(id), !id];
+    if (!id) earlier.refresh();
+    onChange();
+  }
+
+  function onSend({ record, progress }) {
+    const done = record.then(({ id }) => draft.update({ [kind]: id, [`${kind}.sent`]: id })).finally(() => delete draft.uploads[kind]);
+    draft.uploads[kind] = { done, progress };
+    follow();
+  }
+
+  async function follow() {
+    const { done, progress } = draft.uploads[kind];
+    [ways.hidden, change.hidden] = [true, true];
+    fill(outcome, progress);
+    await done.then(() => signal.aborted || choose(draft.read()[kind]), refuse);
+  }
+
+  function refuse(error) {
+    if (signal.aborted) return;
+    cite(null);
+    if (error.status === 404) fill(outcome, failure(`The ${kind} that was chosen has been deleted.`, "Upload or choose another."));
+    else fill(outcome, failure(error.message, "Correct the file or its options, and upload it again."));
   }
 
   async function choose(id) {
-    offer(id);
+    cite(id);
     fill(outcome);
-    if (form.isConnected) (id ? change : form.querySelector("input")).focus({ preventScroll: true });
-    await poll(signal, async () => {
-      if (!id || current !== id) return false;
-      const asset = await read(id);
-      const details = asset.status === "ready" && (await understood(asset, { brief: true }));
-      if (current !== id) return false;
-      if (asset.error) throw new Error(asset.error.detail);
-      fill(outcome, h("p.chosen", link(asset), badge(asset.status)), details || h("p.plain", "A worker is reading it. You can go on meanwhile."));
-      return !details;
-    }).catch((error) => {
-      offer(null);
-      fill(outcome, failure(error.message, "Correct the file or its options, and upload it again."));
-    });
+    if (ways.isConnected) (id ? change : form.querySelector("input")).focus({ preventScroll: true });
+    if (id) await poll(signal, () => look(id)).catch((error) => state.id === id && refuse(error));
   }
 
-  if (chosen) choose(chosen);
-  return h("section.card", { id: kind }, h("header", h("h2", h("span.number", number), KINDS[kind].title), change), form, outcome);
+  /** Shows what is known of the record, and says whether to look again. */
+  async function look(id) {
+    const asset = await read(id);
+    const ready = asset.status === "ready";
+    const details = ready ? await understood(asset, { brief: true }) : h("p.plain", await waiting());
+    if (state.id !== id || signal.aborted) return false;
+    if (asset.error) {
+      // The reason is all that is left of a refused upload, and it is about to be shown.
+      if (id === draft.read()[`${kind}.sent`]) await remove(id).catch(() => {});
+      throw new Error(asset.error.detail);
+    }
+    patch(outcome, h("p.chosen", link(asset), badge(asset.status)), details);
+    state.ready = ready;
+    if (ready) onReady();
+    return !ready;
+  }
+
+  /** Why a job cannot start from this card, if it cannot. Leaving an input out must be asked for. */
+  function obstacle() {
+    if (draft.uploads[kind]) return `The ${kind} is still being sent. Wait for that to end.`;
+    if (state.id || (skip.checked && !skipping.hidden)) return null;
+    const otherwise = skipping.hidden ? "" : `, or tick “${without}”`;
+    if (draft.files[kind]) return `The ${kind} is not uploaded yet. Press Upload${otherwise}.`;
+    return `There is no ${kind} yet. Upload one, or choose one and press Use${otherwise}.`;
+  }
+
+  return {
+    state,
+    obstacle,
+    allowNone: (allowed) => (skipping.hidden = !allowed),
+    restore: () => (draft.uploads[kind] ? follow() : choose(draft.read()[kind])),
+    card: h("section.card", { id: kind }, h("header", h("h2", h("span.number", number), title), change), ways, outcome),
+  };
 }
 
-function uploadForm(kind, outcome, onSent) {
-  let file;
-  const caption = h("span", KINDS[kind].formats);
-  const take = (given) => {
-    if (!given) return;
-    file = given;
-    fill(caption, h("strong", h("bdi", file.name)), ` · ${bytes(file.size)}`);
-    send.className = "primary unsent";
-  };
-  const chooser = (label, more, pack) =>
-    h("label.button", label, h("input.unseen", { type: "file", ...more, onchange: ({ target }) => target.files.length && take(pack([...target.files])) }));
-  const ondrop = (event) => {
-    event.preventDefault();
-    if (!event.dataTransfer.items[0]?.webkitGetAsEntry()?.isDirectory) return take(event.dataTransfer.files[0]);
-    fill(outcome, failure("A folder cannot be dropped here.", kind === "dataset" ? "Use “Choose a folder”." : "Drop the model’s file."));
-  };
-  const architecture = h("input", { placeholder: "torchvision:resnet18", spellcheck: false, autocapitalize: "off" });
-  const options = h("textarea", { rows: 2, placeholder: KINDS[kind].example, spellcheck: false });
-  const send = h("button", "Upload");
-
-  async function submit() {
-    const given = parse(options.value.trim() || "{}", "The options are");
-    if (architecture.value.trim()) given.architecture = architecture.value.trim();
-    if (!file && !Object.keys(given).length) throw new Error("Choose a file first.");
-    if (!file && /^(timm|torchvision):/.test(given.architecture)) given.pretrained ??= true;
-    if (!file) return post(`v1/${kind}s`, given);
-    const [bar, sent] = [h("progress", { ariaLabel: "Upload" }), h("p.plain")];
-    fill(outcome, bar, sent);
-    return upload(`v1/${kind}s`, file, given, (value, max) => {
-      Object.assign(bar, { value, max });
-      sent.textContent = `${bytes(value)} of ${bytes(max)}`;
-    });
-  }
-
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    send.disabled = true;
-    await submit().then((asset) => void onSent(asset.id), (error) => fill(outcome, failure(error.message)));
-    Object.assign(send, { disabled: false, className: "" });
-  };
-  return h("form", { onsubmit },
-    h("div.drop", { ondrop, ondragover: (event) => event.preventDefault() },
-      h("div.actions", chooser("Choose a file", {}, (files) => files[0]), kind === "dataset" && chooser("Choose a folder", { webkitdirectory: true }, tar)),
-      caption,
-    ),
-    kind === "model" && field("Architecture", architecture, "A checkpoint needs one. With no file, a timm: or torchvision: name fetches its published weights."),
-    h("details", h("summary", "More options"), field("Options, as JSON", options)),
-    send,
-  );
-}
-
-export function parse(text, subject) {
-  try {
-    return JSON.parse(text);
-  } catch (error) {
-    throw new Error(`${subject} not valid JSON: ${error.message}`);
-  }
+async function waiting() {
+  const workers = (await get("v1/workers")).data;
+  if (workers.some((worker) => worker.healthy)) return "A worker is reading it. You can go on meanwhile.";
+  return workers.length ? `It waits, since no worker is healthy: ${workers[0].trouble}` : "It waits, since no worker is running.";
 }

@@ -4,6 +4,7 @@ import { get, key } from "./api.js";
 import { assetPage } from "./asset.js";
 import { comparePage } from "./compare.js";
 import { empty, failure, field, fill, h, showAlert } from "./dom.js";
+import { draft } from "./draft.js";
 import { jobPage } from "./job.js";
 import { assetsPage, jobsPage } from "./lists.js";
 import { newJobPage } from "./new-job.js";
@@ -13,6 +14,7 @@ const RECORDS = { jobs: jobPage, models: assetPage, datasets: assetPage };
 
 const main = document.querySelector("main");
 const signOut = document.getElementById("sign-out");
+const project = document.getElementById("project");
 let visit;
 
 async function route() {
@@ -35,7 +37,8 @@ async function route() {
   };
   try {
     const access = await get("ui/access");
-    Object.assign(signOut, { hidden: !(access.project && key.get()), textContent: "Sign out", title: access.project });
+    fill(project, access.project && ["Project ", h("bdi", access.project)]);
+    signOut.hidden = !(access.project && key.get());
     if (!access.project) return signIn(show, access.detail);
     const page = (id ? RECORDS : LISTS)[area];
     if (!page) return show("Not found", empty("There is no such page.", "Start a job", "#/"));
@@ -65,6 +68,7 @@ function signIn(show, refusal) {
 }
 
 signOut.onclick = () => {
+  draft.clear();
   key.set(null);
   route();
 };

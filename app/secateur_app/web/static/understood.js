@@ -8,9 +8,7 @@ const MOST_CHIPS = 30;
 
 /** `brief` keeps it to the size of a card. */
 export async function understood(asset, { brief = false } = {}) {
-  // A job's previews describe its result, and not its checkpoints.
-  const owner = asset.lineage ? asset.lineage.step === null && asset.lineage.job : asset.id;
-  const previews = owner ? await get(`ui/exhibits/${owner}`) : {};
+  const previews = await get(`ui/exhibits/${asset.id}`);
   return asset.card ? ofModel(asset, previews, brief) : ofDataset(asset.summary, previews, brief);
 }
 
@@ -20,9 +18,12 @@ function ofModel({ card, macs, params }, { layers = [] }, brief) {
     facts({
       Parameters: count(params),
       MACs: count(macs),
-      Input: card.input_size.join(" × "),
-      Output: card.num_classes ? `${card.num_classes} classes, for ${card.task}` : "not class scores",
-      ...(!brief && { Mean: rounded(card.mean), Deviation: rounded(card.std) }),
+      Input: card.text ? `text, up to ${card.text.max_length} tokens` : inputsOf(card),
+      Task: card.task ? card.task + (card.task_guessed ? " (guessed)" : "") : "unknown",
+      Outputs: card.num_classes,
+      Mean: rounded(card.mean),
+      Std: rounded(card.std),
+      ...(!brief && { Resize: card.resize, Channels: card.channel_order === "bgr" && "BGR", Boxes: card.detections }),
     }),
     notes([...(card.weights === "random" ? ["The weights are random. Train the model before you compress it."] : []), ...card.notes]),
     card.classes && chips(card.classes),
@@ -33,18 +34,25 @@ function ofModel({ card, macs, params }, { layers = [] }, brief) {
   ];
 }
 
-function ofDataset(summary, { strips = [], legend = [] }, brief) {
+function inputsOf({ input_size, inputs = [] }) {
+  if (!inputs.length) return input_size.join(" × ");
+  return inputs.map(({ name, shape }) => `${name}: ${shape.slice(1).join(" × ") || "one value"}`).join("; ");
+}
+
+function ofDataset(summary, { strips = [], legend = [], texts = [] }, brief) {
   const splits = Object.entries(summary.splits).map(([name, size]) => [name[0].toUpperCase() + name.slice(1), size.toLocaleString()]);
   const skipped = Object.entries(summary.skipped).map(([reason, files]) => `Left out (${reason}): ${files.toLocaleString()}`);
   const image = (src, name) => h("img", { src, alt: name ?? "A sample", title: name ?? "" });
   const named = strips[0]?.name != null;
   return [
     facts({
-      Labels: summary.task ? `${summary.classes.length} classes${legend.length ? ", in masks" : ""}` : "none",
+      Labels: summary.task ? `for ${summary.task}` : "none",
+      Classes: summary.classes.length || null,
       ...Object.fromEntries(splits),
-      Size: summary.shape?.join(" × ") ?? "mixed",
+      Size: summary.shape?.join(" × ") ?? (strips.length > 0 && "mixed"),
     }),
     notes([...summary.notes, ...skipped, ...summary.unreadable.slice(0, brief ? 3 : 100)]),
+    texts.length > 0 && table(["Text", "Label"], texts.slice(0, brief ? 3 : 10).map(({ text, label }) => [h("bdi", text), h("bdi", label)])),
     named && !brief
       ? h("div.strips", strips.map(({ name, pictures }) => h("div", h("bdi", name), h("div", pictures.map((src) => image(src, name))))))
       : h(named ? "div.samples" : "div.samples.scenes", firstOfEach(strips, named || !brief ? 10 : 3).map(([src, name]) => image(src, name))),

@@ -2,7 +2,7 @@
 
 const CURVES = [
   { title: "Loss", series: { loss: "training", holdout_loss: "holdout" } },
-  { title: "Holdout", share: true, series: { holdout_score: "score", holdout_agreement: "agreement" } },
+  { title: "Holdout", scores: true, series: { holdout_score: "score", holdout_agreement: "agreement" } },
   { title: "Learning rate", series: { lr: "rate" } },
 ];
 
@@ -36,6 +36,15 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
   for (const chart of document.querySelectorAll(".chart")) chart.redraw?.();
 });
 
+/** Plotly pads a flat line by a whole unit, which would take a perfect score's axis to 200%. */
+function scoreAxis(scores, share = false) {
+  const bounded = scores.every((score) => score >= 0 && score <= 1);
+  return {
+    tickformat: share ? ".3~%" : ".4~r",
+    autorangeoptions: bounded ? { clipmin: -0.02, clipmax: 1.02 } : {},
+  };
+}
+
 export function drawWidths(element, rows) {
   const x = rows.map((row) => literal(row.before.name));
   const bars = (side, shade) => ({
@@ -50,13 +59,14 @@ export function drawWidths(element, rows) {
   }));
 }
 
-export function drawFrontier(element, search) {
+/** `share` says whether the score is written as a percentage. */
+export function drawFrontier(element, search, share) {
   const dots = (name, candidates, marker, more = {}) => ({
     name, marker, mode: "markers",
     x: candidates.map((c) => c.latency_ms),
     y: candidates.map((c) => c.score),
     text: candidates.map((c) => c.recipe.join(", ") || "the input model"),
-    hovertemplate: "%{text}<br>%{x:.3r} ms, %{y:.1%}<extra></extra>",
+    hovertemplate: `%{text}<br>%{x:.3r} ms, %{y:${share ? ".1%" : ".4~r"}}<extra></extra>`,
     ...more,
   });
   const { tried, frontier, chosen } = search;
@@ -75,7 +85,7 @@ export function drawFrontier(element, search) {
       dots("chosen", [chosen], { color: color("second"), size: 17, symbol: "circle-open", line: { width: 2 } }),
     ],
     x: { title: { text: "Latency (ms)" }, rangemode: "tozero" },
-    y: { tickformat: ".3~%" },
+    y: scoreAxis(tried.map((c) => c.score), share),
   }));
 }
 
@@ -84,7 +94,7 @@ export function drawCurves(element, points, steps) {
   element.charts ??= new Map();
   for (const [step, type] of steps.entries()) {
     const own = points.filter((point) => point.step === step);
-    for (const { title, share, series } of CURVES) {
+    for (const { title, scores, series } of CURVES) {
       const lines = Object.entries(series)
         .map(([key, name]) => ({ key, name, seen: own.filter((point) => point.values[key] != null) }))
         // Only under `train` is the holdout's loss of the same kind as the training loss.
@@ -102,7 +112,7 @@ export function drawCurves(element, points, steps) {
           line: { color: color(index ? "second" : "accent"), width: 2 },
         })),
         x: { title: { text: "Iteration" }, range: [0, 1.04 * own.at(-1).iteration] },
-        y: share ? { tickformat: ".3~%" } : { exponentformat: "e", hoverformat: ".3r" },
+        y: scores ? scoreAxis(lines.flatMap(({ key, seen }) => seen.map((point) => point.values[key]))) : { exponentformat: "e", hoverformat: ".3r" },
         hovermode: "x unified",
       }));
     }

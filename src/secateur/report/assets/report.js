@@ -10,9 +10,9 @@ async function unpack(element) {
 }
 
 await unpack(document.getElementById("plotly"));
-const { widths, search, points, steps } = JSON.parse(document.getElementById("charts").textContent);
+const { widths, search, points, steps, share } = JSON.parse(document.getElementById("charts").textContent);
 if (widths.length) drawWidths(document.querySelector("#widths .chart"), widths);
-if (search) drawFrontier(document.querySelector("#frontier .chart"), search);
+if (search) drawFrontier(document.querySelector("#frontier .chart"), search, share);
 const training = document.getElementById("training");
 training.hidden = false; // a chart takes its size when it is drawn
 training.hidden = !drawCurves(training.querySelector(".curves"), points, steps);
