@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The GPU targets install nothing, so they also run where a machine has a torch of its own.
+ENGINE := PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install demo serve test lint bench
+.PHONY: install demo serve test test-gpu test-oldest lint bench bench-gpu
 
 install: .venv/installed
 
@@ -19,6 +21,22 @@ serve: install
 # One thread for each test process: two that each want every core slow each other tenfold.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-gpu:
+	$(ENGINE) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+
+# A second torch is too large for CI to install.
+test-oldest: .venv/oldest/installed
+	OMP_NUM_THREADS=1 .venv/oldest/bin/pytest tests/gpu tests/model/test_unusual.py \
+		tests/model/test_free_size.py tests/model/test_programs.py $(ARGS)
+
+.venv/oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/oldest
+	.venv/oldest/bin/pip install --editable . 'torch==2.11.*' 'torchvision==0.26.*' pytest hypothesis
+	touch $@
+
+bench-gpu:
+	$(ENGINE) -m benchmarks.gpu $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks.bench $(ARGS)
