@@ -88,7 +88,7 @@ def yolo_from_windows(root):
     config = (
         "train: C:\\data\\train\\images\nval: ../val/images\nnames:\n  0: cat\n  2: no\n  1: dog"
     )
-    return yolo(root, "pets/{split}/{kind}", config)
+    return yolo(root, "pets/{split}/{kind}", config.replace("\n", "\r"))
 
 
 def voc(root):

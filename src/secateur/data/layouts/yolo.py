@@ -72,7 +72,7 @@ def _config(survey: Survey) -> dict[str, Any]:
     """The topmost YAML file that names classes."""
     names = [name for name in survey.others if name.lower().endswith((".yaml", ".yml"))]
     for name in sorted(names, key=lambda name: (name.count("/"), "data" not in name.lower())):
-        if not re.search(r"^\s*names\s*:", text := survey.read_text(name), re.MULTILINE):
+        if not re.search(r"\bnames\s*:", text := survey.read_text(name)):
             continue
         survey.use(name)
         try:

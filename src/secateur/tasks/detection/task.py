@@ -27,6 +27,7 @@ from secateur.tasks.metric import Metric
 BOX_WEIGHT = 5.0
 """So that edges off by a tenth of the box cost about what a logit off by one does."""
 DROP_PER_DIVERGENCE = 0.1
+"""A rough rate, not a fitted one. Searches confirm a drop by AP itself."""
 
 _EPSILON = 1e-6
 _LEAST_SIDE = 4.0  # pixels
