@@ -11,13 +11,13 @@ from secateur.compress.allocation import Plan
 from secateur.compress.candidates import Candidates, Entry
 from secateur.compress.cuts import CUTS, Effort
 from secateur.compress.planner import QUICK, SLOW, Draft, MissedError
+from secateur.quantize.sizes import size_plans
 from secateur.spec.errors import BudgetError
 
 _ROUNDS = 2  # of the best mix: building one corrects the curves that chose it
 _RETRIES = 4
 _WORTH_MEASURING = 1.02  # a rough reading this far over its ceiling may yet be within the limit
 _VERIFICATIONS = 3
-_FULL_EFFORT_GAIN = 0.75  # about what more samples leave of a trial's divergence
 
 
 class BudgetSearch:
@@ -41,10 +41,10 @@ class BudgetSearch:
         if self.best and not self.best.draft.recipe:
             return
         aim = meter.ceilings[meter.units[0]]
-        kinds = [*QUICK, *["int8"] * (candidates.may_quantize and meter.sees_int8)]
+        kinds = [*QUICK, *["int8"] * self._choose_precision()]
         for kind in kinds:
             # Time falls more slowly than work does.
-            draft = planner.explore(kind, aim * (0.92 if meter.sees_int8 else 1))
+            draft = planner.explore(kind, aim * (0.92 if meter.timed else 1))
             if draft and not self.best and meter.excess(draft.model) <= _WORTH_MEASURING:
                 self._consider(draft)
             if not self.best:
@@ -69,6 +69,18 @@ class BudgetSearch:
         if self.best and (draft := candidates.distilled(self.best.draft, 0.85)):
             self._consider(draft)
 
+    def _choose_precision(self) -> bool:
+        """Whether to quantise: for speed to int8, and for size to as few bits as it takes."""
+        candidates, meter = self._candidates, self._meter
+        if meter.timed and candidates.may_quantize:
+            return True
+        if meter.most_bytes is None or not candidates.step.int8:
+            return False
+        target = candidates.context.bench.target
+        plan, *_ = size_plans(candidates.dense, meter.most_bytes, target.precisions, target)
+        self._planner.setting.precision = plan.precision or "int8"
+        return plan.precision is not None
+
     def _plan(self, kinds: Collection[str]) -> Plan:
         return self._planner.allocation(kinds).within(self._limits)
 
@@ -79,9 +91,7 @@ class BudgetSearch:
     def _promise(self, kinds: Collection[str]) -> float:
         """The divergence to expect from the best plan of these kinds."""
         plan = self._plan(kinds)
-        if plan.excess(self._limits) > 1:
-            return float("inf")
-        return plan.divergence * (1 if set(SLOW).isdisjoint(plan.levels) else _FULL_EFFORT_GAIN)
+        return plan.divergence if plan.excess(self._limits) <= 1 else float("inf")
 
     def _attempt(self, kinds: Collection[str], share: float | None) -> None:
         """Build the best plan of these kinds, in this share of the time or at a trial's pace."""

@@ -102,10 +102,10 @@ class Candidates:
 
     def distilled(self, draft: Draft, share: float) -> Draft | None:
         """For about this share of the time that is left. None where that is too short to help."""
-        int8, images = draft.model.int8 is not None, self.probe.learnable
+        int8, images = draft.model.quantization is not None, self.probe.learnable
         if int8:
             draft = Draft(deepcopy(draft.model), draft.recipe[:-1], draft.stages[:-1])
-            draft.model.int8 = None
+            draft.model.quantization = None
         afterwards = self.entry_seconds + self.planner.seconds(["int8"] * int8)
         # One pass of the teacher, and of the student a slower pass forward and two backward.
         passes = 1 + 5 * count_macs(draft.model) / max(1, count_macs(self.dense))

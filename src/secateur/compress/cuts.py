@@ -6,6 +6,7 @@ and loses is found by trying.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -33,16 +34,19 @@ from secateur.prune.pruner import Pruner
 from secateur.prune.resizing import InapplicableError
 from secateur.prune.resolution import Sides, image_size, lower_resolution, may_crop, smaller_sizes
 from secateur.prune.tokens import find_encoder, merge_tokens, merged_share
-from secateur.quantize.quantizer import Quantizer, sketch_int8
+from secateur.quantize.quantizer import Quantizer, sketch
+from secateur.quantize.sizes import quantize_within
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct, reconstruction_macs, solver_macs
 from secateur.span import Span
 from secateur.spec.compression import Compress
 from secateur.spec.decomposition import Decompose
+from secateur.spec.errors import BudgetError
 from secateur.spec.patterns import matches
 from secateur.spec.pruning import Budget, Prune
 from secateur.spec.quantization import Quantize
+from secateur.spec.runtimes import Precision
 
 _LEVEL_STEP = 0.985  # between the levels of a kind that can land anywhere
 _TIGHTEST_CROP = 0.7  # of each side
@@ -74,6 +78,11 @@ class Setting:
     probe: Probe
     float_layers: Sequence[str] = field(default_factory=tuple)
     """Those that int8 spares."""
+    precision: Precision = "int8"
+    """What the kind `int8` stands for, which a limit on size may make fewer or more bits."""
+
+    def quantized_sketch(self, model: Model) -> Model:
+        return sketch(model, self.precision, self.context.bench.target)
 
     @cached_property
     def align(self) -> int:
@@ -310,6 +319,7 @@ class ChannelCut(Cut):
         return [Limit(cost, max(aim * cost.dense, cost(bounds.floor))) for cost, aim in aims]
 
     def _cost(self, unit: str, channels: Channels) -> Cost:
+        unit = "params" if unit == "size" else unit  # which also counts embedding tables
         return costs(channels).get(unit) or polynomial(self.setting.meter.prices(unit), channels)
 
 
@@ -361,8 +371,8 @@ class RankCut(Cut):
         return self._menu.ranks(self._menu.choose(limits, self._losses))
 
 
-class Int8Cut(Cut):
-    """Not a cut, but it trades divergence for time as they do."""
+class Quantization(Cut):
+    """Not a cut, but it trades divergence for time and size as they do."""
 
     recipe = "quantize"
 
@@ -371,21 +381,26 @@ class Int8Cut(Cut):
         return [0.5]
 
     def sketch(self, level: float) -> Model:
-        return sketch_int8(self.model)
+        return self.setting.quantized_sketch(self.model)
 
     def build(self, level: float) -> Model:
+        setting, model = self.setting, deepcopy(self.model)
         # The probe is sized to the time, so a hurried search calibrates on fewer samples too.
-        images = min(Quantize().images, max(_FEWEST_INT8_IMAGES, len(self.setting.probe.split)))
-        quantizer = Quantizer(deepcopy(self.model), self.setting.context, images)
-        return quantizer.convert(self.setting.float_layers)
+        images = min(Quantize().images, max(_FEWEST_INT8_IMAGES, len(setting.probe.split) // 2))
+        if setting.precision == "int4" and setting.meter.most_bytes:
+            with suppress(BudgetError):  # a trial may well be too large
+                limit = setting.meter.most_bytes
+                return quantize_within(model, setting.context, limit, "int4", images)
+        quantizer = Quantizer(model, setting.context, images, setting.precision)
+        return quantizer.convert(setting.float_layers)
 
     def describe(self, level: float) -> str:
         spared = len(self.setting.float_layers)
-        return "the layers run in int8" + f", all but {spared}" * bool(spared)
+        return f"the layers are in {self.setting.precision}" + f", all but {spared}" * bool(spared)
 
     @staticmethod
     def work(model: Model, effort: Effort) -> float:
-        return 64 * count_macs(model) + 8000 * count_params(model)
+        return 200 * count_macs(model) + 8000 * count_params(model)
 
 
 CUTS: dict[str, type[Cut]] = {
@@ -394,7 +409,7 @@ CUTS: dict[str, type[Cut]] = {
     "channels": ChannelCut,
     "ranks": RankCut,
     "tokens": TokenCut,
-    "int8": Int8Cut,
+    "int8": Quantization,
 }
 """In the order in which they are applied. A repair pairs positions, so tokens merge after it."""
 

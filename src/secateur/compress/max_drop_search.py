@@ -13,6 +13,7 @@ from secateur.quantize.quantizer import Quantizer
 
 _FIRST_AIM, _TRIAL_AIM = 0.65, 0.85  # shares of the latency, for the quick kinds and the slow ones
 _QUICK_TRIES, _TRIES, _LESSONS = 3, 4, 2
+_SPARING_IMAGES, _SPARING_COST = 32, 10  # the cost as a multiple of one quantisation
 _WORTHWHILE = 1.04  # the least gain in speed that is worth a candidate
 
 
@@ -65,7 +66,10 @@ class MaxDropSearch:
 
     def _spare_layers(self, plain: Entry) -> None:
         candidates, planner = self._candidates, self._planner
-        quantizer, tolerance = Quantizer(candidates.dense, candidates.context), self._max_drop / 2
+        if candidates.deadline.left < _SPARING_COST * planner.seconds(["int8"]):
+            return
+        quantizer = Quantizer(candidates.dense, candidates.context, _SPARING_IMAGES)
+        tolerance = self._max_drop / 2
         if quantizer.expected_drop(plain.draft.model) <= tolerance:
             return
         planner.setting.float_layers = quantizer.spare([], tolerance)[1]

@@ -14,12 +14,14 @@ from secateur.profiling.budgets import Gauge
 from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import Profiler
 from secateur.profiling.samples import shape_key
+from secateur.quantize.sizes import file_size, size_limit
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Budget
 
 _COUNTS: dict[str, tuple[Callable[[Model], int], CostModel]] = {
     "macs": (count_macs, MACS),
     "params": (count_params, PARAMS),
+    "size": (file_size, PARAMS),
 }
 _MARGIN = 1.015  # a rough reading must be this far within its limit
 
@@ -35,6 +37,10 @@ class Meter:
         self.seconds = time.monotonic() - start
         """About the most that a rough reading takes."""
         self.limits = dict(budget.counted)
+        self.most_bytes = size_limit(dense, budget.size, budget.size_mb)
+        if self.most_bytes is not None:
+            self.limits["size"] = self.most_bytes / file_size(dense)
+        self._dense_counts = {unit: max(1, _COUNTS[unit][0](dense)) for unit in self.limits}
         for metric in budget.metrics:
             before = self.dense_ms
             if metric in self._supplied:
@@ -48,13 +54,13 @@ class Meter:
 
     @property
     def ceilings(self) -> dict[str, float]:
-        """The limits, less a margin for the noise of a measurement."""
-        noisy = set(self._budget.metrics) - set(self._supplied)
+        """The limits, less a margin for the noise of a measurement or the growth of a card."""
+        noisy = {*self._budget.metrics, "size"} - set(self._supplied)
         return {u: x / _MARGIN if u in noisy and x < 1 else x for u, x in self.limits.items()}
 
     @property
-    def sees_int8(self) -> bool:
-        """Whether int8 can help to meet the budget."""
+    def timed(self) -> bool:
+        """Whether the budget has a unit that must be measured."""
         return bool(self._budget.metrics)
 
     def prices(self, unit: str) -> CostModel:
@@ -68,7 +74,7 @@ class Meter:
         return {unit: level ** (depth / depths[self.units[0]]) for unit, depth in depths.items()}
 
     def shares(self, model: Model) -> Shares:
-        if (key := (shape_key(model), model.int8 is not None)) not in self._known:
+        if (key := (shape_key(model), _is_quantized(model))) not in self._known:
             self._known[key] = self._counted(model) | {
                 metric: self._supplied[metric](model) / self._supplied[metric](self._dense)
                 if metric in self._supplied
@@ -90,9 +96,11 @@ class Meter:
         """Measure with care, and raise a BudgetError unless the model meets the budget."""
         for unit, share in self._counted(model).items():
             if share > self.limits[unit]:
+                megabytes = f" ({share * self._dense_counts[unit] / 1e6:.3g} MB)" * (unit == "size")
                 raise BudgetError(
                     f"budget.{unit}: {self.limits[unit]:g} is out of reach; the smallest reachable "
-                    f"is {ceil(share * 1e4) / 1e4:g}. Ask for at least that, or allow more `cuts`"
+                    f"is {ceil(share * 1e4) / 1e4:g}{megabytes}. Ask for at least that, lower "
+                    "`align`, or allow more `cuts`"
                 )
         readings = self.gauge.read(model)
         self._correct(model, {r.metric: r.ratio for r in readings})
@@ -100,8 +108,11 @@ class Meter:
             raise self.gauge.refuse(readings)
 
     def _correct(self, model: Model, measured: dict[str, float]) -> None:
-        self._known[shape_key(model), model.int8 is not None] = self._counted(model) | measured
+        self._known[shape_key(model), _is_quantized(model)] = self._counted(model) | measured
 
     def _counted(self, model: Model) -> dict[str, float]:
-        counts = {unit: _COUNTS[unit][0] for unit in self._budget.counted}
-        return {unit: count(model) / max(1, count(self._dense)) for unit, count in counts.items()}
+        return {unit: _COUNTS[unit][0](model) / dense for unit, dense in self._dense_counts.items()}
+
+
+def _is_quantized(model: Model) -> bool:
+    return model.quantization is not None

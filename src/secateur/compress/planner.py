@@ -12,7 +12,6 @@ from secateur.compress.deadline import Deadline
 from secateur.cost.macs import count_macs
 from secateur.model.module import Model
 from secateur.prune.resizing import InapplicableError
-from secateur.quantize.quantizer import sketch_int8
 
 QUICK = ("resolution", "tokens")
 """The kinds that need no statistics, so that a trial costs one pass over the probe."""
@@ -26,6 +25,7 @@ _EFFORTS = (
 )
 _TRIAL_IMAGES = 256
 _TRIAL_TIME = 0.12  # of the allowance, for one slow kind
+_FULL_EFFORT = 0.75  # about what a repair with all the samples leaves of a hasty one's divergence
 _NEAR = 0.2  # a trial speaks for the levels whose depth is within this share of its own
 _LANDING_TRIES = 6
 _FULL = 0.98  # a model that uses this much of its budget is not worth landing closer
@@ -209,19 +209,22 @@ class Planner:
         if (built := self._built.get(kind)) and built[:2] == (cut, level):
             return built[2]
         meter, probe, model = self.setting.meter, self.setting.probe, cut.build(level)
-        if model.int8 is None:
+        if model.quantization is None:
             model = probe.with_best_gain(model, cut.model)
         before, after = meter.shares(cut.model), meter.shares(model)
         # A quick kind's curve is kept free of what other cuts do to it, to stand for it alone.
         if cut.repairs or cut.model is self.setting.dense:
             shares = {unit: after[unit] / max(before[unit], 1e-9) for unit in after}
-            trial = Trial(shares, probe.divergence(model, cut.model))
+            divergence = probe.divergence(model, cut.model)
+            hasty = cut.repairs and cut.effort != self._efforts([kind])[0]
+            trial = Trial(shares, divergence * (_FULL_EFFORT if hasty else 1))
             self.curves.setdefault(kind, Curve(cut.levels)).trials[level] = trial
             self._deadline.log(
                 f"{kind}: {cut.describe(level)}, which leaves {shares[meter.units[0]]:.3f} of the "
-                f"{meter.units[0]} at a divergence of {trial.divergence:.3g}"
+                f"{meter.units[0]} at a divergence of {divergence:.3g}"
             )
-        stage = Stage(kind, after[meter.units[0]], cut.describe(level))
+        name = self.setting.precision if kind == "int8" else kind
+        stage = Stage(name, after[meter.units[0]], cut.describe(level))
         draft = Draft(model, (*draft.recipe, cut.recipe), (*draft.stages, stage))
         self._built[kind] = cut, level, draft
         return draft
@@ -238,7 +241,8 @@ class Planner:
         for tries in range(_LANDING_TRIES):
             place = min(max(levels.index(level), misses + 1), holds - 1)
             sketch = cut.sketch(levels[place])
-            excess = meter.excess(sketch_int8(sketch) if int8 else sketch, careful=cut.repairs)
+            sketch = self.setting.quantized_sketch(sketch) if int8 else sketch
+            excess = meter.excess(sketch, careful=cut.repairs and meter.timed)
             misses, holds = (misses, place) if excess <= 1 else (place, holds)
             if holds - misses == 1 or _FULL <= excess <= 1:
                 break

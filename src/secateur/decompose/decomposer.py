@@ -21,6 +21,7 @@ from secateur.model.module import Model
 from secateur.profiling.budgets import Gauge, Search, Shares
 from secateur.profiling.fitting import CostModel, Floats
 from secateur.profiling.profiler import Profiler
+from secateur.profiling.sizes import size_as_params
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct
@@ -43,6 +44,8 @@ def decompose(model: Model, step: Decompose, context: Context) -> tuple[Model, D
     if step.budget is None:
         decomposed = decomposer.apply(decomposer.named_ranks())
     else:
+        budget = size_as_params(model, step.budget, adds_layers=True)
+        step = step.model_copy(update={"budget": budget})
         decomposed, costs = RankPlanner(decomposer, step, context).run()
     whole = {
         layer.name: "the budget holds without it" for layer in decomposer.layers if step.budget

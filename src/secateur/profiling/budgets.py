@@ -91,7 +91,7 @@ class Gauge:
             )
             return _estimated(metric, estimate(self.before), estimate(after))
         reading = self._bench.compare(self.before, after, metric)
-        if after.int8 is None and shape_key(after) == shape_key(self.before):
+        if after.quantization is None and shape_key(after) == shape_key(self.before):
             return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
         if reading.error > _NOISY and self._too_close_to_call(reading):
             reading = self._bench.compare(self.before, after, metric, THOROUGH)

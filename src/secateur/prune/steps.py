@@ -4,6 +4,7 @@ from functools import partial
 
 from secateur.context import Context
 from secateur.model.module import Model
+from secateur.profiling.sizes import size_as_params
 from secateur.prune.ecc import prune_by_ecc
 from secateur.prune.measured import CutPlanner
 from secateur.prune.pruner import Pruner, budget_limits
@@ -11,6 +12,8 @@ from secateur.spec.pruning import Prune, PruneResult
 
 
 def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
+    if step.budget:
+        step = step.model_copy(update={"budget": size_as_params(model, step.budget)})
     if step.method == "ecc":
         return prune_by_ecc(model, step, context)
     pruner = Pruner(model, step, context)

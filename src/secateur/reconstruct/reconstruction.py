@@ -4,6 +4,7 @@ import torch
 
 from secateur.channels.analysis import analyse
 from secateur.cost.macs import count_macs, node_macs
+from secateur.evaluation.inference import full_precision
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.reconstruct.block_reconstruction import reconstruct_blocks
@@ -30,7 +31,7 @@ def reconstruct(
     """Repair `student` in place: layer by layer, then block by block, then its batch norms."""
     passes = usual_passes(teacher) if passes is None else passes
     problem = student, teacher, correspondence, analyse(student).readers, calibration
-    with reusing_memory():
+    with reusing_memory(), full_precision():
         refitted = 0.96 / (1 + 0.7 * passes)
         refit(*problem, Span(reporter, "refitting", 0, refitted).report)
         reconstruct_blocks(*problem, passes, Span(reporter, "refining", refitted, 0.96).report)

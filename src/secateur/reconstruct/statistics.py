@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from secateur.channels.weighted_layers import WeightedLayer
+from secateur.evaluation.inference import full_precision
 from secateur.model.execution import Interpreter
 from secateur.model.graph import Node, Value
 from secateur.model.inputs import real_positions
@@ -70,5 +71,5 @@ def observe_layers(
     hooks = {layer.node.name: partial(hook, layer, observe) for layer, observe in observers}
     tensors = calibration.tensors(model)
     for batch in calibration.batches(progress) if hooks else ():
-        with torch.enable_grad():
+        with torch.enable_grad(), full_precision():
             fisher_probe(model, tensors, batch, hooks, generator).backward()

@@ -105,7 +105,7 @@ class CompressResult(StepRecord):
 
     offers: ClassVar[str] = "frontier"
     savings: dict[str, float] = {}  # noqa: RUF012
-    """Each kind's share of what the chosen model saves, with `int8` as a kind. They sum to 1."""
+    """Each kind's share of what the chosen model saves, summing to 1. `int8` counts as a kind."""
     savings_unit: str | None = None
     """What was saved: the budget's tightest unit, or `latency`."""
     changes: dict[str, str] = {}  # noqa: RUF012

@@ -35,6 +35,10 @@ class Budget(Spec):
     latency_ms: Amount | None = None
     """For one call on the target, with the target's batch."""
     energy_mj: Amount | None = None
+    size: Remaining | None = None
+    """Of the file that is deployed, as a fraction of the input's float ONNX."""
+    size_mb: Amount | None = None
+    """The same in millions of bytes."""
 
     @model_validator(mode="before")
     @classmethod
@@ -54,8 +58,12 @@ class Budget(Spec):
 
     @property
     def counted(self) -> dict[str, float]:
-        """The limits that need no meter."""
+        """The limits that are counted in the graph."""
         return self.model_dump(include={"macs", "params"}, exclude_none=True)
+
+    @property
+    def limits_size(self) -> bool:
+        return self.size is not None or self.size_mb is not None
 
     @property
     def metrics(self) -> tuple[Metric, ...]:
