@@ -16,7 +16,7 @@ from secateur.cost.macs import count_macs
 from secateur.evaluation.holdout import Holdout, merit
 from secateur.evaluation.measures import measure
 from secateur.prune.steps import prune
-from secateur.span import Stage
+from secateur.span import Span
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Prune
 from secateur.spec.training import Distill, Train
@@ -45,7 +45,7 @@ def peer_setting(depth: int, macs: float) -> dict:
     for setting in SETTINGS:
         model = peer.captured(peer.prune(setting, peer.ratio(setting, macs)))
         if count_macs(model) <= macs * count_macs(context.source):
-            merits[setting] = merit(holdout.review(model, 0, Stage(context.reporter, "")))
+            merits[setting] = merit(holdout.review(model, 0, Span(context.reporter, "")))
             print(f"  {setting}: divergence {-merits[setting]:.3f}", flush=True)
     return asdict(max(merits, key=merits.get))
 

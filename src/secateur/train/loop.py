@@ -83,7 +83,13 @@ class Loop:
     def model(self, *, best: bool) -> Model:
         """The best or the latest weights, as a model on the CPU."""
         kept = self._best_weights if best else None
-        weights = kept or Weights.of(self.learner.model)
+        return self._with(kept or Weights.of(self.learner.model))
+
+    def unchanged(self) -> Model:
+        """The starting weights, as such a model."""
+        return self._with(Weights.of(self._start))
+
+    def _with(self, weights: Weights) -> Model:
         model = copy.deepcopy(self._start).cpu().eval()
         model.load_state_dict(weights.tensors)
         model.masks = dict(weights.masks)

@@ -155,12 +155,19 @@ def _deliver(
     learner = loop.learner
     best = plan.options.keep == "best" and loop.best is not None
     kept = loop.best if best else loop.latest
+    model = loop.model(best=best)
+    if best and start and kept and _start_competes(plan) and merit(start) > merit(kept):
+        context.reporter.warn(
+            "distilling did not improve the model on the holdout, so it keeps the weights that it "
+            f"came with; try more images or epochs, or an `lr` below {plan.lr:g}"
+        )
+        model, kept = loop.unchanged(), start
     if start and kept and _got_worse(start, kept, plan):
         context.reporter.warn(
             f"training lowered the holdout score from {start.score:.3f} to {kept.score:.3f}; "
             f"try an `lr` below {plan.lr:g}, or more epochs"
         )
-    return loop.model(best=best), TrainResult(
+    return model, TrainResult(
         type=plan.options.type,
         epochs=learner.iteration / plan.per_epoch,
         iterations=learner.iteration,
@@ -179,6 +186,11 @@ def _deliver(
         teacher=teaching.name,
         teacher_weight=teaching.weight,
     )
+
+
+def _start_competes(plan: TrainingPlan) -> bool:
+    """Recovery must not harm. Training on labels, or under a method's hook, has other aims."""
+    return isinstance(plan.options, Distill) and type(plan.hook) is Hook
 
 
 def _got_worse(start: Review, kept: Review, plan: TrainingPlan) -> bool:
