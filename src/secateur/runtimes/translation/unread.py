@@ -20,7 +20,7 @@ _KEEP_POSITIONS = ("dropout", "contiguous", "to", "fake_quantize_per_tensor_affi
 class Position(NamedTuple):
     axis: int
     """Counted from the end, as broadcasting aligns axes."""
-    index: int
+    place: int
 
 
 Reads = dict[str, int]
