@@ -2,6 +2,7 @@
 
 import html
 import re
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -88,3 +89,12 @@ def test_a_model_with_no_tokenizer_is_told_how_to_get_one():
     model = secateur.capture(nn.Linear(3, 2), torch.zeros(2, 3))
     with pytest.raises(MismatchError, match="no tokenizer; give a text model as hf:"):
         secateur.run([EVALUATE], model=model, dataset=secateur.load_dataset(kit.TEXTS))
+
+
+def test_a_teacher_with_another_vocabulary_is_refused(classifier):
+    teacher = deepcopy(classifier)
+    other = classifier.card.tokenizer.replace('"superb"', '"splendid"')
+    teacher.card = teacher.card.model_copy(update={"tokenizer": other})
+    data = secateur.load_dataset({"text": [text for text, _ in kit.reviews(40, 0)]})
+    with pytest.raises(MismatchError, match="same tokenizer"):
+        secateur.run([{"type": "distill", "teacher": teacher}], model=classifier, dataset=data)

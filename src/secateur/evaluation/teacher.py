@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from secateur.data.batch import Batch
@@ -44,4 +45,13 @@ def alignment(teacher: Card, student: Card) -> Callable[[Any], Any]:
             f"teacher: it takes {', '.join(theirs)} and the student takes {', '.join(ours)}; "
             "give a teacher with the same inputs"
         )
+    if teacher.tokenizer and student.tokenizer and _vocabulary(teacher) != _vocabulary(student):
+        raise MismatchError(
+            "teacher: its vocabulary is not the student's, so it would misread the student's "
+            "tokens; give a teacher with the same tokenizer"
+        )
     return task_of(student).align_teacher(teacher)
+
+
+def _vocabulary(card: Card) -> dict[str, int]:
+    return dict(Tokenizer.from_str(card.tokenizer).get_vocab(with_added_tokens=False))
