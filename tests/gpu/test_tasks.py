@@ -44,10 +44,7 @@ def model_and_dataset(task, folder):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_task(task, on_gpu, tmp_path, request):
-    if task == "regression":
-        reason = "the holdout is given the feature map that a hint exposes"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=ValueError))
+def test_each_task(task, on_gpu, tmp_path):
     model, dataset = model_and_dataset(task, tmp_path / "data")
     steps = [
         *[{"type": "train", "epochs": 1}] * TASKS[task].learns,

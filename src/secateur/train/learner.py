@@ -50,7 +50,9 @@ class _Student(nn.Module):
 
     def __init__(self, model: Model, loss: JointLoss, hint: Hint | None) -> None:
         super().__init__()
-        self.model, self.loss, self.hint = expose(model) if hint else model, loss, hint
+        # A shallow copy shares the weights, and leaves the model that is reviewed its own outputs.
+        self.model = expose(copy.copy(model)) if hint else model
+        self.loss, self.hint = loss, hint
 
     def forward(
         self, mixed: MixedBatch, taught: Any, features: Tensor | None, mode: Mode
