@@ -106,12 +106,12 @@ def unpack(batch: Any) -> Loaded:
         }
     if isinstance(labels, list) and labels and all(map(torch.is_tensor, labels)):
         labels = torch.stack(labels, 1)  # how torch collates a list of numbers
-    parts: list[Any] = [*inputs.values(), *[labels] * (labels is not None)]
+    held: list[Any] = [*inputs.values(), *[labels] * (labels is not None)]
     if not inputs or not all(
-        torch.is_tensor(x) and x.shape[:1] == parts[0].shape[:1] != () for x in parts
+        torch.is_tensor(x) and x.shape[:1] == held[0].shape[:1] != () for x in held
     ):
         found = ", ".join(
-            str(tuple(x.shape)) if torch.is_tensor(x) else type(x).__name__ for x in parts
+            str(tuple(x.shape)) if torch.is_tensor(x) else type(x).__name__ for x in held
         )
         raise ValueError(f"a batch holds {found or 'no tensor'}")
     return Loaded(inputs, labels)

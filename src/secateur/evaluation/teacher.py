@@ -45,7 +45,8 @@ def alignment(teacher: Card, student: Card) -> Callable[[Any], Any]:
             f"teacher: it takes {', '.join(theirs)} and the student takes {', '.join(ours)}; "
             "give a teacher with the same inputs"
         )
-    if teacher.tokenizer and student.tokenizer and _vocabulary(teacher) != _vocabulary(student):
+    vocabularies = [_vocabulary(card.tokenizer) for card in (teacher, student) if card.tokenizer]
+    if any(each != vocabularies[0] for each in vocabularies):
         raise MismatchError(
             "teacher: its vocabulary is not the student's, so it would misread the student's "
             "tokens; give a teacher with the same tokenizer"
@@ -53,5 +54,5 @@ def alignment(teacher: Card, student: Card) -> Callable[[Any], Any]:
     return task_of(student).align_teacher(teacher)
 
 
-def _vocabulary(card: Card) -> dict[str, int]:
-    return dict(Tokenizer.from_str(card.tokenizer).get_vocab(with_added_tokens=False))
+def _vocabulary(tokenizer: str) -> dict[str, int]:
+    return dict(Tokenizer.from_str(tokenizer).get_vocab(with_added_tokens=False))

@@ -16,7 +16,7 @@ from secateur.data.layouts import table as labelling
 from secateur.data.layouts.paths import by_split, folders_of
 from secateur.data.layouts.sheet import heading
 from secateur.data.layouts.table import Entry
-from secateur.data.layouts.targets import number, of_column, of_columns
+from secateur.data.layouts.targets import Targets, number, of_column, of_columns
 from secateur.data.layouts.text_columns import find_columns, is_known
 from secateur.data.layouts.text_tables import Table, from_records, parse_table
 from secateur.data.samples import Samples
@@ -187,6 +187,7 @@ def _labels(
 ) -> tuple[Contents, dict[int, Any]]:
     """The task and classes, and for each record that has one, its class's place or its targets."""
     places = [entry.place for entry in entries.values()]
+    found: Targets | None
     if len(titles) > 1:
         found = of_columns(titles, [entry.cells for entry in entries.values()], places)
     else:

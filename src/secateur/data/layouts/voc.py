@@ -70,7 +70,7 @@ def _in_class_folders(survey: Survey, names: dict[int, set[str]]) -> bool:
 
 def _listed_splits(survey: Survey) -> dict[str, str]:
     """By an image's stem. `val` is a part of `trainval`, and is read after it."""
-    splits = {}
+    splits: dict[str, str] = {}
     for name in sorted(survey.others):
         if match := _LISTS.search(name):
             survey.use(name)
