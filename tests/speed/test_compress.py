@@ -58,7 +58,7 @@ def test_max_drop_gives_the_fastest_candidate_within_it(chip, tmp_path):
 def test_confidence_holds_the_bound_and_warns_of_few_images(chip):
     result = run("compress", trained(), colours(), max_drop=0.01, confidence=0.95, **QUICK)
     assert result.steps[0].chosen.recipe == () and result.after.macs == result.before.macs
-    assert any("32 images are too few" in note for note in result.notes)
+    assert any("32 samples are too few" in note for note in result.notes)
     assert any("the model is unchanged" in note for note in result.notes)
 
 
@@ -136,3 +136,12 @@ def test_without_labels_the_drop_is_disagreement(chip):
 def test_bad_requests_are_refused(chip, steps, error, message):
     with pytest.raises(error, match=message):
         secateur.run([{"type": "compress", **s} for s in steps], model=trained(), dataset=colours())
+
+
+def test_rounding_that_does_the_harm_is_trained_with(chip):
+    """A quarter of the float file is out of int8's reach, so the weights get four bits."""
+    goal = {"budget": {"size": 0.22}, "cuts": ["resolution"]}
+    result = run("compress", trained(), colours(), **goal, epochs=4, images=64)
+    tried = {candidate.recipe: candidate for candidate in result.steps[0].tried}
+    assert tried["quantize", "distill"].divergence != tried[("quantize",)].divergence
+    assert result.model.quantization.precision == "int4"

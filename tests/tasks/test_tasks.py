@@ -210,6 +210,7 @@ def test_the_verdict_starts_with_what_casts_doubt_on_it():
     assert secateur.run([PRUNE], model=case.model()).verdict.startswith("With no data")
     ruined = secateur.run([blind], model=case.model(), dataset=case.data())
     assert ruined.verdict.startswith("A large loss: accuracy went from 9")
+    assert "`compress` may do better" in ruined.verdict
     unsplit = secateur.load_dataset({"x": case.arrays["x_train"], "y": case.arrays["y_train"]})
     assert (
         "may have been trained on the 77"

@@ -66,7 +66,7 @@ class BudgetSearch:
         # Cuts can harm each other, so one kind alone may beat the mix.
         alone = [[kind, "int8"] for kind in planner.curves]
         self._attempt(min(alone, key=self._promise, default=[]), share=0.8)
-        if self.best and (draft := candidates.distilled(self.best.draft, 0.85)):
+        if self.best and (draft := candidates.distilled(self.best, 0.85)):
             self._consider(draft)
 
     def _choose_precision(self) -> bool:

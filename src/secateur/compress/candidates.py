@@ -1,6 +1,6 @@
 """The record of a search: its finished models, each scored and timed, and its saved state."""
 
-from copy import deepcopy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,17 +17,22 @@ from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
 from secateur.profiling.budgets import Gauge
 from secateur.profiling.profiler import Profiler
-from secateur.quantize.int8 import as_delivered
+from secateur.quantize.int8 import as_delivered, with_quantization
+from secateur.quantize.training import train_quantized
 from secateur.spec.compression import Candidate, Compress
 from secateur.spec.errors import DivergedError
 from secateur.spec.pruning import Budget
-from secateur.spec.training import Distill
+from secateur.spec.training import Distill, TrainResult
 from secateur.train.steps import distill
 
 # Shares of the allowance, for one pass of the input model.
 _PROBE_TIME, _SCORING_TIME, _JUDGING_TIME = 0.025, 0.04, 0.15
 _FEWEST_JUDGED = 256
 _LEAST_EPOCHS = 0.25
+# What a student's step costs, in passes of inference: a slower one forward and two backward.
+_PASSES, _ROUNDED_PASSES = 5, 9
+
+Trainer = Callable[[Model, Distill, Context], tuple[Model, TrainResult]]
 
 
 @dataclass(frozen=True)
@@ -100,32 +105,43 @@ class Candidates:
         self.entries.append(entry := Entry(draft, candidate))
         return entry
 
-    def distilled(self, draft: Draft, share: float) -> Draft | None:
-        """For about this share of the time that is left. None where that is too short to help."""
-        int8, images = draft.model.quantization is not None, self.probe.learnable
-        if int8:
-            draft = Draft(deepcopy(draft.model), draft.recipe[:-1], draft.stages[:-1])
-            draft.model.quantization = None
-        afterwards = self.entry_seconds + self.planner.seconds(["int8"] * int8)
-        # One pass of the teacher, and of the student a slower pass forward and two backward.
-        passes = 1 + 5 * count_macs(draft.model) / max(1, count_macs(self.dense))
-        epochs = (share * self.deadline.left - afterwards) / (passes * self._pace * images)
-        if not (draft.recipe and self.step.epochs) or epochs < min(_LEAST_EPOCHS, self.step.epochs):
+    def distilled(self, entry: Entry, share: float) -> Draft | None:
+        """For about this share of the time that is left. None where that is too short to help.
+
+        A quantised model trains with simulated rounding where the rounding does most of the harm.
+        Otherwise its float weights train, which is quicker, and are then quantised again.
+        """
+        draft, form = entry.draft, entry.draft.model.quantization
+        seconds = share * self.deadline.left - self.entry_seconds
+        if not (draft.recipe and self.step.epochs):
+            return None
+        if form is None:
+            return self._trained(draft, distill, seconds, _PASSES)
+        floats = Draft(with_quantization(draft.model, None), draft.recipe[:-1], draft.stages[:-1])
+        of_cuts = self.probe.divergence(floats.model, self.dense) if floats.recipe else 0.0
+        if form.weights and of_cuts < entry.divergence / 2:
+            return self._trained(draft, train_quantized, seconds, _ROUNDED_PASSES)
+        seconds -= self.planner.seconds(["int8"])
+        trained = self._trained(floats, distill, seconds, _PASSES) if floats.recipe else None
+        return trained and self.planner.quantized(trained)
+
+    def _trained(self, draft: Draft, train: Trainer, seconds: float, passes: float) -> Draft | None:
+        images = self.probe.learnable
+        # One pass of the teacher, and the student's.
+        work = 1 + passes * count_macs(draft.model) / max(1, count_macs(self.dense))
+        epochs = min(seconds / (work * self._pace * images), self.step.epochs)
+        if epochs < min(_LEAST_EPOCHS, self.step.epochs):
             return None
         # The result competes with its start as a candidate, on more samples than a holdout has.
-        options = {
-            "epochs": min(epochs, self.step.epochs),
-            "images": max(2, images),
-            "keep": "last",
-        }
-        step = Distill.parse({"teacher": "input", **options})
+        step = Distill(teacher="input", epochs=epochs, images=max(2, images), keep="last")
         try:
-            model, _ = distill(draft.model, step, self.context)
+            model, _ = train(draft.model, step, self.context)
         except DivergedError as error:
             self.reporter.log(f"distilling is passed over: {error}")
             return None
-        draft = Draft(model, (*draft.recipe, "distill"), draft.stages)
-        return self.planner.quantized(draft) if int8 else draft
+        if model is draft.model:
+            return None
+        return Draft(model, (*draft.recipe, "distill"), draft.stages)
 
     def _samples(self, share: float) -> int:
         return int(share * self.deadline.seconds / self._pace)

@@ -41,7 +41,7 @@ class MaxDropSearch:
         self._bisect(_TRIES)
         for left in range(_LESSONS, 0, -1):
             missed = self._nearest_miss()
-            if missed is None or not (draft := candidates.distilled(missed.draft, 0.85 / left)):
+            if missed is None or not (draft := candidates.distilled(missed, 0.85 / left)):
                 return
             if not self._passes(candidates.enter(draft)):
                 return

@@ -100,7 +100,7 @@ def _is_beaten(entry: Entry, entries: list[Entry]) -> bool:
 
 
 def _warn_of_doubt(candidates: Candidates, chosen: Entry, max_drop: float) -> None:
-    images, (low, high) = len(candidates.evaluator.split), chosen.candidate.interval
+    count, (low, high) = len(candidates.evaluator.split), chosen.candidate.interval
     if not chosen.candidate.recipe:
         candidates.reporter.warn(
             f"no faster model was found within a drop of {max_drop:g}, so the model is unchanged; "
@@ -112,11 +112,11 @@ def _warn_of_doubt(candidates: Candidates, chosen: Entry, max_drop: float) -> No
     )
     if max(high - low, narrowest) / 2 > max_drop:
         candidates.reporter.warn(
-            f"{images} images are too few to judge a drop of {max_drop:g}, which they measure to "
+            f"{count} samples are too few to judge a drop of {max_drop:g}, which they measure to "
             f"±{max(high - low, narrowest) / 2:.4f}; give a larger validation split"
         )
     elif high > max_drop:
         candidates.reporter.warn(
-            f"the drop is {chosen.candidate.drop:.4f} on {images} images, but may be as much as "
+            f"the drop is {chosen.candidate.drop:.4f} on {count} samples, but may be as much as "
             f"{high:.4f}; set `confidence` to hold that bound to max_drop"
         )

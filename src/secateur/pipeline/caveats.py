@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from secateur.context import Context
 from secateur.report.verdict import describe_loss
+from secateur.spec.compression import Compress
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Job
 from secateur.spec.metrics import metric_info
 from secateur.spec.models import UNNORMALISED
+from secateur.spec.pruning import Prune
 
 _LARGE_DROP = 0.05
 _LARGE_ERROR = _LARGE_DROP**0.5  # which costs five points of R²
@@ -24,9 +26,10 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
         return
     error = after.output_error or 0.0
     if (after.drop or 0) > _LARGE_DROP and not (trained_here and after.against_input):
-        yield f"A large loss: {describe_loss(before, after)}."
+        yield f"A large loss: {describe_loss(before, after)}.{_advice(job)}"
     elif error > (_LARGE_ERROR if after.drop is None else _RUINOUS_ERROR) and not trained_here:
-        yield f"A large change: an output is off by {error:.0%} of its standard deviation."
+        change = f"an output is off by {error:.0%} of its standard deviation"
+        yield f"A large change: {change}.{_advice(job)}"
     allowed = max((getattr(step, "max_drop", None) or 0 for step in job.steps), default=0)
     if (
         allowed
@@ -53,3 +56,10 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
             f"The data has no test split, so the model may have been trained on the {after.images} "
             "samples that were held out to score it; give it unseen ones."
         )
+
+
+def _advice(job: Job) -> str:
+    pruned = any(isinstance(step, Prune) for step in job.steps)
+    if not pruned or any(isinstance(step, Compress) for step in job.steps):
+        return ""
+    return " `prune` only narrows layers; `compress` may do better within the same budget."

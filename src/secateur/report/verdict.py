@@ -65,7 +65,7 @@ def describe_loss(before: Measures, after: Measures) -> str:
     was, now = _score(before), _score(after)
     assert was and now
     if after.against_input:
-        return f"{_noun(now.info)} against the input model is only {now}"
+        return f"against the input model, it scores only {now} for {_noun(now.info)}"
     return f"{_noun(now.info)} went from {was} to {now}"
 
 
