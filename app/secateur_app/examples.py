@@ -84,6 +84,11 @@ PROBLEMS: dict[str, tuple[int, str]] = {
         "this project already has 3 jobs and uploads queued, which is the limit; "
         "wait for some to start, or cancel some",
     ),
+    "too_many_streams": (
+        429,
+        "this API already serves 1000 event streams, which is the limit; "
+        "poll the job instead, or raise SECATEUR_MAX_EVENT_STREAMS",
+    ),
     "internal_error": (500, "Secateur failed unexpectedly; its log has request 5f60718293a4b5c6"),
     "unavailable": (503, "not answering: broker"),
     "storage_full": (507, "the server's disk has no room for an upload of this size"),

@@ -269,7 +269,8 @@ def test_torchscript(tmp_path):
 def test_a_zip_a_folder_and_a_wrong_path(tmp_path):
     with zipfile.ZipFile(tmp_path / "w.zip", "w") as archive:
         archive.writestr("model.pth", b"")
-    for name, message in [("w.zip", r"model\.pth.*unpack"), ("", "directory"), ("no", "No such")]:
+    cases = [("w.zip", r"model\.pth.*unpack"), ("", "folder.*one model file"), ("no", "No such")]
+    for name, message in cases:
         with pytest.raises(InvalidModelError, match=message):
             load_model(tmp_path / name, **CONVNET)
 

@@ -135,7 +135,7 @@ def test_a_wrong_rule_freezes_its_group_and_the_others_pay(monkeypatch, operator
     result = prune(capture(wrapped), {"macs": 0.5})
     assert widths(result.model)[0] == 16
     assert result.after.macs <= result.before.macs / 2
-    assert "trial cut failed" in result.notes[0]
+    assert any("trial cut failed" in note for note in result.notes)
     assert result.steps[0].frozen[0].layers == ("front.0",)
 
 

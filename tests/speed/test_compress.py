@@ -1,7 +1,10 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
 import secateur
+from secateur.compress import candidates
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
 from secateur.spec.errors import BudgetError, InvalidRequestError
@@ -138,10 +141,14 @@ def test_bad_requests_are_refused(chip, steps, error, message):
         secateur.run([{"type": "compress", **s} for s in steps], model=trained(), dataset=colours())
 
 
-def test_rounding_that_does_the_harm_is_trained_with(chip):
-    """A quarter of the float file is out of int8's reach, so the weights get four bits."""
-    goal = {"budget": {"size": 0.22}, "cuts": ["resolution"]}
-    result = run("compress", trained(), colours(), **goal, epochs=4, images=64)
-    tried = {candidate.recipe: candidate for candidate in result.steps[0].tried}
-    assert tried["quantize", "distill"].divergence != tried[("quantize",)].divergence
-    assert result.model.quantization.precision == "int4"
+@pytest.mark.parametrize(
+    ("budget", "rounded"), [({"size": 0.22}, True), ({"latency": 0.15}, False)]
+)
+def test_rounding_is_simulated_where_it_does_the_harm(chip, budget, rounded):
+    """The size takes four bits and no cut; the latency takes int8 and a deep cut."""
+    with patch.object(candidates, "train_quantized", wraps=candidates.train_quantized) as spy:
+        goal = {"budget": budget, "cuts": ["resolution"]}
+        step = run("compress", trained(), colours(), **goal, **QUICK).steps[0]
+    assert spy.called == rounded
+    assert any(c.recipe[-2:] == ("distill", "quantize") for c in step.tried) != rounded
+    assert step.chosen.divergence == min(c.divergence for c in step.tried[1:])

@@ -129,7 +129,7 @@ def test_class_weights_by_name_and_by_frequency():
 
     def weights(**options):
         unset = {"teacher": None, "teacher_weight": 0, "hook": Hook(), "damage": None}
-        return plan_training(model, Train(**options), context, **unset).loss.class_weights
+        return plan_training(model, Train(**options), context, **unset).loss.task.class_weights
 
     masks = next(context.feed.train.batches(100)).labels
     shares = [(masks == label).sum() / (masks >= 0).sum() for label in range(4)]

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from secateur.architectures.timm_card import from_timm
-from secateur.loading.detectors import with_layout
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import UNNORMALISED, Card, ModelOptions
 from secateur.tasks import with_task
+from secateur.tasks.detection.recognition import with_layout
 from secateur.tasks.heads import vector_width
 
 _STATED = {"resize", "crop", "interpolation", "channel_order", "detections"}

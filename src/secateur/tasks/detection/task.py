@@ -38,7 +38,7 @@ class Detection(Task):
 
     @classmethod
     def fits(cls, model: Model) -> bool:
-        """`loading.detectors` gives a card its layout, once it has checked that."""
+        """`recognition` gives a card its layout, once it has checked that."""
         return model.card.detections is not None
 
     def count_classes(self, model: Model) -> int:
