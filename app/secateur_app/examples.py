@@ -86,7 +86,7 @@ PROBLEMS: dict[str, tuple[int, str]] = {
     ),
     "too_many_streams": (
         429,
-        "this API already serves 1000 event streams, which is the limit; "
+        "this API already serves 500 event streams, which is the limit; "
         "poll the job instead, or raise SECATEUR_MAX_EVENT_STREAMS",
     ),
     "internal_error": (500, "Secateur failed unexpectedly; its log has request 5f60718293a4b5c6"),

@@ -23,7 +23,7 @@ class Settings(Environment):
     cache_bytes: ByteSize = ByteSize(8 * GIB)
     dataset_mirror: str | None = None
     """A URL that serves SOURCE/FILE, to be used in place of the public hosts."""
-    download_seconds: float = Field(default=1800, gt=0)
+    max_download_seconds: float = Field(default=3600, gt=0)
     """How long a model's download from the Hugging Face Hub may take."""
 
     timing_seconds: float = Field(default=4, ge=0, le=3600)

@@ -252,7 +252,7 @@ def test_a_name_gives_its_published_weights_or_those_of_a_checkpoint(tmp_path):
     [("gated", "gated; accept"), ("absent", "no such model"), ("slow", "took over 2 seconds")],
 )
 def test_a_download_that_fails_says_why(monkeypatch, name, message):
-    monkeypatch.setenv("SECATEUR_DOWNLOAD_SECONDS", "2" if name == "slow" else "60")
+    monkeypatch.setenv("SECATEUR_MAX_DOWNLOAD_SECONDS", "2" if name == "slow" else "60")
     with pytest.raises(InvalidModelError, match=f"^hf:org/{name}: .*{message}"):
         secateur.load_model(architecture=f"hf:org/{name}", pretrained=True)
 

@@ -84,7 +84,7 @@ class HubRepository(Repository):
             )
         self.name, _, revision = name.partition("@")
         self.revision = revision or None
-        self.seconds_left = read_settings().download_seconds
+        self.seconds_left = read_settings().max_download_seconds
 
     def _find(self, name: str) -> Path | None:
         import huggingface_hub as hub
@@ -126,8 +126,8 @@ class HubRepository(Repository):
         self.seconds_left -= time.monotonic() - start
         if not result.done():
             raise InvalidModelError(
-                f"its download took over {read_settings().download_seconds:g} seconds; try again, "
-                f"raise SECATEUR_DOWNLOAD_SECONDS, {_SEND_FOLDER}"
+                f"its download took over {read_settings().max_download_seconds:g} seconds; "
+                f"try again, raise SECATEUR_MAX_DOWNLOAD_SECONDS, {_SEND_FOLDER}"
             )
         return result.result()
 
