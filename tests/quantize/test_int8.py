@@ -121,3 +121,19 @@ def test_a_stored_weight_beyond_its_bits_is_refused(tmp_path):
     with pytest.raises(ExportError, match=r"head\.weight' is malformed") as refusal:
         model.save(tmp_path / "m.safetensors")
     assert isinstance(refusal.value.__cause__, InvalidModelError)
+
+
+@pytest.mark.parametrize("counts_padding", [True, False])
+def test_rewrites_for_faster_kernels_keep_the_function(counts_padding):
+    def pooling():
+        pool = nn.AvgPool2d(3, 2, 1, count_include_pad=counts_padding)
+        return nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), pool, nn.Conv2d(16, 8, 1))
+
+    _, model, context, x = prepared(pooling, 3, 9, 9)
+    quantized = Quantizer(model, context).convert()
+    form, graph = quantized.quantization, onnx.load_from_string(quantized.int8).graph
+    simulated = Model(form.graph, form.all_tensors(model.tensors()), model.card)
+    onnx.checker.check_model(quantized.int8, full_check=True)
+    assert ((answers(quantized.int8, x) - simulated(x)).abs() < 1e-5).float().mean() > 0.95
+    assert [16, 4, 3, 3] in [list(tensor.dims) for tensor in graph.initializer]
+    assert any(node.op_type == "AveragePool" for node in graph.node) != counts_padding

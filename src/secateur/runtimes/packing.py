@@ -16,6 +16,7 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from secateur.model.quantization import Quantization, RoundedWeight
+from secateur.runtimes.kernels import suit_kernels
 
 _INT4_OPSET, _INT4_IR_VERSION = 21, 10
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
@@ -29,6 +30,7 @@ def pack(proto: onnx.ModelProto, quantization: Quantization) -> onnx.ModelProto:
     if quantization.half_arithmetic:
         return _in_half(proto)
     _Packer(proto, quantization).run()
+    suit_kernels(proto)
     if any(tensor.data_type == TensorProto.INT4 for tensor in proto.graph.initializer):
         proto.ir_version = max(proto.ir_version, _INT4_IR_VERSION)
         standard = next(opset for opset in proto.opset_import if not opset.domain)
