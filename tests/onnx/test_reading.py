@@ -155,6 +155,7 @@ def test_external_data_is_read_from_a_folder_or_a_zip(tmp_path):
     (folder := tmp_path / "export").mkdir()
     path = folder / "net.onnx"
     onnx.save(proto, path, save_as_external_data=True, location="net.data", size_threshold=0)
+    (folder / "config.json").write_text("{}")  # as Hugging Face's exporter leaves one
     with zipfile.ZipFile(tmp_path / "net.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("__MACOSX/export/._net.onnx", b"\0")
         for file in folder.iterdir():

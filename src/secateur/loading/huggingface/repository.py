@@ -133,13 +133,14 @@ class HubRepository(Repository):
 
 
 def is_saved_model(path: Path) -> bool:
-    """Whether it is a folder, or an archive that has a model's configuration."""
-    if path.is_dir():
-        return True
+    """Whether it is a folder, or an archive that has a model's configuration, and no export."""
     try:
+        if path.is_dir():
+            return not _is_export([child.name for child in path.iterdir()])
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                return bool(_configs(name.replace("\\", "/") for name in archive.namelist()))
+                names = [name.replace("\\", "/") for name in archive.namelist()]
+            return bool(_configs(names)) and not _is_export(names)
         return tarfile.is_tarfile(path) and bool(_configs(Archive(path, read_settings()).names))
     except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, InvalidDatasetError):
         return False  # the readers of single files say what is wrong with it
@@ -156,6 +157,13 @@ def saved(path: Path) -> Iterator[Repository]:
             yield ArchiveRepository(Archive(path, read_settings()), Path(scratch))
     except InvalidDatasetError as error:
         raise InvalidModelError(str(error).replace("the dataset", "the archive")) from None
+
+
+def _is_export(names: list[str]) -> bool:
+    """An ONNX file may have a configuration beside it, but then no other weights."""
+    endings = {PurePosixPath(name).suffix for name in names if not is_clutter(name)}
+    has_weights = ".safetensors" in endings or any("pytorch_model" in name for name in names)
+    return ".onnx" in endings and not has_weights
 
 
 def _configs(names: Iterable[str]) -> list[PurePosixPath]:
