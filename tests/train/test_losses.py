@@ -11,6 +11,7 @@ from secateur.data.batch import Batch
 from secateur.data.feed import IGNORE
 from secateur.spec.models import Card
 from secateur.tasks.classification import Classification
+from secateur.tasks.segmentation import Segmentation
 from secateur.train.losses import JointLoss, MixedBatch
 
 random = torch.Generator().manual_seed(0)
@@ -19,9 +20,9 @@ LABELS = torch.tensor([0, 4, 2, 2, 1, 3, 0])
 WEIGHTS = torch.tensor([0.5, 2.0, 1.0, 3.0, 0.1])
 
 
-def joint(teacher_weight=0.0, teacher_term="kl", temperature=1.0, **options):
-    card = Card(input_size=(1,))
-    return JointLoss(Classification(card, teacher_term, temperature, **options), teacher_weight)
+def joint(teacher_weight=0.0, teacher_term="kl", temperature=1.0, task=Classification, **options):
+    card = Card(input_size=(1,), task=task.__name__.lower())
+    return JointLoss(task(card, teacher_term, temperature, **options), teacher_weight)
 
 
 def value(loss, logits, labels, taught=None, mix=1.0):
@@ -72,14 +73,15 @@ def test_a_segmentation_loss_is_that_of_its_counted_pixels_at_any_resolution():
     labels[[1, 5]] = IGNORE
     counted = labels != IGNORE
     expected = value(loss, LOGITS[counted], labels[counted], TAUGHT[counted])
+    loss = joint(0.5, "kl", 2, Segmentation, class_weights=WEIGHTS)
     for rows in (1, 6):
         logits, taught = (x.T[None, :, None].expand(1, 5, rows, 7) for x in (LOGITS, TAUGHT))
         assert value(loss, logits, labels.expand(1, rows, 7), taught) == pytest.approx(expected)
 
 
 def test_a_batch_of_ignored_pixels_has_a_loss_of_zero():
-    logits = torch.ones(2, 3, 4, 4)
-    assert value(joint(0.5), logits, torch.full((2, 4, 4), IGNORE), -logits) == 0
+    logits, loss = torch.ones(2, 3, 4, 4), joint(0.5, task=Segmentation)
+    assert value(loss, logits, torch.full((2, 4, 4), IGNORE), -logits) == 0
 
 
 @pytest.mark.parametrize("count", [2, 3, 7, 20])
