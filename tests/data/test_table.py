@@ -1,5 +1,6 @@
 import pytest
 
+from secateur.data.layouts.targets import number
 from secateur.data.loading import load_dataset
 from secateur.spec.errors import InvalidDatasetError
 from tests.data.saving import PETS, PETS_SEEN, flat, seen, zipped
@@ -130,3 +131,15 @@ def test_a_name_never_finds_the_wrong_image(tmp_path):
     with pytest.raises(InvalidDatasetError, match="fits several images"):
         load(tmp_path, "file,label\n1.png,x\n", images)
     assert seen(load(tmp_path, "file,label\na/1.png,x\na/2.png,y\n", images)) == {"test": {1: "x"}}
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        *((cell, 1200.5) for cell in ("1,200.5", "1.200,5", "1 200,5", "1'200.5", "$1200.5")),
+        *((cell, 1200300) for cell in ("1,200,300", "1.200.300", "1\xa0200\xa0300 €")),
+        *[("1.200", 1.2), ("0,200", 0.2), ("1,200", None), ("1,200,5", None), ("A01.1", None)],
+    ],
+)
+def test_thousands_marks_and_currencies(cell, value):
+    assert number(cell) == value

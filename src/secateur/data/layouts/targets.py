@@ -11,6 +11,9 @@ from secateur.spec.errors import InvalidDatasetError
 
 _FLAGS = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _MOST_NUMBERED_CLASSES = 32
+_GROUPED = re.compile(
+    r"[-+]?[1-9]\d{0,2}(?P<mark>[,.'\s])\d{3}((?P=mark)\d{3})*(?P<decimals>(?!(?P=mark))[.,]\d+)?"
+)
 
 
 class Targets(NamedTuple):
@@ -21,10 +24,12 @@ class Targets(NamedTuple):
 
 
 def number(cell: str) -> float | None:
-    """With a decimal point or comma. 1,234 is ambiguous, and gives None."""
-    cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+    """With a decimal point or comma, thousands or a currency. 1,234 is ambiguous: None."""
+    cell = cell.strip().strip("$€£¥").strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
         return None
+    if (grouped := _GROUPED.fullmatch(cell)) and (cell.count(".") != 1 or grouped["decimals"]):
+        cell = cell.replace(grouped["mark"], "")
     try:
         value = float(cell.replace(",", "."))
     except ValueError:
