@@ -17,8 +17,8 @@ import secateur
 from secateur.architectures.convnet import ConvNet, ConvNetOptions
 from secateur.condense.distances import layerwise
 from secateur.condense.gradients import GradientMatcher
-from secateur.condense.networks import fastest_mode, fresh
-from secateur.condense.originals import Originals
+from secateur.condense.networks import fastest_mode, initialized
+from secateur.condense.originals import RealImages
 from secateur.condense.plan import write_plan
 from secateur.memory import reusing_memory
 from secateur.spec.condensation import Condense
@@ -53,8 +53,10 @@ def main() -> None:
         method="dc", images_per_class=args.images_per_class, real_images=args.real_images
     )
     plan = write_plan(step, dataset)
-    originals = Originals(dataset, plan.card, torch.device("cpu"))
-    mode = fastest_mode(fresh("convnet", originals.card, 0), originals, plan.steps, Reporter())
+    originals = RealImages(dataset, plan.card, torch.device("cpu"))
+    mode = fastest_mode(
+        initialized("convnet", originals.card, 0), originals, plan.steps, Reporter()
+    )
     matcher = GradientMatcher(plan, originals, mode)
     real = [originals.read(members) for members in originals.members]
     tiles = torch.randn(CLASSES, plan.count, *SIZE, requires_grad=True)

@@ -4,6 +4,7 @@ python -m benchmarks.embedding [--minutes 10] [--images 1000]
 """
 
 import argparse
+from itertools import islice
 
 import numpy as np
 import torch
@@ -37,17 +38,16 @@ def main() -> None:
     step = Compress(budget={"latency": LATENCY}, int8=False, minutes=arguments.minutes)
     ours, result = compress(dense, step, context_for(dense, unlabelled))
     print(result.changes, f"{result.chosen.speedup:.2f}x", flush=True)
-    # By MACs, which is generous: the resize need not quite meet the budget.
-    smaller = (lower_resolution(dense, size) for size in smaller_sizes(dense))
-    resized = next(
-        each for each in smaller if count_macs(each) <= 1.1 * LATENCY * count_macs(dense)
-    )
+    # Sizes go by whole patches, so none has quite that speed: these lie on either side of it.
+    smaller = ((size[0], lower_resolution(dense, size)) for size in smaller_sizes(dense))
+    most = 1.1 * LATENCY * count_macs(dense)
+    near = ((f"resize to {side}", each) for side, each in smaller if count_macs(each) <= most)
+    models = {"dense": dense, "compress": ours, **dict(islice(near, 2))}
 
     split = context_for(dense, imagenette()).data.report.subset(arguments.images, 0)
     labels, reference = split.samples.labels[split.indices], None
-    latencies = [1.0, *shares(dense, [ours, resized])]
+    latencies = [1.0, *shares(dense, list(models.values())[1:])]
     print("| Model | Latency | Cosine | Nearest neighbour |\n|---|---|---|---|")
-    models = {"dense": dense, "compress": ours, "resize": resized}
     for (name, model), latency in zip(models.items(), latencies, strict=True):
         with torch.no_grad():
             vectors = torch.cat(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import secateur
-from secateur.condense.originals import Originals
+from secateur.condense.originals import RealImages
 from secateur.condense.plan import write_plan
 from secateur.spec.condensation import Condense
 
@@ -46,7 +46,7 @@ def condense(dataset=None, *, model=None, seed=0, **options):
 def prepared(**options):
     """A plan with its real images, and tiles to start from."""
     plan = write_plan(Condense.parse(step(**options)), insects())
-    originals = Originals(insects(), plan.card, torch.device("cpu"))
+    originals = RealImages(insects(), plan.card, torch.device("cpu"))
     picks = [members[: plan.count] for members in originals.members]
     return plan, originals, originals.shrink(picks, plan.tile_size).requires_grad_()
 

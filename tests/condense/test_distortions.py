@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import secateur
-from secateur.data.distortions import Draw
+from secateur.data.distortions import DistortionParameters
 from secateur.data.feed import Feed
 from secateur.spec.distortions import DcAugmentation, DcOperation, DsaAugmentation, DsaOperation
 from secateur.spec.models import Card
@@ -23,13 +23,15 @@ def images(count=4, size=(10, 14)):
 
 def fixed(operation, *numbers, **strengths):
     row = torch.tensor([*numbers, 0, 0, 0][:4]).float()
-    return Draw(DsaAugmentation(type="dsa", **strengths), (operation,), row[None, None])
+    return DistortionParameters(
+        DsaAugmentation(type="dsa", **strengths), (operation,), row[None, None]
+    )
 
 
 @EVERY
 def test_gradients_reach_the_pixels(options):
     """Every operation is affine in the pixels, so its gradient must predict a change exactly."""
-    draw = Draw.new(options, np.random.default_rng(0), 4)
+    draw = DistortionParameters.new(options, np.random.default_rng(0), 4)
     before, change, weights = images(12).split(4)
     before = before.clone().requires_grad_()
     (draw(before) * weights).sum().backward()
@@ -41,10 +43,10 @@ def test_gradients_reach_the_pixels(options):
 
 @EVERY
 def test_one_row_changes_batches_of_any_size_alike(options):
-    draw = Draw.new(options, np.random.default_rng(2), 1)
+    draw = DistortionParameters.new(options, np.random.default_rng(2), 1)
     few, many = images(1), images(1).repeat(5, 1, 1, 1)
     assert torch.allclose(draw(many), draw(few).expand_as(many), atol=1e-6)
-    own = Draw.new(options, np.random.default_rng(2), 5)(many)
+    own = DistortionParameters.new(options, np.random.default_rng(2), 5)(many)
     assert not torch.allclose(own, own[:1])
 
 
@@ -72,7 +74,9 @@ def test_one_operation_a_batch_or_all():
 
     def drawn(mirror=True, **options):
         kind = DsaAugmentation(type="dsa", **options)
-        return {Draw.new(kind, random, 1, mirror=mirror).operations for _ in range(100)}
+        return {
+            DistortionParameters.new(kind, random, 1, mirror=mirror).operations for _ in range(100)
+        }
 
     assert drawn() == {(name,) for name in get_args(DsaOperation)}
     assert drawn(per_batch="all") == {get_args(DsaOperation)}

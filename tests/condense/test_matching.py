@@ -78,7 +78,7 @@ def test_both_sides_get_the_same_draw(method, kind):
 
 def test_batch_norm_statistics_are_those_of_real_images():
     _, originals, _ = prepared(method="dc")
-    net = networks.fresh(TINY + ",norm=batch", originals.card, 0).train()
+    net = networks.initialized(TINY + ",norm=batch", originals.card, 0).train()
     networks.fix_statistics(net, originals, np.random.default_rng(0))
     conv, norm = net.get_submodule("features.0"), net.get_submodule("features.1")
     variance = conv(originals.read(originals.split.indices)).var((0, 2, 3))
@@ -88,8 +88,8 @@ def test_batch_norm_statistics_are_those_of_real_images():
 
 def test_features_are_what_the_last_layer_reads():
     _, originals, tiles = prepared(method="dm")
-    net = networks.fresh(TINY, originals.card, 0)
-    features, logits = networks.look(net, tiles[0])
+    net = networks.initialized(TINY, originals.card, 0)
+    features, logits = networks.features_and_logits(net, tiles[0])
     assert features.shape == (1, 8 * 4 * 4)
     assert torch.allclose(net.get_submodule("classifier")(features), logits)
 

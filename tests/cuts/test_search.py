@@ -145,7 +145,7 @@ def test_ctrl_c_saves_the_best_so_far(chip, monkeypatch, tmp_path, capsys):
     def interrupt(*_):
         signal.default_int_handler(signal.SIGINT, None)
 
-    monkeypatch.setattr("secateur.compress.cuts.block_losses", interrupt)
+    monkeypatch.setattr("secateur.compress.cuts.blocks.block_losses", interrupt)
     monkeypatch.chdir(tmp_path)
     model = built(ResNet, 3, 16, 16)[1]
     model.save("net.safetensors")

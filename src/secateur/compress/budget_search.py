@@ -9,7 +9,8 @@ from collections.abc import Collection
 
 from secateur.compress.allocation import Plan
 from secateur.compress.candidates import Candidates, Entry
-from secateur.compress.cuts import CUTS, Effort
+from secateur.compress.cuts import CUTS
+from secateur.compress.cuts.base import Effort
 from secateur.compress.planner import QUICK, SLOW, Draft, MissedError
 from secateur.quantize.sizes import size_plans
 from secateur.spec.errors import BudgetError

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from secateur.compress.cuts import Setting
+from secateur.compress.cuts.base import Setting
 from secateur.compress.deadline import Deadline
 from secateur.compress.meter import Meter
 from secateur.compress.planner import Draft, Planner, Stage
@@ -15,7 +15,7 @@ from secateur.data.feed import Split
 from secateur.evaluation.paired import PairedEvaluator
 from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
-from secateur.profiling.budgets import Gauge
+from secateur.profiling.budgets import BudgetCheck
 from secateur.profiling.profiler import Profiler
 from secateur.quantize.int8 import as_delivered, with_quantization
 from secateur.quantize.training import train_quantized
@@ -57,7 +57,7 @@ class Candidates:
         self._pace: float = state.get("pace") or seconds_per_sample(dense, context)
         self.probe = Probe(dense, context, self._samples(_PROBE_TIME))
         budget, supplied = step.budget or Budget(latency=1.0), Profiler(dense, context).supplied
-        gauge = Gauge(dense, budget, context.bench, self.reporter, supplied)
+        gauge = BudgetCheck(dense, budget, context.bench, self.reporter, supplied)
         self.meter = Meter(dense, budget, context, gauge)
         setting = Setting(dense, step, context, self.meter, self.probe)
         self.planner = Planner(setting, self.deadline, self._pace)

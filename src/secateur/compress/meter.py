@@ -10,7 +10,7 @@ from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.ranks import MACS, PARAMS
 from secateur.model.module import Model
-from secateur.profiling.budgets import Gauge
+from secateur.profiling.budgets import BudgetCheck
 from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import Profiler
 from secateur.profiling.samples import shape_key
@@ -29,7 +29,7 @@ _MARGIN = 1.015  # a rough reading must be this far within its limit
 class Meter:
     """Counts what can be counted, and times each shape of model once."""
 
-    def __init__(self, dense: Model, budget: Budget, context: Context, gauge: Gauge) -> None:
+    def __init__(self, dense: Model, budget: Budget, context: Context, gauge: BudgetCheck) -> None:
         self._dense, self._budget, self._bench, self.gauge = dense, budget, context.bench, gauge
         self._supplied = Profiler(dense, context).supplied
         start = time.monotonic()

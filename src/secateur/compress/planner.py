@@ -7,7 +7,8 @@ from math import log
 from typing import Any, NamedTuple
 
 from secateur.compress.allocation import Allocation, Curve, Plan, Trial
-from secateur.compress.cuts import CUTS, Cut, Effort, Setting
+from secateur.compress.cuts import CUTS
+from secateur.compress.cuts.base import Cut, Effort, Setting
 from secateur.compress.deadline import Deadline
 from secateur.cost.macs import count_macs
 from secateur.model.module import Model

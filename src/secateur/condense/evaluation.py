@@ -9,8 +9,8 @@ from statistics import fmean, stdev
 import numpy as np
 from torch import Tensor
 
-from secateur.condense.networks import fresh, learn
-from secateur.condense.originals import Originals, as_samples
+from secateur.condense.networks import initialized, train_network
+from secateur.condense.originals import RealImages, as_samples
 from secateur.condense.phases import Phases
 from secateur.condense.picks import random_picks
 from secateur.condense.plan import Plan
@@ -34,7 +34,7 @@ class CondensedEvaluator:
 
     options: Evaluation
     plan: Plan
-    originals: Originals
+    originals: RealImages
     seed: int
 
     def efforts(self) -> dict[str, float]:
@@ -54,7 +54,7 @@ class CondensedEvaluator:
         condensed = [as_samples(tiles) for _ in seeds]
         picks = [self._baseline(n) for n in seeds]
         for architecture in self.plan.judges:
-            network = fresh(architecture, self.originals.card, 0)
+            network = initialized(architecture, self.originals.card, 0)
             yield Trial(
                 architecture=architecture,
                 macs=count_macs(network),
@@ -125,7 +125,9 @@ class CondensedEvaluator:
     def _score(self, architecture: str, samples: Samples, number: int, reporter: Reporter) -> float:
         originals, options = self.originals, self.training(architecture, len(samples))
         try:
-            model = learn(architecture, samples, options, originals, self.seed + number, reporter)
+            model = train_network(
+                architecture, samples, options, originals, self.seed + number, reporter
+            )
         except DivergedError:  # a poor score, but no reason to lose the condensed images
             reporter.warn("its training diverged, and it is scored as 0")
             return 0.0

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateur.condense.networks import chunk_size, fix_statistics, look
-from secateur.condense.originals import Originals
+from secateur.condense.networks import chunk_size, features_and_logits, fix_statistics
+from secateur.condense.originals import RealImages
 from secateur.condense.plan import Plan
 from secateur.condense.synthesis import Matcher
-from secateur.data.distortions import Draw
+from secateur.data.distortions import DistortionParameters
 from secateur.data.frame import convert
 from secateur.data.samples import Ints
 from secateur.model.module import Model
@@ -42,17 +42,19 @@ class Expert:
     model: Model
     outputs: Tensor
     """The index of the model's output for each class of the dataset."""
-    originals: Originals
+    originals: RealImages
 
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Features (N, D) and logits (N, classes)."""
         images = convert(images, self.originals.card, self.model.card)
         if images.ndim == 4:
             images = images.contiguous(memory_format=torch.channels_last)
-        features, logits = look(self.model, images)
+        features, logits = features_and_logits(self.model, images)
         return features, logits[:, self.outputs]
 
-    def survey(self, indices: Ints, draw: Draw | None = None) -> tuple[Tensor, Tensor]:
+    def outputs_on_real(
+        self, indices: Ints, draw: DistortionParameters | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The features and logits of real images."""
         originals = self.originals
         batches = originals.batches(indices, chunk_size(self.model.card, originals.device))
@@ -84,7 +86,7 @@ class ExpertMatcher(Matcher):
         copy, total = self._expert.jittered(self._noise * random.random(), random), 0.0
         for label in range(len(tiles)):
             draw = originals.draw(plan.augment, random)
-            real, _ = copy.survey(originals.choose(label, plan.real_images, random), draw)
+            real, _ = copy.outputs_on_real(originals.choose(label, plan.real_images, random), draw)
             variance, mean = torch.var_mean(real, dim=0, correction=0)
             spread = variance.sum() + 1e-3 * mean.square().sum() + 1e-12  # > 0 even for one image
             features, logits = copy(draw(originals.enlarge(tiles[label])))
@@ -109,7 +111,7 @@ class ExpertMatcher(Matcher):
         chosen = random.permutation(self._expert.originals.split.indices)[:256]
 
         def answers(expert: Expert) -> Tensor:
-            return expert.survey(chosen)[1].argmax(1)
+            return expert.outputs_on_real(chosen)[1].argmax(1)
 
         own, noise = answers(self._expert), _MOST_NOISE
         for _ in range(8):

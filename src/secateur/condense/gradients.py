@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateur.condense.distances import DISTANCES
-from secateur.condense.networks import chunk_size, fix_statistics, fresh
-from secateur.condense.originals import Originals
+from secateur.condense.networks import chunk_size, fix_statistics, initialized
+from secateur.condense.originals import RealImages
 from secateur.condense.plan import Plan
 from secateur.condense.synthesis import Matcher
-from secateur.data.distortions import Draw
+from secateur.data.distortions import DistortionParameters
 from secateur.model.module import Model
 from secateur.train.learner import Mode
 
@@ -25,7 +25,7 @@ _NETWORK_BATCH = 256
 
 
 class GradientMatcher(Matcher):
-    def __init__(self, plan: Plan, originals: Originals, mode: Mode) -> None:
+    def __init__(self, plan: Plan, originals: RealImages, mode: Mode) -> None:
         self._plan, self._originals, self._mode = plan, originals, mode
         self.steps, self.lr = plan.steps, plan.lr
         self._chunk = chunk_size(originals.card, originals.device)
@@ -46,7 +46,7 @@ class GradientMatcher(Matcher):
         self.network.load_state_dict(state)
 
     def _fresh(self, seed: int) -> Model:
-        network = fresh(self._plan.architecture, self._originals.card, seed)
+        network = initialized(self._plan.architecture, self._originals.card, seed)
         return network.to(self._originals.device).train()
 
     def _match(self, tiles: Tensor, label: int, random: np.random.Generator) -> float:
@@ -64,7 +64,11 @@ class GradientMatcher(Matcher):
         return distance.item()
 
     def _real_gradients(
-        self, weights: Sequence[Tensor], label: int, draw: Draw, random: np.random.Generator
+        self,
+        weights: Sequence[Tensor],
+        label: int,
+        draw: DistortionParameters,
+        random: np.random.Generator,
     ) -> list[Tensor]:
         """The gradients on real images. They need no second derivative, so autocast is safe."""
         chosen = self._originals.choose(label, self._plan.real_images, random)

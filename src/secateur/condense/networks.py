@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from secateur.architectures import catalog
-from secateur.condense.originals import Originals
+from secateur.condense.originals import RealImages
 from secateur.context import Context
 from secateur.data.feed import Feed
 from secateur.data.frame import convert
@@ -31,7 +31,7 @@ from secateur.train.steps import fit
 from secateur.train.tuning import choose_mode
 
 
-def fresh(architecture: str, card: Card, seed: int) -> Model:
+def initialized(architecture: str, card: Card, seed: int) -> Model:
     """A network for the card's images and classes, with the random weights of this seed."""
     model = deepcopy(_captured(architecture, card.input_size, card.num_classes))
     model.load_state_dict(_build(architecture, card, seed).state_dict(), strict=False)
@@ -54,7 +54,7 @@ def check_architecture(architecture: str, card: Card) -> None:
         raise InvalidRequestError(f"architecture: {architecture} is not a classifier; name one")
 
 
-def look(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
+def features_and_logits(model: Model, images: Tensor) -> tuple[Tensor, Tensor]:
     """Features (N, D) and logits. Features are the last layer's input, if it is a module."""
     head = dict(model.named_modules()).get(list(model.layers())[-1], model)
     seen: list[Tensor] = []
@@ -68,7 +68,7 @@ def batch_norms(model: Model) -> list[nn.modules.batchnorm._BatchNorm]:
 
 
 @torch.no_grad()
-def fix_statistics(model: Model, originals: Originals, random: np.random.Generator) -> None:
+def fix_statistics(model: Model, originals: RealImages, random: np.random.Generator) -> None:
     """Set batch-norm statistics from real images, since the synthetic ones are too few."""
     if not (norms := batch_norms(model)):
         return
@@ -88,7 +88,7 @@ def chunk_size(card: Card, device: torch.device) -> int:
     return max(1, (2**15 if device.type == "cpu" else 2**21) // positions(card))
 
 
-def fastest_mode(model: Model, originals: Originals, steps: int, reporter: Reporter) -> Mode:
+def fastest_mode(model: Model, originals: RealImages, steps: int, reporter: Reporter) -> Mode:
     """The memory layout and precision that training would choose for this many steps."""
     size = max(2, chunk_size(originals.card, originals.device))
     context = Context(source=model, feed=originals.feed, device=originals.device)
@@ -101,16 +101,16 @@ def fastest_mode(model: Model, originals: Originals, steps: int, reporter: Repor
     return replace(mode, precision="float32") if mode.precision == "float16" else mode
 
 
-def learn(
+def train_network(
     architecture: str,
     samples: Samples,
     options: Train,
-    originals: Originals,
+    originals: RealImages,
     seed: int,
     reporter: Reporter,
 ) -> Model:
     """A fresh network trained on all of `samples`, with no holdout to steer it."""
-    model, real = fresh(architecture, originals.card, seed), originals.feed
+    model, real = initialized(architecture, originals.card, seed), originals.feed
     splits = {"train": samples, "val": samples.take(np.arange(0)), "test": real.report.samples}
     feed = Feed(replace(real.dataset, splits=splits), model.card, seed)
     context = Context(

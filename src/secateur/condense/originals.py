@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from secateur.data.dataset import Contents, Dataset, Remarks
-from secateur.data.distortions import Draw
+from secateur.data.distortions import DistortionParameters
 from secateur.data.feed import Feed
 from secateur.data.frame import Frame, normalize
 from secateur.data.samples import Arrays, Ints, Samples
@@ -19,7 +19,7 @@ from secateur.spec.models import Card
 _HOLDOUT = 256  # validation images; few, as later training scores them after each short epoch
 
 
-class Originals:
+class RealImages:
     """A dataset's whole training split, preprocessed as the card says.
 
     Synthetic images, called tiles, are (classes, count, C, h, w) and normalised like the real ones.
@@ -51,11 +51,11 @@ class Originals:
 
     def draw(
         self, augment: DsaAugmentation | None, random: np.random.Generator, rows: int = 1
-    ) -> Draw:
+    ) -> DistortionParameters:
         """Sample an augmentation. With one row, all images get the same transform, as in DSA."""
         if augment is None:
-            return Draw(DsaAugmentation(type="dsa"), (), torch.zeros(1, 1, 4))
-        return Draw.new(augment, random, rows, mirror=self.split.mirrorable)
+            return DistortionParameters(DsaAugmentation(type="dsa"), (), torch.zeros(1, 1, 4))
+        return DistortionParameters.new(augment, random, rows, mirror=self.split.mirrorable)
 
     def shrink(self, picks: list[Ints], size: tuple[int, int]) -> Tensor:
         """Initial tiles: each class's picked images, resized to `size`."""

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateur.condense.originals import Originals
+from secateur.condense.originals import RealImages
 from secateur.data.samples import Ints
 
 _ROUNDS = 25
 
 
-def random_picks(originals: Originals, count: int, random: np.random.Generator) -> list[Ints]:
+def random_picks(originals: RealImages, count: int, random: np.random.Generator) -> list[Ints]:
     """`count` indices for each class. They repeat only where a class has no more."""
     labels = range(len(originals.members))
     return [np.resize(originals.choose(label, count, random), count) for label in labels]

@@ -13,8 +13,8 @@ from secateur.condense.embeddings import EmbeddingMatcher
 from secateur.condense.evaluation import CondensedEvaluator
 from secateur.condense.expert import Expert, ExpertMatcher
 from secateur.condense.gradients import GradientMatcher
-from secateur.condense.networks import check_architecture, fastest_mode, fresh, learn
-from secateur.condense.originals import Originals
+from secateur.condense.networks import check_architecture, fastest_mode, initialized, train_network
+from secateur.condense.originals import RealImages
 from secateur.condense.phases import Phases
 from secateur.condense.picks import central_rows, random_picks
 from secateur.condense.plan import Plan, write_plan
@@ -37,7 +37,7 @@ def condense(model: Model, step: Condense, context: Context) -> tuple[Tensor, Co
     """Return 8-bit tiles, (classes, count, C, h, w). A trained `model` serves as the expert."""
     dataset = context.data.dataset
     plan = write_plan(step, dataset)
-    originals = Originals(dataset, plan.card, context.device)
+    originals = RealImages(dataset, plan.card, context.device)
     if step.image_size is None and originals.split.samples.shape != plan.card.input_size:
         context.reporter.warn(
             f"the images are large or of mixed sizes, so they are condensed at "
@@ -83,7 +83,7 @@ def stand_in(job: Job, dataset: Dataset | None) -> Model:
     assert isinstance(step, Condense) and dataset is not None
     check_condense(step, dataset)
     plan = write_plan(step, dataset)
-    return fresh(plan.architecture, plan.card, 0)
+    return initialized(plan.architecture, plan.card, 0)
 
 
 def headline(result: CondenseResult) -> tuple[Measures, Measures]:
@@ -122,7 +122,7 @@ class _Condenser:
     """The phases that make the tiles."""
 
     plan: Plan
-    originals: Originals
+    originals: RealImages
     seed: int
 
     def efforts(self, *, training: bool) -> dict[str, float]:
@@ -151,11 +151,11 @@ class _Condenser:
 
         def train(reporter: Reporter) -> dict[str, Tensor]:
             samples, options = originals.split.samples, experts.training(len(originals.split))
-            return learn(
+            return train_network(
                 architecture, samples, options, originals, self.seed, reporter
             ).state_dict()
 
-        model = fresh(architecture, originals.card, 0)
+        model = initialized(architecture, originals.card, 0)
         model.load_state_dict(phases.run("training an expert", train))
         return self._expert(model, torch.arange(len(originals.members)))
 
@@ -172,7 +172,7 @@ class _Condenser:
         for label in range(classes):
             reporter.progress("picking", label / classes)
             chosen = originals.choose(label, max(_CLUSTERED, 4 * plan.count), random)
-            features, _ = expert.survey(chosen)
+            features, _ = expert.outputs_on_real(chosen)
             picks.append(chosen[central_rows(features.cpu(), plan.count)])
         return originals.shrink(picks, plan.tile_size)
 
@@ -188,7 +188,7 @@ class _Condenser:
         if plan.method == "expert":
             assert expert is not None
             return ExpertMatcher(plan, expert, self.seed)
-        network = fresh(plan.architecture, originals.card, 0)
+        network = initialized(plan.architecture, originals.card, 0)
         mode = fastest_mode(network, originals, plan.steps, reporter)
         return (EmbeddingMatcher if plan.method == "dm" else GradientMatcher)(plan, originals, mode)
 

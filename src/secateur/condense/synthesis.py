@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from secateur.condense.networks import seeded
-from secateur.condense.originals import Originals
+from secateur.condense.originals import RealImages
 from secateur.spec.errors import DivergedError
 from secateur.spec.events import Reporter
 
@@ -40,7 +40,7 @@ class Matcher(ABC):
 
 
 def synthesise(
-    start: Tensor, matcher: Matcher, originals: Originals, seed: int, reporter: Reporter
+    start: Tensor, matcher: Matcher, originals: RealImages, seed: int, reporter: Reporter
 ) -> Tensor:
     """Optimise tiles from `start`. Each step is seeded by its number, so resuming is exact."""
     saved = reporter.resumed()

@@ -2,10 +2,8 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from secateur.spec.class_names import are_numbers, find_by_name, fold, listed, numbered
+from secateur.spec.class_names import are_numbers, find_by_name, fold, listed
 from secateur.spec.errors import InvalidDatasetError
-
-__all__ = ["are_numbers", "fold", "listed", "numbered", "unite"]
 
 
 def unite(

@@ -21,7 +21,7 @@ Operation = Callable[[Tensor, Tensor, Any], Tensor]
 
 
 @dataclass(frozen=True)
-class Draw:
+class DistortionParameters:
     """The sampled parameters of an augmentation: a row for each image, or one row for all."""
 
     options: Distortion

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from secateur.data.classes import numbered
 from secateur.data.dataset import IGNORE, Contents, Legend, Remarks
 from secateur.data.samples import Array, Ints, Samples
 from secateur.data.threads import read_ahead
+from secateur.spec.class_names import numbered
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
@@ -18,7 +18,7 @@ MAX_VALUE = 2**16 - 1
 """Never a class. It also stands for the negative labels that arrays can hold."""
 
 
-class Census:
+class MaskHistograms:
     """A histogram of the pixel values in each mask. Building it decodes each mask once."""
 
     def __init__(self, splits: Mapping[str, Samples]) -> None:

@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from secateur.data.archives import Archive
-from secateur.data.classes import listed
 from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.downloads import download
 from secateur.data.layouts import (
@@ -32,6 +31,7 @@ from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tree import Folder, LoneFile, Tree, is_clutter
 from secateur.settings import Settings, read_settings
+from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions, Layout
 from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
 

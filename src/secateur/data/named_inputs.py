@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from secateur.data.classes import listed
 from secateur.data.samples import Array, Samples
+from secateur.spec.class_names import listed
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card, Input
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from secateur.data.classes import are_numbers
 from secateur.data.frame import Frame, as_float
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.base import suggest
+from secateur.spec.class_names import are_numbers
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from secateur.data.augment import AugmentationPolicy
 from secateur.data.batch import Batch
 from secateur.data.dataset import IGNORE, Legend
-from secateur.data.distortions import Distortion, Draw
+from secateur.data.distortions import Distortion, DistortionParameters
 from secateur.data.frame import (
     Floats,
     Frame,
@@ -113,7 +113,7 @@ class Split:
             images, labels = self._finish(loaded, policy, device)
             if isinstance(augment, Distortion):
                 random = np.random.default_rng([seed or 0, number, 2])
-                draw = Draw.new(augment, random, batch_size, mirror=self.mirrorable)
+                draw = DistortionParameters.new(augment, random, batch_size, mirror=self.mirrorable)
                 images = draw[rank::world](images)
             yield self._assemble(images, labels, loaded[0])
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.classes import listed
 from secateur.data.legend import VOID
 from secateur.data.samples import IGNORE
 from secateur.data.split import Split
 from secateur.data.streams import Loaded, Stream
+from secateur.spec.class_names import listed
 from secateur.spec.distortions import Augment
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Input

@@ -13,12 +13,12 @@ from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.factoring import factorise
 from secateur.decompose.forms import FactorableLayer, substitute
-from secateur.decompose.ranks import MACS, PARAMS, Choice, CostLimit, Menu, saves
+from secateur.decompose.ranks import MACS, PARAMS, Choice, CostLimit, RankOptions, saves
 from secateur.decompose.whitening import Whitening, measure_whitening
 from secateur.memory import reusing_memory
 from secateur.model.graph import Stored
 from secateur.model.module import Model
-from secateur.profiling.budgets import Gauge, Search, Shares
+from secateur.profiling.budgets import BudgetCheck, Search, Shares
 from secateur.profiling.fitting import CostModel, Floats
 from secateur.profiling.profiler import Profiler
 from secateur.profiling.sizes import size_as_params
@@ -153,8 +153,10 @@ class RankPlanner:
         model, profiler = decomposer.model, Profiler(decomposer.model, context)
         self._decomposer, self._budget = decomposer, step.budget
         align = profiler.align(step.align, measured=bool(step.budget.metrics))
-        self._menu = Menu(decomposer.layers, align)
-        self._gauge = Gauge(model, step.budget, context.bench, context.reporter, profiler.supplied)
+        self._menu = RankOptions(decomposer.layers, align)
+        self._gauge = BudgetCheck(
+            model, step.budget, context.bench, context.reporter, profiler.supplied
+        )
         # A profile knows nothing of factors. The usual prices do, since the loop corrects them.
         prices = {m: profiler.supplied.get(m) or CostModel() for m in step.budget.metrics}
         self._changes = {m: self._menu.changes(p) / (p(model) or 1) for m, p in prices.items()}

@@ -16,7 +16,7 @@ from secateur.decompose.forms import FactorableLayer
 from secateur.profiling.fitting import CostModel, Floats
 
 Choice = NDArray[np.int64]
-"""For each layer, the row of `Menu` that it takes."""
+"""For each layer, the row of `RankOptions` that it takes."""
 
 _GRID = 48  # the most ranks that are considered on one axis
 
@@ -34,7 +34,7 @@ class CostLimit:
     priority: float = 1.0
 
 
-class Menu:
+class RankOptions:
     """All layers' candidate ranks, as rows of a table. A layer's first row leaves it whole."""
 
     def __init__(self, layers: Sequence[FactorableLayer], align: int) -> None:

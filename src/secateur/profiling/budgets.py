@@ -40,7 +40,7 @@ class Planner(Protocol[Plan]):
     def build(self, plan: Plan) -> Model: ...
 
 
-class Gauge:
+class BudgetCheck:
     """Checks a model against a budget, by measuring it or by a fit of supplied readings."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Gauge:
     def read(self, after: Model) -> list[Comparison]:
         readings = [self._read(after, metric) for metric in self.budget.metrics]
         for reading in readings:
-            self.reporter.log(spell(reading))
+            self.reporter.log(describe_reading(reading))
         return readings
 
     def limit(self, reading: Comparison) -> float:
@@ -80,7 +80,8 @@ class Gauge:
         )
         return BudgetError(
             f"budget.{unit}: {limits[unit]:g} is out of reach; the closest model has "
-            f"{spell(worst)}. Ask for at least that, lower `align`, or let the step change more"
+            f"{describe_reading(worst)}. Ask for at least that, lower `align`, or let the "
+            "step change more"
         )
 
     def _read(self, after: Model, metric: Metric) -> Comparison:
@@ -98,7 +99,8 @@ class Gauge:
         if reading.error > _HOPELESS and self._too_close_to_call(reading):
             raise NoiseError(
                 f"this machine is too noisy to decide the budget: {reading.rounds} rounds gave "
-                f"{spell(reading)}. Stop its other work, or raise SECATEUR_TIMING_SECONDS"
+                f"{describe_reading(reading)}. Stop its other work, or raise "
+                "SECATEUR_TIMING_SECONDS"
             )
         if reading.error > _NOISY and self._too_close_to_call(reading):
             self.reporter.warn(
@@ -144,7 +146,9 @@ class _Bracket:
 class Search(Generic[Plan]):
     """The search for a plan that measures within budget. `full` is the cost of an empty plan."""
 
-    def __init__(self, planner: Planner[Plan], gauge: Gauge, full: Shares | None = None) -> None:
+    def __init__(
+        self, planner: Planner[Plan], gauge: BudgetCheck, full: Shares | None = None
+    ) -> None:
         self._planner, self._gauge = planner, gauge
         self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in gauge.budget.metrics}
 
@@ -191,7 +195,7 @@ class Search(Generic[Plan]):
         return estimates
 
 
-def spell(reading: Comparison) -> str:
+def describe_reading(reading: Comparison) -> str:
     unit = "ms" if reading.metric == "latency" else "mJ"
     how = f"measured to ±{reading.error:.1%}" if reading.measured else "estimated"
     return (

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from secateur.context import Context
 from secateur.model.module import Model
-from secateur.prune.ecc_caps import Caps
+from secateur.prune.ecc_caps import WidthCaps
 from secateur.prune.measured import Cut, CutPlanner
 from secateur.prune.pruner import Pruner
 from secateur.span import Span
@@ -26,7 +26,7 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
     plan = planner.search().settle() if budget.metrics else None
     aims = {metric: planner.estimate(plan, metric) for metric in budget.metrics} if plan else {}
     limits = planner.limits(aims, scout.channels, scout.bounds)
-    caps = Caps(scout.channels, scout.bounds, limits)
+    caps = WidthCaps(scout.channels, scout.bounds, limits)
     trained, training = fit(model, step.training, during, caps)
 
     pruner = Pruner(trained, step.model_copy(update={"align": scout.align}), after)

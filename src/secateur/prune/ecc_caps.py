@@ -29,7 +29,7 @@ _RHO = 0.1
 _BETA = 20.0
 
 
-class Caps(Hook):
+class WidthCaps(Hook):
     def __init__(self, channels: Channels, bounds: Bounds, limits: Sequence[Limit]) -> None:
         stored = [r for r in mixing_readers(channels) if isinstance(r.weight, Stored)]
         self._readers = [(reader, channels.unit[reader.inputs]) for reader in stored]

@@ -9,7 +9,7 @@ from secateur.channels.cutting import cut
 from secateur.channels.scope import Bounds
 from secateur.context import Context
 from secateur.model.module import Model
-from secateur.profiling.budgets import Gauge, Search, Shares
+from secateur.profiling.budgets import BudgetCheck, Search, Shares
 from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import polynomial
 from secateur.prune.allocation import Limit
@@ -39,10 +39,12 @@ class CutPlanner:
     def search(self) -> Search[Cut]:
         return Search(self, self.gauge())
 
-    def gauge(self) -> Gauge:
+    def gauge(self) -> BudgetCheck:
         pruner, context = self._pruner, self._context
         supplied = pruner.profiler.supplied
-        return Gauge(pruner.channels.model, self._budget, context.bench, context.reporter, supplied)
+        return BudgetCheck(
+            pruner.channels.model, self._budget, context.bench, context.reporter, supplied
+        )
 
     def plan(self, aims: Shares) -> Cut:
         removed = self._pruner.choose(partial(self.limits, aims))

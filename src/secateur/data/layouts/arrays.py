@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from secateur.data.classes import listed, numbered, unite
+from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.legend import MAX_VALUE, Census
+from secateur.data.legend import MAX_VALUE, MaskHistograms
 from secateur.data.samples import Array, Arrays, Samples
 from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Survey
 from secateur.data.tree import check_file_size
+from secateur.spec.class_names import listed, numbered
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
@@ -103,7 +104,7 @@ def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Rem
     if maps and all(_are_masks(y, inputs[split]) for split, y in targets.items()):
         for split, target in targets.items():
             splits[split] = _with_masks(splits[split], target, split)
-        return Census(splits).interpret(options, remarks)
+        return MaskHistograms(splits).interpret(options, remarks)
     if not maps and all(map(_are_classes, targets.values())):
         return _with_labels(splits, targets, options)
     for split, y in targets.items():

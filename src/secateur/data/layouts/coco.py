@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
-from secateur.data.classes import listed
 from secateur.data.dataset import Contents
 from secateur.data.layouts.annotations import (
     Annotation,
@@ -15,6 +14,7 @@ from secateur.data.layouts.annotations import (
     with_boxes,
 )
 from secateur.data.survey import Survey
+from secateur.spec.class_names import listed
 from secateur.spec.errors import InvalidDatasetError
 
 _MOST_FILES = 64  # more JSON files than this are one for each image, and no COCO

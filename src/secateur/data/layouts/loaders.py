@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
-from secateur.data.classes import numbered
 from secateur.data.dataset import Contents
 from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, split_named
 from secateur.data.streams import Loaded, Stream, open_stream
 from secateur.settings import Settings
+from secateur.spec.class_names import numbered
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from secateur.data.dataset import Contents
 from secateur.data.layouts.paths import by_split, folders_of, unwrapped
-from secateur.data.legend import VOID, Census
+from secateur.data.legend import VOID, MaskHistograms
 from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Shape, Survey
@@ -130,7 +130,7 @@ def _place(parent: str) -> tuple[str, bool]:
     return "/".join(filter(None, kept)), is_mask
 
 
-def _census(pairs: Pairs, survey: Survey) -> Census:
+def _census(pairs: Pairs, survey: Survey) -> MaskHistograms:
     mask_of = dict(pairs.values())
     groups = by_split(folders_of({name: file for name, (file, _) in pairs.items()}), survey.remarks)
     files = {
@@ -148,7 +148,7 @@ def _census(pairs: Pairs, survey: Survey) -> Census:
                 "images with no mask", sum(mask_of[file] is None for file in images)
             )
             splits[split] = replace(splits[split], masks=np.array(list(masks.values())))
-    return Census(splits)
+    return MaskHistograms(splits)
 
 
 def _check_sizes(masks: Mapping[int, int], shapes: Mapping[int, Shape], survey: Survey) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from secateur.data.classes import numbered
 from secateur.data.dataset import Contents
 from secateur.data.layouts.arrays import from_arrays
 from secateur.data.samples import Array
@@ -20,6 +19,7 @@ from secateur.data.splits import split_within
 from secateur.data.survey import Survey
 from secateur.data.tree import check_file_size
 from secateur.pickles import read_pickle
+from secateur.spec.class_names import numbered
 from secateur.spec.errors import InvalidDatasetError
 
 # Fashion-MNIST's files have the names of MNIST's, and no class names. Its labels tell it apart.

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from posixpath import commonpath
 
-from secateur.data.classes import listed
 from secateur.data.dataset import Remarks
 from secateur.data.splits import split_named, split_within
+from secateur.spec.class_names import listed
 
 Folders = dict[int, tuple[str, ...]]
 """For each file, the folders that lead to it."""

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import NamedTuple, TypeVar
 
-from secateur.data.classes import fold, listed
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.images import SUFFIXES
 from secateur.data.layouts.folders import class_names
@@ -16,6 +15,7 @@ from secateur.data.layouts.targets import Targets, flag, of_column, of_columns
 from secateur.data.splits import split_named, split_within
 from secateur.data.survey import Survey
 from secateur.spec.base import suggest
+from secateur.spec.class_names import fold, listed
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from secateur.data.classes import listed
 from secateur.data.layouts.sheet import heading
 from secateur.data.layouts.targets import flag, number
 from secateur.data.layouts.text_tables import Table
 from secateur.spec.base import suggest
+from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from secateur.data import images
-from secateur.data.classes import listed, unite
+from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.layouts import table as labelling
 from secateur.data.layouts.paths import by_split, folders_of
@@ -24,6 +24,7 @@ from secateur.data.splits import ORDER, split_named, split_within
 from secateur.data.survey import Survey
 from secateur.data.texts import Texts
 from secateur.data.tree import LoneFile
+from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import isfinite
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
-from secateur.data.classes import fold, unite
+from secateur.data.classes import unite
 from secateur.data.dataset import Contents
 from secateur.data.layouts.annotations import (
     Annotation,
@@ -15,6 +15,7 @@ from secateur.data.layouts.annotations import (
     with_boxes,
 )
 from secateur.data.survey import Survey
+from secateur.spec.class_names import fold
 from secateur.spec.errors import InvalidDatasetError
 
 _LISTS = re.compile(r"imagesets/(?:main/)?(trainval|train|val|test)\.txt$", re.IGNORECASE)

@@ -7,7 +7,6 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
-from secateur.data.classes import numbered
 from secateur.data.dataset import Contents
 from secateur.data.layouts.annotations import (
     Annotation,
@@ -19,6 +18,7 @@ from secateur.data.layouts.annotations import (
 )
 from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Survey
+from secateur.spec.class_names import numbered
 from secateur.spec.errors import InvalidDatasetError
 from secateur.spec.models import MAX_CLASSES
 
