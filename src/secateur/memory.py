@@ -25,14 +25,6 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_EXHAUSTED.search(str(error)))
 
 
-def spare_bytes(device: torch.device) -> int:
-    """How much one cache may hold: a gibibyte, or on a GPU a quarter of what is free."""
-    if device.type != "cuda":
-        return 2**30
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return (torch.cuda.mem_get_info(device)[0] + unused) // 4
-
-
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Stop glibc from handing each batch's activations back to the kernel.

@@ -162,6 +162,6 @@ def _divide(
         f"There is no test or validation split to score, so a holdout of {len(held):,} of the "
         f"{len(whole):,} samples serves as {name!r} "
         f"({'class-balanced' if classes else 'random'}, seed {options.seed}). "
-        "To score all of them instead, state test_share=1."
+        "To score all of them instead, load the dataset with test_share=1."
     )
     return {"train": whole.take(kept), name: whole.take(held)}
