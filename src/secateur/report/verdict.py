@@ -235,7 +235,7 @@ def _scoring(measures: Measures) -> Iterator[str]:
         )
     if measures.drop_interval and not measures.against_input and (score := _score(measures)):
         low, high = (
-            f"{100 * bound:.1f}{'%' * score.info.relative}"
+            f"{100 * bound:z.1f}{'%' * score.info.relative}"
             if score.info.share or score.info.relative
             else f"{bound:.3g}"
             for bound in measures.drop_interval
