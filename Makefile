@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so they also run where a machine has a torch of its own.
 ENGINE := PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install demo serve test test-gpu test-oldest lint bench bench-gpu
+.PHONY: install demo serve test test-quick test-gpu test-oldest lint bench bench-gpu
 
 install: .venv/installed
 
@@ -21,6 +21,11 @@ serve: install
 # One thread for each test process: two that each want every core slow each other tenfold.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The engine on small nets, with no server and no browser.
+test-quick: ARGS += $(addprefix tests/,cuts data quantize seams tasks text test_pipeline.py \
+	model/test_capture.py prune/test_budgets.py train/test_steps.py)
+test-quick: test
 
 test-gpu:
 	$(ENGINE) -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
