@@ -1,6 +1,6 @@
 """The cost model's error, and latency budgets as a separate script times them.
 
-    python -m benchmarks.latency resnet18 mobilenet_v2 resnet50 [--runs 5]
+    python -m benchmarks.latency resnet18 mobilenet_v2 resnet50 [--runs 5] [--runtime openvino]
 
 Latency does not depend on the weights, so these are random, and each run has other ones.
 """
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,7 +20,9 @@ import secateur
 BUDGET, WINDOW = 0.6, (0.52, 0.62)
 
 
-def shares(dense: secateur.Model, models: list[secateur.Model]) -> list[float]:
+def shares(
+    dense: secateur.Model, models: list[secateur.Model], runtime: str = "onnxruntime"
+) -> list[float]:
     """Of the dense model's latency, by a process that knows only the files."""
     with tempfile.TemporaryDirectory() as folder:
         files = [
@@ -27,18 +30,20 @@ def shares(dense: secateur.Model, models: list[secateur.Model]) -> list[float]:
             for index, model in enumerate([dense, *models])
         ]
         script = Path(__file__).with_name("time_onnx.py")
-        return [*map(float, subprocess.check_output([sys.executable, script, *files]).split())]
+        command = [sys.executable, script, "--runtime", runtime, *files]
+        return [*map(float, subprocess.check_output(command).split())]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="+", help="torchvision architectures")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runtime", default="onnxruntime")
     arguments = parser.parse_args()
-    missed = 0
+    missed, run = 0, partial(secateur.run, target={"runtime": arguments.runtime})
     for name in arguments.names:
         dense = secateur.load_model(architecture=f"torchvision:{name}")
-        (profile,) = secateur.run([{"type": "profile", "refresh": True}], model=dense).steps
+        (profile,) = run([{"type": "profile", "refresh": True}], model=dense).steps
         print(
             f"{name}: multiples of {profile.align}; error on unseen widths "
             f"{profile.fits[0].error:.1%}, from MACs {profile.fits[0].macs_error:.1%}",
@@ -46,8 +51,8 @@ def main() -> None:
         )
         for _ in range(arguments.runs):
             step = {"type": "prune", "budget": {"latency": BUDGET}}
-            result = secateur.run([step], model=shuffled(dense))
-            (share,) = shares(dense, [result.model])
+            result = run([step], model=shuffled(dense))
+            (share,) = shares(dense, [result.model], arguments.runtime)
             missed += not WINDOW[0] <= share <= WINDOW[1]
             print(
                 f"  {share:.3f} by the script, {result.speed.latency.ratio:.3f} by the job, "
