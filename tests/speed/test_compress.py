@@ -7,6 +7,7 @@ import secateur
 from secateur.compress import candidates
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
+from secateur.pipeline import execution
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.tasks.classification import paired_interval
 from tests.speed.rig import run, trained
@@ -152,3 +153,18 @@ def test_rounding_is_simulated_where_it_does_the_harm(chip, budget, rounded):
     assert spy.called == rounded
     assert any(c.recipe[-2:] == ("distill", "quantize") for c in step.tried) != rounded
     assert step.chosen.divergence == min(c.divergence for c in step.tried[1:])
+
+
+def test_a_budget_that_the_last_timing_misses_leads_the_verdict(chip, monkeypatch):
+    chip.int8_speedup, real = 5, execution.measure_speed
+    goal = {"budget": {"latency": 0.25}, "cuts": ["resolution"], "epochs": 0}
+    assert "budget" not in run("compress", trained(), colours(), **goal).verdict
+
+    def under_load(job, model, context):
+        chip.int8_speedup = 2.5
+        context.bench.compare(context.source, model, "latency")
+        return real(job, model, context)
+
+    monkeypatch.setattr(execution, "measure_speed", under_load)
+    verdict = run("compress", trained(), colours(), **goal).verdict
+    assert "The budget of 0.25 of the latency held" in verdict and "gave 0.40" in verdict

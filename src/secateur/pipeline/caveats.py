@@ -9,11 +9,13 @@ from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Job
 from secateur.spec.metrics import metric_info
 from secateur.spec.models import UNNORMALISED
-from secateur.spec.pruning import Prune
+from secateur.spec.pruning import Budget, Prune
+from secateur.spec.speed import Speed
 
 _LARGE_DROP = 0.05
 _LARGE_ERROR = _LARGE_DROP**0.5  # which costs five points of R²
 _RUINOUS_ERROR = 0.7
+_TIMING_DRIFT = 0.03
 
 
 def caveats(job: Job, context: Context, before: Measures, after: Measures) -> Iterator[str]:
@@ -55,6 +57,22 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
         yield (
             f"The data has no test split, so the model may have been trained on the {after.images} "
             "samples that were held out to score it; give it unseen ones."
+        )
+
+
+def overruns(job: Job, context: Context, speed: Speed | None) -> Iterator[str]:
+    """A budget that held when its step measured it, and clearly does not in the last timing."""
+    budgets = [getattr(step, "budget", None) for step in job.steps]
+    timed = [each for each in budgets if isinstance(each, Budget) and "latency" in each.metrics]
+    if speed is None or not timed or context.readings:  # those are of another machine
+        return
+    reading = speed.latency
+    limit = min(budget.share("latency", reading.before) for budget in timed)
+    if reading.ratio > limit * (1 + max(2 * reading.error, _TIMING_DRIFT)):
+        yield (
+            f"The budget of {limit:.2f} of the latency held when it was checked, but the last "
+            f"timing gave {reading.ratio:.2f}. Other load on a machine shifts such ratios: run "
+            "the job on a quiet one, or ask for more than you need."
         )
 
 

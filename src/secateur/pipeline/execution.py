@@ -20,7 +20,7 @@ from secateur.evaluation.measures import measure
 from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
 from secateur.pipeline.binding import bind
-from secateur.pipeline.caveats import caveats
+from secateur.pipeline.caveats import caveats, overruns
 from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
@@ -149,6 +149,7 @@ class _Execution:
         if state.compressed:
             outcome = with_sizes(outcome, context.source, state.model)
         warnings = tuple(caveats(job, context, before, after)) if has_model else ()
+        warnings += tuple(overruns(job, context, speed))
         outcome = with_speed(outcome, speed).model_copy(update={"warnings": warnings})
         verdict = judge(outcome, changed=job.changes_model)
         outcome = outcome.model_copy(update={"verdict": str(verdict)})
