@@ -6,7 +6,6 @@ from typing import Any
 
 from secateur.compress.cuts.base import Setting
 from secateur.compress.deadline import Deadline
-from secateur.compress.lessons import fitted_lesson
 from secateur.compress.meter import Meter
 from secateur.compress.planner import Draft, Planner, Stage
 from secateur.compress.probe import Probe, seconds_per_sample
@@ -135,9 +134,6 @@ class Candidates:
             return None
         # The result competes with its start as a candidate, on more samples than a holdout has.
         step = Distill(teacher="input", epochs=epochs, images=max(2, images), keep="last")
-        if epochs < self.step.epochs and train is distill:
-            longest = step.model_copy(update={"epochs": self.step.epochs})
-            step = fitted_lesson(draft.model, self.dense, longest, seconds, self.context)
         try:
             model, _ = train(draft.model, step, self.context)
         except DivergedError as error:
