@@ -55,6 +55,7 @@ class Relay:
                 self.send(CheckpointSaved(self._keep(model, self._path()), step, iteration))
             case Point(step, iteration, values):
                 self.send(Point(step, iteration, {k: float(v) for k, v in values.items()}))
+                self._unsaved = True  # even just after a snapshot: this is a step beyond it
             case Progress(phase="done"):
                 pass  # only the steps are: the files have yet to be written and stored
             case Progress():
