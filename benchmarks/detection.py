@@ -1,14 +1,15 @@
 """Compress a detector, and score the delivered file with pycocotools, apart from the engine.
 
 python -m benchmarks.detection fastestdet [--steps '[{"type": "quantize"}]']
-python -m benchmarks.detection detr
+python -m benchmarks.detection detr [--minutes 60] [--peer]
+
+`--peer` scores and times ONNX Runtime's own int8 too.
 """
 
 import argparse
 import contextlib
 import io
 import json
-import os
 import tempfile
 import time
 import zipfile
@@ -24,12 +25,15 @@ from torch import Tensor, nn
 from torchvision.ops import batched_nms
 
 import secateur
+from benchmarks import ort_peer
+from benchmarks.cases import SHARED
+from benchmarks.latency import file_shares
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
 
-SHARED = Path(os.environ.get("SECATEUR_TEST_DATA", Path(__file__).parents[2] / "shared"))
 DATA = SHARED / "data/coco_sample.zip"
 MAX_DROP = {"fastestdet": 0.015, "detr": 0.02}
+PEER_IMAGES = 64
 
 
 class FastestDet(nn.Module):
@@ -101,30 +105,63 @@ def coco_ap(file: Path, model: secateur.Model, names: set[str]) -> tuple[float, 
     return 100 * evaluation.stats[0], 100 * evaluation.stats[1]
 
 
+def peer_files(source: Path, feed: Feed) -> dict[str, Path]:
+    name = onnxruntime.InferenceSession(source).get_inputs()[0].name
+    batches = feed.train.subset(PEER_IMAGES, 0).batches(1)
+    feeds, named = (
+        [{name: batch.images.contiguous().numpy()} for batch in batches],
+        source.with_stem,
+    )
+    convolutions = ort_peer.static(source, named("conv"), feeds, "minmax", ["Conv"])
+    return {
+        "dynamic": ort_peer.dynamic(source, named("dynamic")),
+        "static": ort_peer.static(source, named("static"), feeds, "minmax", ort_peer.PRODUCTS),
+        "static convolutions": convolutions,
+        "static convolutions, then dynamic": ort_peer.dynamic(convolutions, named("both")),
+    }
+
+
+def compare(files: dict[str, Path], model: secateur.Model, feed: Feed) -> None:
+    """Score each file on the report's images, and time it against the first."""
+    samples = feed.report.samples
+    names = {Path(samples.tree.names[file]).name for file in samples.inputs[feed.report.indices]}
+    print(f"\n| By pycocotools, on {len(names)} images | AP | AP50 | Speed |\n|---|---|---|---|")
+    shares = [1, *file_shares([*files.values()])]
+    for (title, file), share in zip(files.items(), shares, strict=True):
+        ap, ap50 = coco_ap(file, model, names)
+        print(f"| {title} | {ap:.2f} | {ap50:.2f} | {1 / share:.2f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MAX_DROP)
     parser.add_argument("--steps", type=json.loads, help="by default compress, with max_drop")
+    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--peer", action="store_true")
     arguments = parser.parse_args()
-    steps = arguments.steps or [{"type": "compress", "max_drop": MAX_DROP[arguments.model]}]
+    search = {"max_drop": MAX_DROP[arguments.model], "minutes": arguments.minutes}
     model, data, start = load(arguments.model), secateur.load_dataset(DATA), time.process_time()
-    result = secateur.run(steps, model=model, dataset=data)
+    result = secateur.run(
+        arguments.steps or [{"type": "compress", **search}], model=model, dataset=data
+    )
     before, after = result.before, result.after
     print(f"{time.process_time() - start:.0f} CPU s, {after.macs / before.macs:.2f} of the MACs")
     print(f"{before.latency_ms} ms before, and {after.latency_ms} after", *result.notes, sep="\n")
+    print(f"AP as reported: {100 * before.metrics['ap']:.2f}, then {100 * after.metrics['ap']:.2f}")
 
     feed = Feed(data, model.card)
     if after.images < len(feed.report):  # the search took the other half
         set_aside(feed)
-    samples = feed.report.samples
-    names = {Path(samples.tree.names[file]).name for file in samples.inputs[feed.report.indices]}
-    print(f"\n| On {after.split}, {len(names)} images | AP | AP50 | By pycocotools |")
-    print("|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for title, each, measures in (("Before", model, before), ("After", result.model, after)):
-            file = each.save(Path(folder, "model.int8.onnx" if each.int8 else "model.onnx"))
-            ours = " | ".join(f"{100 * measures.metrics[name]:.2f}" for name in ("ap", "ap50"))
-            print(f"| {title} | {ours} | {{:.2f}}, {{:.2f}} |".format(*coco_ap(file, each, names)))
+        suffix = ".int8.onnx" if result.model.int8 else ".onnx"
+        files = {
+            "Before": model.save(Path(folder, "before.onnx")),
+            "After": result.model.save(Path(folder, f"after{suffix}")),
+        }
+        if arguments.peer:
+            peers = peer_files(files["Before"], feed)
+            files |= {f"ONNX Runtime, {title}": file for title, file in peers.items()}
+        compare(files, model, feed)
 
 
 if __name__ == "__main__":

@@ -29,9 +29,13 @@ def shares(
             model.save(Path(folder, f"{index}{'.int8' * bool(model.int8)}.onnx"))
             for index, model in enumerate([dense, *models])
         ]
-        script = Path(__file__).with_name("time_onnx.py")
-        command = [sys.executable, script, "--runtime", runtime, *files]
-        return [*map(float, subprocess.check_output(command).split())]
+        return file_shares(files, runtime)
+
+
+def file_shares(files: list[Path], runtime: str = "onnxruntime") -> list[float]:
+    script = Path(__file__).with_name("time_onnx.py")
+    command = [sys.executable, script, "--runtime", runtime, *files]
+    return [*map(float, subprocess.check_output(command).split())]
 
 
 def main() -> None:

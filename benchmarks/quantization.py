@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 import secateur
+from benchmarks import ort_peer
 from benchmarks.cases import SHARED, context_for
 from secateur.model.graph import map_leaves
 from secateur.model.inputs import examples
@@ -34,7 +35,6 @@ os.environ |= {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}  # before eithe
 import nncf
 import openvino
 from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
-from onnxruntime import quantization as ort
 
 IMAGES, ROUNDS = 128, 15
 CASES = {
@@ -75,15 +75,12 @@ class Contest:
         return {name: x.contiguous().numpy() for name, x in zip(self.names, inputs, strict=True)}
 
     def contenders(self) -> dict[str, Callable]:
-        methods = ort.CalibrationMethod
         return {
             "float": lambda: in_onnxruntime(self.float_file),
             "ours": self.ours,
             "ours-8mb": partial(self.ours_within, 8_000_000),
             "ort-dynamic": self.ort_dynamic,
-            "ort-minmax": partial(self.ort_static, methods.MinMax),
-            "ort-average": partial(self.ort_static, methods.MinMax, CalibMovingAverage=True),
-            "ort-percentile": partial(self.ort_static, methods.Percentile),
+            **{f"ort-{name}": partial(self.ort_static, name) for name in ort_peer.RANGES},
             "nncf": self.nncf,
             "nncf-7bit": partial(self.nncf, OverflowFix.ENABLE, nncf.QuantizationPreset.MIXED),
         }
@@ -98,30 +95,12 @@ class Contest:
         return in_onnxruntime(deployed_file(model))
 
     def ort_dynamic(self):
-        options = {"per_channel": True, "reduce_range": True, "op_types_to_quantize": ["MatMul"]}
-        ort.quantize_dynamic(self.source, self.result, **options)
-        return in_onnxruntime(self.result.read_bytes())
+        return in_onnxruntime(ort_peer.dynamic(self.source, self.result).read_bytes())
 
-    def ort_static(self, method, **extra):
-        feeds = iter(self.calibration)
-
-        class Reader(ort.CalibrationDataReader):
-            def get_next(self):
-                return next(feeds, None)
-
-        ort.quant_pre_process(self.source, self.result, skip_symbolic_shape=True)
-        ort.quantize_static(
-            self.result,
-            self.result,
-            Reader(),
-            op_types_to_quantize=["Conv", "MatMul", "Gemm"] if self.transformer else None,
-            per_channel=True,
-            reduce_range=True,
-            activation_type=ort.QuantType.QUInt8,
-            calibrate_method=method,
-            extra_options=extra,
-        )
-        return in_onnxruntime(self.result.read_bytes())
+    def ort_static(self, ranges: str):
+        kinds = ort_peer.PRODUCTS if self.transformer else None
+        file = ort_peer.static(self.source, self.result, self.calibration, ranges, kinds)
+        return in_onnxruntime(file.read_bytes())
 
     def nncf(self, overflow_fix=None, preset=None):
         core = openvino.Core()
@@ -178,7 +157,8 @@ def main() -> None:
         contest = Contest(arguments.case, Path(folder))
         makers, runs, references = contest.contenders(), {}, None
         batches = list(contest.context.data.report.subset(arguments.samples, 0).batches(1))
-        unsuited = {"ours-8mb"} if contest.transformer else {"ort-dynamic"}
+        # Percentiles need inputs of one length, and keep every activation in memory.
+        unsuited = {"ours-8mb", "ort-percentile"} if contest.transformer else {"ort-dynamic"}
         for name in dict.fromkeys(
             ["float", *(arguments.only or [n for n in makers if n not in unsuited])]
         ):
