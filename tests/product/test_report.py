@@ -14,7 +14,7 @@ from PIL import Image
 from torch import nn
 
 import secateur
-from secateur.report.page import Report, render
+from secateur.report.page import Report, render, with_code
 from secateur.report.verdict import judge
 from secateur.spec.evaluation import EvaluateResult, Measures
 from secateur.spec.events import Point
@@ -183,3 +183,8 @@ def test_long_series_are_thinned_but_keep_rare_and_last_values():
     assert len(kept) <= 601
     assert (kept[1233], kept[5000]) == ({"holdout_score": 0.5}, {"loss": 0.0002})
     assert not re.search(r'(src|href)="http', html)
+
+
+def test_backticks_in_a_message_become_code_and_the_rest_stays_text():
+    html = with_code("raise `minutes` for <b>`a<b`</b>, or `")
+    assert html == ("raise <code>minutes</code> for &lt;b&gt;<code>a&lt;b</code>&lt;/b&gt;, or `")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from importlib.metadata import version
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from secateur.report import figures, scripts
 from secateur.report.usage import usages
@@ -112,6 +114,11 @@ def _thinned(points: Iterable[Point]) -> list[dict[str, Any]]:
     return [{"step": s, "iteration": i, "values": kept[s, i]} for s, i in sorted(kept)]
 
 
+def with_code(message: str) -> Markup:
+    """A message as HTML, with what it has in backticks set as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+
+
 @cache
 def _templates() -> Environment:
     templates = Environment(
@@ -123,5 +130,6 @@ def _templates() -> Environment:
     )
     for name in ("amount", "count", "duration", "percent", "points", "size", "times"):
         templates.filters[name] = getattr(figures, name)
+    templates.filters["with_code"] = with_code
     templates.globals |= {"scripts": scripts, "policy": policy(), "version": version("secateur")}
     return templates
