@@ -57,8 +57,8 @@ class Candidates:
         self._pace: float = state.get("pace") or seconds_per_sample(dense, context)
         self.probe = Probe(dense, context, self._samples(_PROBE_TIME))
         budget, supplied = step.budget or Budget(latency=1.0), Profiler(dense, context).supplied
-        gauge = BudgetCheck(dense, budget, context.bench, self.reporter, supplied)
-        self.meter = Meter(dense, budget, context, gauge)
+        check = BudgetCheck(dense, budget, context.bench, self.reporter, supplied)
+        self.meter = Meter(dense, budget, context, check)
         setting = Setting(dense, step, context, self.meter, self.probe)
         self.planner = Planner(setting, self.deadline, self._pace)
         self.evaluator = PairedEvaluator(dense, self._split(), step.confidence or 0.95, context)

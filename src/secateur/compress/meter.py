@@ -29,8 +29,8 @@ _MARGIN = 1.015  # a rough reading must be this far within its limit
 class Meter:
     """Counts what can be counted, and times each shape of model once."""
 
-    def __init__(self, dense: Model, budget: Budget, context: Context, gauge: BudgetCheck) -> None:
-        self._dense, self._budget, self._bench, self.gauge = dense, budget, context.bench, gauge
+    def __init__(self, dense: Model, budget: Budget, context: Context, check: BudgetCheck) -> None:
+        self._dense, self._budget, self._bench, self._check = dense, budget, context.bench, check
         self._supplied = Profiler(dense, context).supplied
         start = time.monotonic()
         self.dense_ms = context.bench.compare(dense, dense, "latency", ROUGH).before
@@ -87,9 +87,9 @@ class Meter:
         """Its largest share as a multiple of that share's ceiling. Up to 1, it meets the budget."""
         ceilings = self.ceilings
         if careful:
-            readings = self.gauge.read(model)
+            readings = self._check.read(model)
             self._correct(model, {r.metric: r.ratio for r in readings})
-            ceilings |= {r.metric: self.gauge.ceiling(r) for r in readings}
+            ceilings |= {r.metric: self._check.ceiling(r) for r in readings}
         return max(share / ceilings[unit] for unit, share in self.shares(model).items())
 
     def check(self, model: Model) -> None:
@@ -102,10 +102,10 @@ class Meter:
                     f"is {ceil(share * 1e4) / 1e4:g}{megabytes}. Ask for at least that, lower "
                     "`align`, or allow more `cuts`"
                 )
-        readings = self.gauge.read(model)
+        readings = self._check.read(model)
         self._correct(model, {r.metric: r.ratio for r in readings})
-        if not self.gauge.holds(readings):
-            raise self.gauge.refuse(readings)
+        if not self._check.holds(readings):
+            raise self._check.refuse(readings)
 
     def _correct(self, model: Model, measured: dict[str, float]) -> None:
         self._known[shape_key(model), _is_quantized(model)] = self._counted(model) | measured

@@ -153,47 +153,47 @@ class RankPlanner:
         model, profiler = decomposer.model, Profiler(decomposer.model, context)
         self._decomposer, self._budget = decomposer, step.budget
         align = profiler.align(step.align, measured=bool(step.budget.metrics))
-        self._menu = RankOptions(decomposer.layers, align)
-        self._gauge = BudgetCheck(
+        self._options = RankOptions(decomposer.layers, align)
+        self._check = BudgetCheck(
             model, step.budget, context.bench, context.reporter, profiler.supplied
         )
         # A profile knows nothing of factors. The usual prices do, since the loop corrects them.
         prices = {m: profiler.supplied.get(m) or CostModel() for m in step.budget.metrics}
-        self._changes = {m: self._menu.changes(p) / (p(model) or 1) for m, p in prices.items()}
+        self._changes = {m: self._options.changes(p) / (p(model) or 1) for m, p in prices.items()}
         self._counted = [self._limit(unit, step.budget) for unit in step.budget.counted]
 
     def run(self) -> tuple[Model, list[Comparison]]:
         if not self._budget.metrics:
             return self.build(self.plan({})), []
-        _, model, costs = Search(self, self._gauge).run()
+        _, model, costs = Search(self, self._check).run()
         return model, costs
 
     def plan(self, aims: Shares) -> Choice:
-        return self._menu.choose(self._limits(aims), self._losses)
+        return self._options.choose(self._limits(aims), self._losses)
 
     def cheapest(self) -> Choice:
-        return self._menu.choose(self._limits(dict.fromkeys(self._changes, 0.0)), None)
+        return self._options.choose(self._limits(dict.fromkeys(self._changes, 0.0)), None)
 
     def estimate(self, plan: Choice, metric: Metric) -> float:
         return 1 + self._changes[metric][plan].sum()
 
     def sketch(self, plan: Choice) -> Model:
-        return sketch_factors(self._decomposer.model, self._menu.ranks(plan))
+        return sketch_factors(self._decomposer.model, self._options.ranks(plan))
 
     def build(self, plan: Choice) -> Model:
-        return self._decomposer.apply(self._menu.ranks(plan))
+        return self._decomposer.apply(self._options.ranks(plan))
 
     @cached_property
     def _losses(self) -> Floats:
-        return self._menu.losses(self._decomposer.whitened())
+        return self._options.losses(self._decomposer.whitened())
 
     def _limits(self, aims: Shares) -> list[CostLimit]:
         return [*self._counted, *(CostLimit(self._changes[m], aim) for m, aim in aims.items())]
 
     def _limit(self, unit: str, budget: Budget) -> CostLimit:
         (prices, count), most = _COUNTED[unit], budget.counted[unit]
-        changes = self._menu.changes(prices) / max(1, count(self._decomposer.model))
-        least = 1 + changes[self._menu.choose([CostLimit(changes, 0)], None)].sum()
+        changes = self._options.changes(prices) / max(1, count(self._decomposer.model))
+        least = 1 + changes[self._options.choose([CostLimit(changes, 0)], None)].sum()
         if least > most:
             raise BudgetError(
                 f"budget.{unit}: {most:g} is out of reach; the smallest reachable is "

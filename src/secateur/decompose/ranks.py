@@ -28,7 +28,7 @@ PARAMS = CostModel(rates=_FREE | {"weights": 1.0})
 @dataclass(frozen=True)
 class CostLimit:
     changes: Floats
-    """For each row of the menu, what it adds to the cost, as a share of the model's."""
+    """For each option, what it adds to the cost, as a share of the model's."""
     most: float
     """The share that may remain."""
     priority: float = 1.0

@@ -147,36 +147,36 @@ class Search(Generic[Plan]):
     """The search for a plan that measures within budget. `full` is the cost of an empty plan."""
 
     def __init__(
-        self, planner: Planner[Plan], gauge: BudgetCheck, full: Shares | None = None
+        self, planner: Planner[Plan], check: BudgetCheck, full: Shares | None = None
     ) -> None:
-        self._planner, self._gauge = planner, gauge
-        self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in gauge.budget.metrics}
+        self._planner, self._check = planner, check
+        self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in check.budget.metrics}
 
     def run(self) -> tuple[Plan, Model, list[Comparison]]:
         """Return a plan, the model built from it, and that model's readings, all within budget."""
         for _ in range(_BUILDS):
             plan = self.settle()
             model = self._planner.build(plan)
-            if self._gauge.holds(readings := self._gauge.read(model)):
+            if self._check.holds(readings := self._check.read(model)):
                 return plan, model, readings
             self._record(plan, readings)
-        raise self._gauge.refuse(readings)
+        raise self._check.refuse(readings)
 
     def settle(self) -> Plan:
         """The least compressed plan whose sketch was measured within the budget."""
-        planner, gauge = self._planner, self._gauge
+        planner, check = self._planner, self._check
         best = planner.cheapest()
-        readings = gauge.read(planner.sketch(best))
+        readings = check.read(planner.sketch(best))
         # A tiny model may be no faster for being cut, and still meet a budget as it is.
-        if any(min(r.ratio, self._brackets[r.metric].over[1]) > gauge.limit(r) for r in readings):
-            raise gauge.refuse(readings)
-        seen, found = {self._record(best, readings)} if gauge.holds(readings) else set(), False
+        if any(min(r.ratio, self._brackets[r.metric].over[1]) > check.limit(r) for r in readings):
+            raise check.refuse(readings)
+        seen, found = {self._record(best, readings)} if check.holds(readings) else set(), False
         for tries in range(1, 2 * _TRIES):
             plan = planner.plan({metric: b.aim for metric, b in self._brackets.items()})
             if self._estimates(plan) in seen:
                 break  # widths go in steps, or another limit is the one that binds
-            seen.add(self._record(plan, readings := gauge.read(planner.sketch(plan))))
-            fullness = max(reading.ratio / gauge.ceiling(reading) for reading in readings)
+            seen.add(self._record(plan, readings := check.read(planner.sketch(plan))))
+            fullness = max(reading.ratio / check.ceiling(reading) for reading in readings)
             if fullness <= 1:
                 best, found = plan, True
             if 1 - _CLOSE <= fullness <= 1 or (found and tries >= _TRIES):
@@ -190,7 +190,7 @@ class Search(Generic[Plan]):
         estimates = self._estimates(plan)
         for reading, estimate in zip(readings, estimates, strict=True):
             self._brackets[reading.metric].add(
-                estimate, reading.ratio, self._gauge.ceiling(reading)
+                estimate, reading.ratio, self._check.ceiling(reading)
             )
         return estimates
 

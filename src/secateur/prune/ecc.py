@@ -34,10 +34,10 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
     removed = pruner.choose(lambda *_: None)
     cut = Cut(pruner.channels, removed)
     pruned = planner.build(cut)
-    gauge = planner.gauge()
-    costs = gauge.read(pruned) if budget.metrics else []
+    check = planner.budget_check()
+    costs = check.read(pruned) if budget.metrics else []
     counted = planner.limits({}, cut.channels, pruner.bounds)
-    if not gauge.holds(costs) or any(limit.excess(cut.counts) > 0 for limit in counted):
+    if not check.holds(costs) or any(limit.excess(cut.counts) > 0 for limit in counted):
         reporter.log("the trained widths are over the budget; cutting a little more, by refit")
         if budget.metrics:
             cut, pruned, costs = planner.search().run()

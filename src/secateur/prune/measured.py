@@ -37,9 +37,9 @@ class CutPlanner:
         self._fitted: dict[Metric, CostModel] = {}
 
     def search(self) -> Search[Cut]:
-        return Search(self, self.gauge())
+        return Search(self, self.budget_check())
 
-    def gauge(self) -> BudgetCheck:
+    def budget_check(self) -> BudgetCheck:
         pruner, context = self._pruner, self._context
         supplied = pruner.profiler.supplied
         return BudgetCheck(

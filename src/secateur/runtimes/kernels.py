@@ -1,6 +1,7 @@
 """Rewrites of a QDQ graph that keep its function, and let ONNX Runtime use faster kernels."""
 
 from collections import defaultdict
+from collections.abc import Iterable, MutableSequence
 from math import prod
 from typing import Any
 
@@ -18,6 +19,18 @@ def suit_kernels(proto: onnx.ModelProto) -> None:
             rewriter.pad_stem(node)
         elif node.op_type == "AveragePool":
             rewriter.pool_by_convolution(node)
+
+
+def input_names(
+    operands: Iterable[str | np.ndarray], prefix: str, stored: MutableSequence[onnx.TensorProto]
+) -> list[str]:
+    """A new node's inputs. Those that are arrays get a name, and are added to `stored`."""
+    names = []
+    for place, operand in enumerate(operands):
+        if not isinstance(operand, str):
+            stored.append(numpy_helper.from_array(operand, f"{prefix}.{place}"))
+        names.append(operand if isinstance(operand, str) else stored[-1].name)
+    return names
 
 
 class _Rewriter:
@@ -80,13 +93,8 @@ class _Rewriter:
 
     def _before(self, node: onnx.NodeProto, op: str, *operands: str | np.ndarray) -> str:
         """Insert an operator in front of a node, and give its result's name."""
-        result, inputs = f"{node.output[0]}.{op}", []
-        for place, operand in enumerate(operands):
-            if not isinstance(operand, str):
-                self._graph.initializer.append(
-                    numpy_helper.from_array(operand, f"{result}.{place}")
-                )
-            inputs.append(operand if isinstance(operand, str) else f"{result}.{place}")
+        result = f"{node.output[0]}.{op}"
+        inputs = input_names(operands, result, self._graph.initializer)
         index = next(i for i, other in enumerate(self._graph.node) if other.output == node.output)
         self._graph.node.insert(index, helper.make_node(op, inputs, [result]))
         return result

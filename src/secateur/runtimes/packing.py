@@ -16,7 +16,7 @@ from onnxruntime.quantization.onnx_model import ONNXModel
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from secateur.model.quantization import Quantization, RoundedWeight
-from secateur.runtimes.kernels import suit_kernels
+from secateur.runtimes.kernels import input_names, suit_kernels
 
 _INT4_OPSET, _INT4_IR_VERSION = 21, 10
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
@@ -125,11 +125,8 @@ class _Packer:
             node.input[2] = self._emit("DequantizeLinear", codes, scales, axis=0)
 
     def _emit(self, op: str, *operands: str | Array, output: str = "", **attributes: Any) -> str:
-        name, inputs = f"/.packed_{len(self._nodes)}", []
-        for place, operand in enumerate(operands):
-            if not isinstance(operand, str):
-                self._added.append(numpy_helper.from_array(operand, f"{name}.{place}"))
-            inputs.append(operand if isinstance(operand, str) else self._added[-1].name)
+        name = f"/.packed_{len(self._nodes)}"
+        inputs = input_names(operands, name, self._added)
         self._nodes.append(helper.make_node(op, inputs, [output or name], **attributes))
         return output or name
 

@@ -88,11 +88,11 @@ class RankCut(Cut):
         weighted = [layer.layer for layer in analyse(model).readers]
         step = Decompose(budget=Budget(macs=1.0), **effort.options, **setting.scope(weighted))
         self._decomposer, meter = Decomposer(model, step, setting.context), setting.meter
-        self._menu = RankOptions(self._decomposer.layers, setting.align)
+        self._options = RankOptions(self._decomposer.layers, setting.align)
         prices = {unit: meter.prices(unit) for unit in meter.units}
-        self._changes = {u: self._menu.changes(p) / (p(model) or 1) for u, p in prices.items()}
+        self._changes = {u: self._options.changes(p) / (p(model) or 1) for u, p in prices.items()}
         changes = self._changes[meter.units[0]]
-        self._cheapest = self._menu.choose([CostLimit(changes, 0)], None)
+        self._cheapest = self._options.choose([CostLimit(changes, 0)], None)
         self._levels = _levels_down_to(1 + changes[self._cheapest].sum())
         if not self._levels:
             raise InapplicableError("no layer has factors that would cost less than it does")
@@ -108,7 +108,7 @@ class RankCut(Cut):
         return self._decomposer.apply(self._ranks(level))
 
     def smallest(self) -> Model:
-        return sketch_factors(self.model, self._menu.ranks(self._cheapest))
+        return sketch_factors(self.model, self._options.ranks(self._cheapest))
 
     def describe(self, level: float) -> str:
         return f"{len(self._ranks(level))} layers are replaced by thinner factors"
@@ -120,12 +120,12 @@ class RankCut(Cut):
 
     @cached_property
     def _losses(self) -> Any:
-        return self._menu.losses(self._decomposer.whitened())
+        return self._options.losses(self._decomposer.whitened())
 
     def _ranks(self, level: float) -> Ranks:
         aims = self.setting.meter.aims(level)
         limits = [CostLimit(self._changes[unit], aim) for unit, aim in aims.items()]
-        return self._menu.ranks(self._menu.choose(limits, self._losses))
+        return self._options.ranks(self._options.choose(limits, self._losses))
 
 
 def _levels_down_to(floor: float) -> list[float]:

@@ -34,7 +34,7 @@ def read_masks(survey: Survey) -> Contents | None:
     pairs = _pair(survey)
     if pairs is None:
         return None
-    return _census(pairs, survey).interpret(survey.options, survey.remarks)
+    return _histograms(pairs, survey).interpret(survey.options, survey.remarks)
 
 
 def read_cityscapes(survey: Survey) -> Contents | None:
@@ -47,14 +47,14 @@ def read_cityscapes(survey: Survey) -> Contents | None:
     from torchvision.datasets import Cityscapes  # Slow to import.
 
     scored = [entry for entry in Cityscapes.classes if not entry.ignore_in_eval]
-    names, census = [entry.name for entry in scored], _census(pairs, survey)
-    beyond_train_ids = any(len(scored) <= value < VOID for value in census.examples)
-    named_raw = kind.endswith("labelIds") and VOID not in census.examples
+    names, histograms = [entry.name for entry in scored], _histograms(pairs, survey)
+    beyond_train_ids = any(len(scored) <= value < VOID for value in histograms.examples)
+    named_raw = kind.endswith("labelIds") and VOID not in histograms.examples
     if named_raw or (beyond_train_ids and "Train" not in kind):
         void = {entry.id for entry in Cityscapes.classes if entry.ignore_in_eval} | {VOID}
-        contents = census.label(names, [entry.id for entry in scored], void)
+        contents = histograms.label(names, [entry.id for entry in scored], void)
     else:
-        contents = census.label(names, range(len(scored)), {VOID})
+        contents = histograms.label(names, range(len(scored)), {VOID})
     test = contents.splits.get("test")
     if test and test.pixels is not None and not test.pixels.any() and len(contents.splits) > 1:
         # The published test masks are blank.
@@ -130,7 +130,7 @@ def _place(parent: str) -> tuple[str, bool]:
     return "/".join(filter(None, kept)), is_mask
 
 
-def _census(pairs: Pairs, survey: Survey) -> MaskHistograms:
+def _histograms(pairs: Pairs, survey: Survey) -> MaskHistograms:
     mask_of = dict(pairs.values())
     groups = by_split(folders_of({name: file for name, (file, _) in pairs.items()}), survey.remarks)
     files = {
