@@ -1,176 +1,166 @@
-"""Merging similar tokens in a vision transformer, a fixed number after each attention.
+"""Merging similar tokens in a vision transformer, down to a fixed number after each attention.
 
-This is ToMe (Bolya et al., "Token Merging: Your ViT But Faster", 2023): bipartite matching by the
-cosine of the keys, means weighted by size, and proportional attention. It departs from the paper in
-three ways. A merge is a product with a matrix of zeros and ones, since runtimes do those faster
-than they scatter. Tokens are copied back to their places after the last layer, so that whatever
-reads them stays as it is. And where only the class token is read, the last layer keeps only that.
+This builds on ToMe (Bolya et al., "Token Merging: Your ViT But Faster", 2023): bipartite matching
+by the cosine of the keys, weighted means, and proportional attention. A merge is a product with a
+matrix of zeros and ones, since runtimes do those faster than they scatter.
+
+Where only the class token is read, its attention says which tokens matter. Those are merged last
+and weigh more in a mean, and the last MLP computes the class token alone. Otherwise every patch
+matters alike, and tokens are copied back to their places after the last layer.
 """
 
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Iterable
 
+import numpy as np
 import torch
 
-from secateur.model.editing import ancestors, hides_nothing
-from secateur.model.graph import Node, Value, batch_term
-from secateur.model.layers import CONVOLUTIONS
-from secateur.model.module import SHAPE_BATCH, Model
-from secateur.prune.blocks import find_blocks
+from secateur.model.graph import Value, batch_term
+from secateur.model.module import Model
+from secateur.prune.encoder import Attention, Encoder
 from secateur.prune.resizing import InapplicableError, Resizer
 
-_FUSED = "scaled_dot_product_attention"
-_TOKENWISE = (
-    *("linear", "layer_norm", "rms_norm", "gelu", "silu", "relu", "sigmoid", "add", "mul"),
-    *("dropout", "slice", "clone", "contiguous", "to"),
-)
+Schedule = tuple[int, ...]
+"""The patches that are left after each attention."""
+
+_FLOOR = 0.06  # of the patches, which the class token still needs in the last layers
+_RATES = np.geomspace(0.2, 8, 160)
 
 
-@dataclass(frozen=True)
-class Attention:
-    """One layer's self-attention over all the tokens."""
-
-    node: Node
-    """The fused call, or the softmax of one that is written out."""
-    keys: Value
-    """(batch, heads, tokens, width); the last two swapped where the attention is written out."""
-    join: Node
-    """The sum that adds its result to the tokens, (batch, tokens, channels)."""
-
-
-@dataclass(frozen=True)
-class Encoder:
-    """A stack of attentions over one sequence of patches."""
-
-    attentions: list[Attention]
-    patches: int
-    prefix: int
-    """The class and register tokens, which come first and are never merged."""
-    end: Node
-    """The last sum of the stack."""
-    prefix_only: bool
-    """Whether the patches have no effect on the outputs once the last attention has run."""
+def schedules(encoder: Encoder) -> list[Schedule]:
+    """Those on offer, from the one that merges nothing to the deepest."""
+    layers = np.arange(1, len(encoder.attentions) + 1)
+    if encoder.prefix_only:
+        # Early patches still differ, and late ones cost little, so most go in the middle layers.
+        depths = np.outer([0, *_RATES], layers / len(layers))
+        left = encoder.patches * (_FLOOR + (1 - _FLOOR) * np.exp(-depths * (depths + 0.2)))
+        left[:, -1] = 0
+    else:
+        left = encoder.patches - np.outer(range(encoder.patches // 4 + 1), layers)
+    return list(dict.fromkeys(_reachable(encoder, wanted) for wanted in left))
 
 
-def find_encoder(model: Model) -> Encoder:
-    """Raises InapplicableError unless the model is a plain vision transformer."""
-    shapes, blocks = model.shapes, find_blocks(model)
-    attentions = [
-        attention
-        for block in blocks
-        for node in block.nodes
-        if (attention := _attention(model, node, block.join))
-    ]
-    if model.card.dims or not any(shapes[Value(name)].ndim == 4 for name in model.graph.inputs):
-        raise InapplicableError("the model takes no image of a fixed size")
-    lengths = {shapes[Value(attention.join.name)].shape[1] for attention in attentions}
-    if len(lengths) != 1:
-        raise InapplicableError("the model has no stack of attentions over all of its patches")
-    tokens, first = lengths.pop(), Value(attentions[0].node.name)
-    stem = [n for n in ancestors(model.graph, [first]) if n.kind in CONVOLUTIONS]
-    patches = prod(shapes[Value(stem[-1].name)].shape[2:]) if stem else tokens - 1
-    patches = patches if patches <= tokens else tokens - 1
-    stream = shapes[Value(attentions[-1].join.name)].shape
-    end = [block.join for block in blocks if shapes[block.shortcut].shape == stream][-1]
-    prefix_only = _reads_only_prefix(model, attentions[-1].join, tokens - patches)
-    return Encoder(attentions, patches, tokens - patches, end, prefix_only)
-
-
-def merged_share(encoder: Encoder, count: int) -> float:
+def merged_share(encoder: Encoder, schedule: Schedule) -> float:
     """About the share of the work that is left, with an attention as a third of its layer."""
-    patches, work = encoder.patches, 0.0
-    for attention in encoder.attentions:
-        work += (encoder.prefix + patches) / 3
-        patches -= _mergeable(patches, count)
-        if attention is encoder.attentions[-1] and encoder.prefix_only:
-            patches = 0
-        work += (encoder.prefix + patches) * 2 / 3
-    return round(work / len(encoder.attentions) / (encoder.prefix + encoder.patches), 6)
+    tokens = encoder.prefix + np.array([encoder.patches, *schedule])
+    return round(float((tokens[:-1] + 2 * tokens[1:]).mean() / (3 * tokens[0])), 6)
 
 
-def _mergeable(patches: int, count: int) -> int:
+def _reachable(encoder: Encoder, wanted: Iterable[float]) -> Schedule:
     """Every second patch is a source, and one source must stay."""
-    return min(count, (patches - 1) // 2)
+    left = [encoder.patches]
+    for patches in wanted:
+        left.append(max(round(patches), left[-1] - (left[-1] - 1) // 2))
+    return (*left[1:-1], 0 if encoder.prefix_only else left[-1])
 
 
-def merge_tokens(model: Model, encoder: Encoder, count: int) -> Model:
-    """The model with `count` fewer tokens after each attention. It shares its tensors."""
+def merge_tokens(model: Model, encoder: Encoder, schedule: Schedule) -> Model:
+    """The model that merges by this schedule. It shares its tensors."""
     last, prefix_only = encoder.attentions[-1].join, encoder.prefix_only
-    merger = _Merger(model, encoder, unmerges=not prefix_only)
-    attentions = {attention.node.name for attention in encoder.attentions}
-    joins = {attention.join.name: attention for attention in encoder.attentions}
+    merger = _Merger(model, encoder)
+    attentions = {attention.node.name: attention for attention in encoder.attentions}
+    joins = {a.join.name: (a, left) for a, left in zip(encoder.attentions, schedule, strict=True)}
     for node in model.graph.nodes:
-        merger.follow(node, **(merger.in_proportion(node) if node.name in attentions else {}))
-        tokens = Value(node.name)
+        attention, tokens = attentions.get(node.name), Value(node.name)
+        merger.follow(node, **(merger.in_proportion(attention) if attention else {}))
         if node is last and prefix_only:
             merger.redirect(tokens, merger.call("slice.Tensor", tokens, 1, 0, encoder.prefix))
         elif node is encoder.end and not prefix_only:
             merger.redirect(tokens, merger.unmerged(tokens))
         elif node.name in joins:
-            merger.redirect(tokens, merger.merged(joins[node.name], count))
+            merger.redirect(tokens, merger.merged(*joins[node.name]))
     if any(map(merger.changed_axes, model.graph.outputs)):
         raise InapplicableError("an output is taken from between the attentions")
     return merger.finish()
 
 
 class _Merger(Resizer):
-    """Patches alternate between sources and targets. The sources nearest to a target join it."""
+    """Patches alternate between sources and targets. The sources cheapest to merge join one."""
 
-    def __init__(self, model: Model, encoder: Encoder, *, unmerges: bool) -> None:
+    def __init__(self, model: Model, encoder: Encoder) -> None:
         super().__init__(model)
-        self._prefix, tokens = encoder.prefix, encoder.prefix + encoder.patches
-        each = self.store("members", (torch.eye(tokens) if unmerges else torch.ones(tokens, 1)))
+        self._prefix, self._prefix_only = encoder.prefix, encoder.prefix_only
+        tokens = encoder.prefix + encoder.patches
+        each = torch.ones(tokens, 1) if encoder.prefix_only else torch.eye(tokens)
+        sizes = [batch_term(model.graph.inputs[0]), -1, -1]
         # (batch, tokens, original tokens): what each token stands for, or just for how many.
-        self._members = self.call(
-            "expand.default", each, [batch_term(model.graph.inputs[0]), -1, -1]
-        )
-        self._counts: Value | None = None  # (batch, tokens, 1), once some have merged
+        self._members = self.call("expand.default", self.store("members", each), sizes)
+        self._counts = self._row_sums(self._members)  # (batch, tokens, 1)
+        self._bias: Value | None = None  # their logarithms, once some have merged
 
-    def in_proportion(self, attention: Node) -> dict[str, Value]:
+    def in_proportion(self, attention: Attention) -> dict[str, Value]:
         """The arguments that have a token attended to as often as it has members."""
-        if self._counts is None:
+        if self._bias is None:
             return {}
-        bias = self.call("transpose.int", self.call("log.default", self._counts), 1, 2)
-        if self.model.shapes[attention.operand].ndim == 4:
-            bias = self.call("unsqueeze.default", bias, 1)
-        if attention.kind == _FUSED:
-            return {"attn_mask": bias}
-        return {"self": self.call("add.Tensor", self.current(attention.operand), bias)}
+        if attention.fused:
+            return {"attn_mask": self._bias}
+        return {"self": self.call("add.Tensor", self.current(attention.node.operand), self._bias)}
 
-    def merged(self, attention: Attention, count: int) -> Value:
-        tokens = Value(attention.join.name)
+    def merged(self, attention: Attention, left: int) -> Value:
+        call, tokens = self.call, Value(attention.join.name)
         patches = self.shapes[tokens].shape[1] - self._prefix
-        if not (count := _mergeable(patches, count)):
+        if left >= patches:
             return tokens
-        stays, moves = self._match(attention, (patches + 1) // 2 - count)
-        if self._counts is not None:
-            tokens = self.call("mul.Tensor", tokens, self._counts)
+        importance = self._class_attention(attention) if self._prefix_only else self._counts
+        roots = call("sqrt.default", importance)
+        stays, moves = self._match(attention, roots, kept=left - patches // 2)
+        weights = call("mul.Tensor", roots, call("sqrt.default", self._counts))
         self._members = self._sums(self._members, stays, moves)
-        self._counts = self.call("sum.dim_IntList", self._members, [2], True)
-        return self.call("div.Tensor", self._sums(tokens, stays, moves), self._counts)
+        self._counts = self._row_sums(self._members)
+        self._bias = call("transpose.int", call("log.default", self._counts), 1, 2)
+        if self.shapes[self.current(attention.keys)].ndim == 4:
+            self._bias = call("unsqueeze.default", self._bias, 1)
+        totals = self._sums(call("mul.Tensor", tokens, weights), stays, moves)
+        return call("div.Tensor", totals, self._sums(weights, stays, moves))
 
     def unmerged(self, tokens: Value) -> Value:
         return self.call("matmul.default", self.call("transpose.int", self._members, 1, 2), tokens)
 
-    def _match(self, attention: Attention, kept: int) -> tuple[Value, Value]:
-        """Which sources stay, (batch, kept, sources), and where the rest go, (…, targets, …)."""
+    def _class_attention(self, attention: Attention) -> Value:
+        """(batch, tokens, 1): what the first token pays to each, as a mean over the heads."""
+        call, node = self.call, attention.node
+        if attention.fused:
+            query = call("slice.Tensor", self.current(node["query"]), -2, 0, 1)
+            query = call("mul.Tensor", query, node["scale"] or self.shapes[query].shape[-1] ** -0.5)
+            keys = call("transpose.int", self.current(attention.keys), -2, -1)
+            scores = call("matmul.default", query, keys)
+            scores = scores if self._bias is None else call("add.Tensor", scores, self._bias)
+            paid = call("softmax.int", scores, -1)
+        else:
+            paid = call("slice.Tensor", Value(node.name), -2, 0, 1)
+        paid = call("mean.dim", paid, [1]) if self.shapes[paid].ndim == 4 else paid
+        return call("add.Tensor", call("transpose.int", paid, 1, 2), 1e-6)  # it divides later
+
+    def _directions(self, attention: Attention) -> Value:
+        """(batch, tokens, channels): each token's keys in all heads, as one unit vector."""
         call, keys = self.call, self.current(attention.keys)
+        keys = keys if attention.fused else call("transpose.int", keys, -2, -1)
         if self.shapes[keys].ndim == 4:
-            keys = call("mean.dim", keys, [1])
-        if attention.node.kind != _FUSED:
-            keys = call("transpose.int", keys, 1, 2)
-        squares = call("sum.dim_IntList", call("mul.Tensor", keys, keys), [2], True)
-        keys = call("mul.Tensor", keys, call("rsqrt.default", call("add.Tensor", squares, 1e-12)))
-        _, sources, targets = self._split(keys)
+            keys = call("flatten.using_ints", call("transpose.int", keys, 1, 2), 2)
+        squares = call("add.Tensor", self._row_sums(call("mul.Tensor", keys, keys)), 1e-12)
+        return call("mul.Tensor", keys, call("rsqrt.default", squares))
+
+    def _match(self, attention: Attention, masses: Value, kept: int) -> tuple[Value, Value]:
+        """Which sources stay, (batch, kept, sources), and where the rest go, (…, targets, …).
+
+        A merge costs what it does in Ward's clustering: the distance over 1/mass + 1/mass.
+        """
+        call = self.call
+        _, sources, targets = self._split(self._directions(attention))
+        _, ours, theirs = self._split(call("reciprocal.default", masses))
         cosines = call("matmul.default", sources, call("transpose.int", targets, 1, 2))
-        nearest, target = self._top(cosines, 1, dim=2, largest=True)
-        _, loneliest = self._top(nearest, kept, dim=1, largest=False)
+        lightness = call("add.Tensor", ours, call("transpose.int", theirs, 1, 2))
+        costs = call("div.Tensor", call("rsub.Scalar", cosines, 1.0), lightness)
+        least, target = self._top(costs, 1, dim=2, largest=False)
+        _, dearest = self._top(least, kept, dim=1, largest=True)
         # In their old order, which decides the sets of the next layer.
-        in_order, _ = self._top(loneliest, kept, dim=1, largest=False)
+        in_order, _ = self._top(dearest, kept, dim=1, largest=False)
         stays = self._one_hot(in_order, self.shapes[sources].shape[1])
         leaves = call("rsub.Scalar", call("sum.dim_IntList", stays, [1], True), 1.0)
         moves = call("transpose.int", self._one_hot(target, self.shapes[targets].shape[1]), 1, 2)
         return stays, call("mul.Tensor", moves, leaves)
+
+    def _row_sums(self, tokens: Value) -> Value:
+        return self.call("sum.dim_IntList", tokens, [2], True)
 
     def _sums(self, tokens: Value, stays: Value, moves: Value) -> Value:
         prefix, sources, targets = self._split(tokens)
@@ -189,40 +179,3 @@ class _Merger(Resizer):
     def _one_hot(self, indices: Value, length: int) -> Value:
         equal = self.call("eq.Tensor", indices, self.store("indices", torch.arange(length)))
         return self.call("_to_copy.default", equal, dtype=torch.float32)
-
-
-def _attention(model: Model, node: Node, join: Node) -> Attention | None:
-    """Where `node` attends from each of the sum's tokens to all of them, with nothing masked."""
-    graph, shapes = model.graph, model.shapes
-    if node.kind == _FUSED and not node["is_causal"] and hides_nothing(model, node["attn_mask"]):
-        keys, length = node["key"], shapes[node["key"]].shape[-2]
-    elif node.kind == "softmax":
-        scores = graph.by_name[node.operand.name]
-        while scores.kind in ("mul", "div", "to") or (
-            scores.kind == "add" and hides_nothing(model, scores["other"])
-        ):
-            scores = graph.by_name[scores.operands[0].name]
-        if scores.kind not in ("matmul", "bmm"):
-            return None
-        keys, length = scores.operands[1], shapes[scores.operands[1]].shape[-1]
-    else:
-        return None
-    tokens = shapes[Value(join.name)].shape
-    plain = len(tokens) == 3 and tokens[:2] == (shapes[keys].shape[0], length)
-    return Attention(node, keys, join) if plain and tokens[0] == SHAPE_BATCH else None
-
-
-def _reads_only_prefix(model: Model, tokens: Node, prefix: int) -> bool:
-    graph, sequences = model.graph, {tokens.name}
-    for node in graph.nodes:
-        if sequences.isdisjoint(node.sources):
-            continue
-        if node.kind in ("select", "slice") and node["dim"] == 1:
-            end = node["index"] + 1 if node.kind == "select" else node["end"] or 0
-            if not 0 < end <= prefix:
-                return False
-        elif node.kind in _TOKENWISE:
-            sequences.add(node.name)
-        else:
-            return False
-    return sequences.isdisjoint(output.name for output in graph.outputs)

@@ -6,9 +6,10 @@ from math import prod
 
 from secateur.compress.cuts.base import Cut, Effort, Setting
 from secateur.model.module import Model
+from secateur.prune.encoder import find_encoder
 from secateur.prune.resizing import InapplicableError
 from secateur.prune.resolution import Sides, image_size, lower_resolution, may_crop, smaller_sizes
-from secateur.prune.tokens import find_encoder, merge_tokens, merged_share
+from secateur.prune.tokens import merge_tokens, merged_share, schedules
 
 _TIGHTEST_CROP = 0.7  # of each side
 
@@ -62,20 +63,21 @@ class TokenCut(Cut):
     def __init__(self, model: Model, setting: Setting, effort: Effort) -> None:
         super().__init__(model, setting, effort)
         self._encoder = encoder = find_encoder(model)
-        shares = {count: merged_share(encoder, count) for count in range(encoder.patches // 4 + 1)}
-        self._counts = {share: n for n, share in reversed(shares.items()) if share < 1}
-        if not self._counts:
+        self._schedules = {merged_share(encoder, each): each for each in schedules(encoder)}
+        self._schedules.pop(1, None)
+        if not self._schedules:
             raise InapplicableError("there are too few tokens")
         self.sketch(self.levels[-1])  # or find that the graph cannot follow
 
     @property
     def levels(self) -> Sequence[float]:
-        return sorted(self._counts, reverse=True)
+        return sorted(self._schedules, reverse=True)
 
     def sketch(self, level: float) -> Model:
-        return merge_tokens(self.model, self._encoder, self._counts[level])
+        return merge_tokens(self.model, self._encoder, self._schedules[level])
 
     def describe(self, level: float) -> str:
-        if not (count := self._counts[level]):
+        patches = self._encoder.patches
+        if (left := min(filter(None, self._schedules[level]), default=patches)) == patches:
             return "the last layer computes only the tokens that are read"
-        return f"{count} of {self._encoder.patches} tokens are merged after each attention"
+        return f"{patches} tokens are merged down to {left}, some after each attention"
