@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import secateur
+from secateur.prune.resolution import lower_resolution
 from secateur.train.hints import find_hint, last_map
 from tests.train.lab import classifier, colours, context_for, expert, segmenter
 
@@ -68,3 +69,19 @@ def test_the_term_keeps_the_students_features_near_and_leaves_its_outputs_as_the
         assert student(images).shape == (50, 4)
         errors.append((features(student, images) - goal).square().mean())
     assert errors[1] < errors[0] / 2
+
+
+@torch.no_grad()
+def test_a_student_with_fewer_pixels_learns_the_pooled_features_and_keeps_its_statistics():
+    small = lower_resolution(expert(), (6, 6))
+    hint, images = (
+        hint_for(small, expert()),
+        next(context_for(small).data.report.batches(50)).images,
+    )
+    assert hint.pooled
+    step = {"type": "distill", "teacher": expert(), "epochs": 8, "keep": "last"}
+    taught = secateur.run([step], model=small, dataset=colours()).model
+    assert torch.equal(taught.tensor("body.1.running_var"), small.tensor("body.1.running_var"))
+    goal = seen_by(expert(), "head", images)
+    before, after = (hint.gain * seen_by(each, "head", images) - goal for each in (small, taught))
+    assert after.square().mean() < before.square().mean()

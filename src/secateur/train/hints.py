@@ -1,7 +1,8 @@
 """Feature distillation on the teacher's last feature map, after FitNets (Romero et al., 2015).
 
 No adapter is learnt. It is used only where the student's features already resemble the teacher's,
-as a compressed model's do, which is found by comparing them on some samples.
+as a compressed model's do, which is found by comparing them on some samples. A student with fewer
+pixels or tokens has no such map, and is matched on the pooled features that its head reads.
 """
 
 from dataclasses import dataclass, replace
@@ -31,27 +32,29 @@ class Hint:
     axis: int
     columns: Tensor
     """Along `axis`, the teacher's channel for each of the student's."""
+    pooled: bool = False
+    gain: float = 1.0
+    """What the student's features are multiplied by: a smaller map pools to other sizes."""
 
     def sum(self, ours: Tensor, theirs: Tensor, batch: Batch) -> Tensor:
         """The term, summed over the samples."""
         theirs = theirs.index_select(self.axis, self.columns.to(theirs.device))
-        errors = (ours.float() - theirs.float()).square()
+        errors = (self.gain * ours.float() - theirs.float()).square()
         if batch.mask is not None:
             errors = _by_channel(errors, self.axis, batch)
         return self.scale * len(ours) * errors.mean()
 
 
 class HintingTeacher(Teacher):
-    """A teacher that takes the student's inputs as they are, and shows its last feature map."""
+    """A teacher that takes the student's inputs as they are, and shows its features."""
 
-    def __init__(self, model: Model, student: Card, device: torch.device) -> None:
+    def __init__(self, model: Model, student: Card, device: torch.device, hint: Hint) -> None:
         super().__init__(model, student, device)
-        expose(self._predictor.model)
+        expose(self._predictor.model, hint.pooled)
 
-    @torch.no_grad()
     def teach(self, batch: Batch) -> tuple[Any, Tensor | None]:
-        output, features = self._predictor.model(*batch.inputs)
-        return self._align(output.float()), features
+        output, features = self._predictor(batch)
+        return self._align(output), features
 
 
 def last_map(model: Model) -> Value | None:
@@ -69,9 +72,16 @@ def last_map(model: Model) -> Value | None:
     return None
 
 
-def expose(model: Model) -> Model:
-    """Make a private copy of a model return its logits and its last map."""
-    model.graph = replace(model.graph, output=(main_output(model.graph.output), last_map(model)))
+def head_input(model: Model) -> Value | None:
+    """What the linear that gives the logits reads."""
+    head = model.graph.by_name.get(main_output(model.graph.output).name)
+    return head.operand if head and head.kind == "linear" else None
+
+
+def expose(model: Model, pooled: bool) -> Model:
+    """Make a private copy of a model return its logits and its features."""
+    features = head_input(model) if pooled else last_map(model)
+    model.graph = replace(model.graph, output=(main_output(model.graph.output), features))
     return model
 
 
@@ -81,12 +91,15 @@ def find_hint(
 ) -> Hint | None:
     card, models = student.card, (student, teacher)
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
-    if not (weight and alike and task_of(card).matches_features and all(map(last_map, models))):
+    if not (weight and alike and task_of(card).matches_features):
+        return None
+    pooled = _has_other_positions(student, teacher)
+    if not all(map(head_input if pooled else last_map, models)):
         return None
     count = max(2, min(_IMAGES, _PIXELS // positions(card)))
     batch = next(split.subset(count, seed).batches(count, device=device))
     ours, theirs = (
-        expose(Predictor(model, device).model)(*batch.inputs)[1].float() for model in models
+        expose(Predictor(model, device).model, pooled)(*batch.inputs)[1].float() for model in models
     )
     if ours.ndim != theirs.ndim or len(ours) != len(batch):
         return None
@@ -97,9 +110,19 @@ def find_hint(
     ours, theirs = (_by_channel(features, axis, batch) for features in (ours, theirs))
     columns = torch.cdist(ours, theirs).argmin(1) if narrowed else torch.arange(len(ours))
     variance = theirs[columns].var().item()
-    if not (ours - theirs[columns]).square().mean() < _MOST_ERROR * variance:
+    gain = ((ours * theirs[columns]).sum() / ours.square().sum()).item() if pooled else 1.0
+    if not (gain * ours - theirs[columns]).square().mean() < _MOST_ERROR * variance:
         return None
-    return Hint(weight / variance, axis, columns.cpu())
+    return Hint(weight / variance, axis, columns.cpu(), pooled, gain)
+
+
+def _has_other_positions(student: Model, teacher: Model) -> bool:
+    """Whether the student's last map is gone, or differs by more than its channels."""
+    ours, theirs = last_map(student), last_map(teacher)
+    if ours is None or theirs is None:
+        return theirs is not None
+    sizes = zip(student.shapes[ours].shape, teacher.shapes[theirs].shape, strict=False)
+    return sum(one != other for one, other in sizes) > 1
 
 
 def _by_channel(features: Tensor, axis: int, batch: Batch) -> Tensor:

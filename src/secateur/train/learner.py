@@ -51,7 +51,7 @@ class _Student(nn.Module):
     def __init__(self, model: Model, loss: JointLoss, hint: Hint | None) -> None:
         super().__init__()
         # A shallow copy shares the weights, and leaves the model that is reviewed its own outputs.
-        self.model = expose(copy.copy(model)) if hint else model
+        self.model = expose(copy.copy(model), hint.pooled) if hint else model
         self.loss, self.hint = loss, hint
 
     def forward(
@@ -101,8 +101,11 @@ class Learner:
         self._quicken_norms()
         self.optimizer = build_optimizer(self.model, plan.options, plan.lr, plan.weight_decay)
         self._scaler = torch.GradScaler(device.type, enabled=mode.precision == "float16")
-        kind = HintingTeacher if plan.hint else Teacher
-        self._teacher = plan.teacher and kind(plan.teacher, plan.card, device)
+        self._teacher = plan.teacher and (
+            HintingTeacher(plan.teacher, plan.card, device, plan.hint)
+            if plan.hint
+            else Teacher(plan.teacher, plan.card, device)
+        )
         self._student: nn.Module = _Student(self.model, plan.loss, plan.hint)
 
     def share(self) -> None:
@@ -225,6 +228,9 @@ class Learner:
         self.model.train()
         for module in self._frozen_norms if self._freezing else ():
             module.eval()
+        for module in self.model.modules() if self.plan.keeps_statistics else ():
+            if isinstance(module, nn.modules.batchnorm._NormBase):
+                module.eval()
         for module in () if self.plan.options.dropout else self.model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.eval()

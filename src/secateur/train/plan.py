@@ -71,6 +71,11 @@ class TrainingPlan:
         """Steps in an epoch. Images that would not fill a last one wait for another shuffle."""
         return len(self.split) // self.step_size
 
+    @property
+    def keeps_statistics(self) -> bool:
+        """New batch-norm statistics do a model with fewer pixels more harm than good."""
+        return self.hint is not None and self.hint.pooled
+
 
 def plan_training(
     model: Model,
@@ -100,6 +105,8 @@ def plan_training(
     hinted = teacher_weight and teacher is not model and type(hook) is Hook
     if isinstance(step, Distill) and teacher and hinted:
         hint = find_hint(model, teacher, step.feature_weight, split, context.seed, context.device)
+    if hint and hint.pooled and damage:
+        damage = 0.0  # its weights are sound, and no rate brings back the pixels that it lacks
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
     return TrainingPlan(
         options=step,
