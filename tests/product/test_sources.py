@@ -6,11 +6,16 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from playwright.sync_api import expect
 
 import secateur
+from tests.detection import scenes
+from tests.detection.nets import SIDE, yolov8
+from tests.onnx.exports import export
 from tests.product.browsing import press, saved, visiting
 from tests.product.kit import PRUNE
+from tests.prune.kit import Kit
 from tests.text import kit as text
 
 
@@ -58,3 +63,18 @@ def test_a_text_model_is_pruned_on_a_table_and_refuses_images(page, uploads, tmp
     assert "superb" in json.loads(saved(page, "Download tokenizer.json"))["model"]["vocab"]
     session = onnxruntime.InferenceSession(saved(page, "Download model.onnx"))
     assert "input_ids" in [each.name for each in session.get_inputs()]
+
+
+def test_a_detector_is_pruned_and_keeps_its_layout(page, tmp_path):
+    x = torch.rand(1, 3, SIDE, SIDE)
+    source = export(yolov8(Kit(narrow=False)), x, tmp_path / "yolo.onnx")
+    page.goto("/")
+    expect(upload(page, "model", source)).to_contain_text("detection")
+    expect(upload(page, "dataset", scenes.coco(tmp_path / "pets"))).to_contain_text("for detection")
+    page.get_by_role("radio", name="My own steps").check()
+    page.get_by_label("Steps, as JSON").fill(json.dumps([{**PRUNE, "budget": {"macs": 0.7}}]))
+    press(page, "Start")
+    expect(page.locator(".verdict .figures")).to_contain_text("AP")
+    sessions = map(onnxruntime.InferenceSession, (source, saved(page, "Download model.onnx")))
+    before, after = (s.run(None, {s.get_inputs()[0].name: x.numpy()})[0] for s in sessions)
+    assert after.shape == before.shape
