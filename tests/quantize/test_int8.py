@@ -2,12 +2,15 @@ import onnx
 import pytest
 import torch
 from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import secateur
 from secateur.model.module import Model
+from secateur.quantize.folding import fold
 from secateur.quantize.quantizer import Quantizer, sketch_int8
 from secateur.spec.errors import ExportError, InvalidModelError
 from tests.inputs.nets import sentences, tensors, text_data, trained_bert
+from tests.model.nets import Net
 from tests.quantize.kit import answers, error, kernels, prepared
 from tests.speed.rig import run, trained
 from tests.train.lab import colours
@@ -55,6 +58,41 @@ def test_the_file_computes_the_simulated_graph_in_integer_kernels(tmp_path):
         assert len(file) == pytest.approx(len(quantized.int8), abs=512)
     for spared in quantizer.layers[1:3]:
         assert error(answers(quantizer.convert([spared]).int8, x), net(x)) < 0.03
+
+
+def test_frozen_norms_leave_no_float_arithmetic_between_integer_kernels(tmp_path):
+    def build():
+        norm = FrozenBatchNorm2d(16)
+        for buffer in norm.buffers():
+            buffer.uniform_(0.2, 2)
+        return nn.Sequential(nn.Conv2d(3, 16, 3), norm, nn.ReLU(), nn.Conv2d(16, 4, 1))
+
+    net, model, context, x = prepared(build, 3, 6, 6)
+    file = Quantizer(model, context).convert().int8
+    assert error(answers(file, x), net(x)) < 0.03
+    assert not kernels(file, tmp_path).keys() & {"Mul", "Add", "Relu"}
+
+
+@pytest.mark.parametrize(
+    ("after", "left"),
+    [
+        (lambda y, c: (c[:, None, None] * y - 2) / c.view(1, 4, 1, 1) + 0.5, 0),
+        (lambda y, c: y * c, 1),  # along the width, which is as long as the channels
+        (lambda y, c: c[:, None, None] / y.exp(), 2),
+        (lambda y, c: torch.sub(c[:, None, None], y), 1),
+        (lambda y, c: y * 2 + y, 2),
+        (lambda y, c: y * c.view(4, 1, 1, 1, 1).transpose(0, 2), 1),  # adds an axis
+    ],
+)
+def test_only_what_scales_or_shifts_each_channel_is_folded(after, left):
+    def build():
+        parts = {"conv": nn.Conv2d(3, 4, 3), "c": nn.Parameter(torch.rand(4) + 1)}
+        return Net(lambda net, x: after(net.conv(x), net.c), **parts)
+
+    net, model, _, x = prepared(build, 3, 6, 6)
+    folded, _ = fold(model)
+    assert error(folded(x).detach(), net(x)) < 1e-5
+    assert sum(n.kind in ("mul", "div", "add", "sub", "exp") for n in folded.graph.nodes) == left
 
 
 def test_scores_do_not_share_a_grid_with_boxes():

@@ -1,5 +1,6 @@
 """Giving each convolution, product and table plain stored weights, as a runtime would."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from secateur.model.module import Model
 
 # No runtime on a CPU has an integer kernel for a transposed convolution.
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+_ARITHMETIC = ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor")
 _OPERANDS = {
     **dict.fromkeys([*_CONVOLUTIONS, "linear"], ("input", "weight", "bias")),
     "matmul": ("self", "other", ""),
@@ -47,7 +49,7 @@ class Layer:
 
 
 def fold(model: Model) -> tuple[Model, list[Layer]]:
-    """The same function, with computed weights stored and batch norms folded into them."""
+    """The same function, with computed weights stored and later scales and shifts folded in."""
     graph, editor = model.graph, GraphEditor(model)
     layers, folded = [], set()
     for node in graph.nodes:
@@ -65,10 +67,11 @@ def fold(model: Model) -> tuple[Model, list[Layer]]:
             new = new.with_args(weight=_put(editor, weight, values))
         elif not shared:
             offsets = evaluate_constant(model, bias) if bias else torch.zeros(len(values))
-            if norm := _norm_after(model, node):
-                values, offsets = _through(model, norm, values, offsets)
-                editor.redirect(Value(norm.name), Value(node.name))
-                folded.add(norm.name)
+            for follower, gain, shift in _affines_after(model, node):
+                values = values * gain.view(-1, *[1] * (values.ndim - 1))
+                offsets = offsets * gain + shift
+                editor.redirect(Value(follower.name), Value(node.name))
+                folded.add(follower.name)
             stored = _put(editor, weight if direct else Value(weight.name), values)
             offset = _put(editor, bias or Value(f"{stored.name}_bias"), offsets)
             if not direct:
@@ -121,23 +124,56 @@ def _are_fixed(graph: Graph, *refs: Value | Stored | None) -> bool:
     return not any(isinstance(leaf, Size) for leaf in leaves(arguments))
 
 
-def _norm_after(model: Model, node: Node) -> Node | None:
-    norm = sole_reader(model.graph, node.name)
-    if norm is None or norm.kind != "batch_norm" or norm["training"]:
+def _affines_after(model: Model, layer: Node) -> Iterator[tuple[Node, Tensor, Tensor]]:
+    """The chain of nodes that only scale and shift a layer's channels, with each gain and shift.
+
+    That is a batch norm, or one written out as arithmetic, as detectors' frozen norms are.
+    """
+    shape, value = model.shapes[Value(layer.name)].shape, Value(layer.name)
+    axis = 1 if layer.kind in _CONVOLUTIONS else len(shape) - 1
+    while node := sole_reader(model.graph, value.name):
+        if node.kind == "batch_norm":
+            affine = _of_norm(model, node) if axis == 1 else None
+        else:
+            affine = _of_arithmetic(model, node, value, axis)
+        if affine is None or not all(each.isfinite().all() for each in affine):
+            return
+        yield node, *affine
+        value = Value(node.name)
+
+
+def _of_norm(model: Model, norm: Node) -> tuple[Tensor, Tensor] | None:
+    if norm["training"] or not _are_fixed(model.graph, *norm.operands[1:]):
         return None
-    on_outputs = node.kind in _CONVOLUTIONS or model.shapes[Value(node.name)].ndim == 2
-    return norm if on_outputs and _are_fixed(model.graph, *norm.operands[1:]) else None
-
-
-def _through(model: Model, norm: Node, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias that give a batch norm's output."""
 
     def read(name: str, default: float = 0) -> Tensor:
         return evaluate_constant(model, norm[name]) if norm[name] else torch.tensor(default)
 
     gain = read("weight", 1) / (read("running_var") + norm["eps"]).sqrt()
-    scaled = weight * gain.view(-1, *[1] * (weight.ndim - 1))
-    return scaled, (bias - read("running_mean")) * gain + read("bias")
+    return gain, read("bias") - read("running_mean") * gain
+
+
+def _of_arithmetic(
+    model: Model, node: Node, value: Value, axis: int
+) -> tuple[Tensor, Tensor] | None:
+    if node.op not in _ARITHMETIC or node.args.get("alpha", 1) != 1:
+        return None
+    ours, other = node["self"], node["other"]
+    if node.kind in ("add", "mul") and other == value:
+        ours, other = other, ours
+    if isinstance(other, Value | Stored) and _are_fixed(model.graph, other):
+        other = evaluate_constant(model, other)
+    if ours != value or not isinstance(other, Tensor | float | int):
+        return None
+    source, result = model.shapes[value], model.shapes[Value(node.name)]
+    sizes = torch.as_tensor(other).shape
+    by_channel = all(n == 1 or i == axis for i, n in enumerate(sizes, source.ndim - len(sizes)))
+    if not by_channel or (result.shape, result.dtype) != (source.shape, source.dtype):
+        return None
+    constant = torch.as_tensor(other, dtype=source.dtype).flatten()
+    if node.kind in ("add", "sub"):
+        return torch.ones(1), constant if node.kind == "add" else -constant
+    return constant if node.kind == "mul" else 1 / constant, torch.zeros(1)
 
 
 def _put(editor: GraphEditor, old: Value | Stored, tensor: Tensor) -> Stored:
