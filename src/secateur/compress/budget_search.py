@@ -16,6 +16,7 @@ from secateur.quantize.sizes import size_plans
 from secateur.spec.errors import BudgetError
 
 _ROUNDS = 2  # of the best mix: building one corrects the curves that chose it
+_BUILDING_TIME = 0.6  # of what is left, for one plan; distilling needs the rest
 _RETRIES = 4
 _WORTH_MEASURING = 1.02  # a rough reading this far over its ceiling may yet be within the limit
 _VERIFICATIONS = 3
@@ -26,6 +27,7 @@ class BudgetSearch:
         self._candidates, self._deadline = candidates, candidates.deadline
         self._planner, self._meter = candidates.planner, candidates.meter
         self._tightening = 1.0  # grows when plans turn out dearer than their curves say
+        self._interference = 1.0  # what the last mix diverged, over the sum of its curves
         self._attempted: list[tuple[object, Effort]] = []
 
     @property
@@ -63,10 +65,10 @@ class BudgetSearch:
         if not self.best:  # the curves cannot tell whether the deepest cuts will do
             self._attempt_deepest()
         for _ in range(_ROUNDS):
-            self._attempt(CUTS, share=0.8)
+            self._attempt(CUTS, _BUILDING_TIME)
         # Cuts can harm each other, so one kind alone may beat the mix.
         alone = [[kind, "int8"] for kind in planner.curves]
-        self._attempt(min(alone, key=self._promise, default=[]), share=0.8)
+        self._attempt(min(alone, key=self._promise, default=[]), _BUILDING_TIME)
         if self.best and (draft := candidates.distilled(self.best, 0.85)):
             self._consider(draft)
 
@@ -92,7 +94,9 @@ class BudgetSearch:
     def _promise(self, kinds: Collection[str]) -> float:
         """The divergence to expect from the best plan of these kinds."""
         plan = self._plan(kinds)
-        return plan.divergence if plan.excess(self._limits) <= 1 else float("inf")
+        if plan.excess(self._limits) > 1:
+            return float("inf")
+        return plan.divergence * (self._interference if _is_mix(plan) else 1)
 
     def _attempt(self, kinds: Collection[str], share: float | None) -> None:
         """Build the best plan of these kinds, in this share of the time or at a trial's pace."""
@@ -112,10 +116,17 @@ class BudgetSearch:
             self._deadline.log(f"building {' + '.join(plan.levels)}")
             try:
                 if self._consider(draft := planner.build(plan, effort, land=True)):
+                    self._note_interference(plan)
                     return
                 self._tightening *= self._meter.excess(draft.model)
             except MissedError as missed:
                 self._tightening *= missed.excess
+
+    def _note_interference(self, plan: Plan) -> None:
+        """After building a plan, which has corrected the curves of its kinds."""
+        if _is_mix(plan):
+            foreseen = max(self._plan(plan.levels).divergence, 1e-12)
+            self._interference = max(1.0, self._candidates.entries[-1].divergence / foreseen)
 
     @property
     def _has_time_to_verify(self) -> bool:
@@ -140,3 +151,7 @@ class BudgetSearch:
     def _enter(self, draft: Draft) -> None:
         self._candidates.enter(draft)
         self._deadline.binding = True
+
+
+def _is_mix(plan: Plan) -> bool:
+    return len(plan.levels.keys() - {"int8"}) > 1

@@ -28,7 +28,7 @@ def seconds_per_sample(model: Model, context: Context) -> float:
     """What one forward pass takes, by the wall clock, on the device that computes."""
     predict, size = Predictor(model, context.device), _batch_size(model, context)
     batch, times = next(context.data.train.batches(size, device=context.device)), []
-    for _ in range(2):  # the first call prepares its kernels
+    for _ in range(4):  # the first calls prepare kernels and fault memory in
         start = time.monotonic()
         map_leaves(lambda output: output is None or output.cpu(), predict(batch))
         times.append(time.monotonic() - start)

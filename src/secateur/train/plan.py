@@ -17,6 +17,8 @@ from secateur.tasks import task_of
 from secateur.train.hints import Hint, find_hint
 from secateur.train.losses import JointLoss
 
+_POOLED_STEPS = 128
+
 
 class Hook:
     """How a method takes part in training. This one does nothing.
@@ -94,9 +96,7 @@ def plan_training(
     feed = context.data
     split = feed.train.subset(step.images or len(feed.train), context.seed)
     batch_size = _batch_size(step, feed.card, len(split), context)
-    step_size = min(batch_size * step.accumulate, len(split))
     epochs = step.epochs or (20 if damage is None else 2)
-    iterations = max(1, round(epochs * (len(split) // step_size)))
     loss = JointLoss(
         task_of(feed.card).for_training(step, split), teacher_weight, feed.objective.loss
     )
@@ -105,8 +105,13 @@ def plan_training(
     hinted = teacher_weight and teacher is not model and type(hook) is Hook
     if isinstance(step, Distill) and teacher and hinted:
         hint = find_hint(model, teacher, step.feature_weight, split, context.seed, context.device)
-    if hint and hint.pooled and damage:
-        damage = 0.0  # its weights are sound, and no rate brings back the pixels that it lacks
+    if hint and hint.pooled:
+        damage = damage and 0.0  # its weights are sound, and no rate brings back lost pixels
+        # With no batch statistics to estimate, a short run gains from more and smaller steps.
+        small = max(8, 2 * context.devices, int(epochs * len(split)) // _POOLED_STEPS)
+        batch_size = step.batch_size or min(batch_size, small)
+    step_size = min(batch_size * step.accumulate, len(split))
+    iterations = max(1, round(epochs * (len(split) // step_size)))
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
     return TrainingPlan(
         options=step,

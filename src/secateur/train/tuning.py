@@ -25,7 +25,7 @@ from secateur.train.learner import Learner, Mode
 from secateur.train.plan import TrainingPlan
 
 _FORMAT = 2
-_LEAST_ITERATIONS = 32  # a shorter run would be over before the timing had paid for itself
+_LEAST_BATCHES = 32  # of those that are timed. A shorter run would not repay the timing
 _ROUNDS = 3
 _MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so that noise rarely tells
 
@@ -33,11 +33,11 @@ _MARGIN = 1.15  # a plainer mode wins unless another is this much faster, so tha
 def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, span: Span) -> Mode:
     """The fastest way to train this model here, among those that the options allow."""
     modes = _candidates(plan, device)
-    if len(modes) == 1 or plan.iterations < _LEAST_ITERATIONS:
-        return modes[0]
     size = plan.step_size // plan.passes
     if device.type == "cpu":  # where a part of a batch of large images ranks the modes as well
         size = min(size, max(2, 2**18 // positions(plan.card)))
+    if len(modes) == 1 or plan.iterations * plan.step_size < _LEAST_BATCHES * size:
+        return modes[0]
     plan = replace(plan, step_size=size, passes=1)
     path = read_settings().cache_root / "modes" / f"{_key(model, plan, modes, device)}.json"
     if stored := _read(path, modes):
