@@ -16,7 +16,7 @@ from secateur.prune.resizing import InapplicableError, Resizer
 Sides = tuple[int, int]
 """Height and width."""
 
-_RUNGS = 12  # at least so many steps make up the shorter side
+_RUNGS = 24  # at least so many steps make up the shorter side
 _SMALLEST = 0.3  # of each side
 
 
