@@ -75,6 +75,7 @@ def test_a_detector_is_pruned_and_keeps_its_layout(page, tmp_path):
     page.get_by_label("Steps, as JSON").fill(json.dumps([{**PRUNE, "budget": {"macs": 0.7}}]))
     press(page, "Start")
     expect(page.locator(".verdict .figures")).to_contain_text("AP")
+    expect(page.locator(".verdict")).to_contain_text("so no loss could show")  # it is untrained
     sessions = map(onnxruntime.InferenceSession, (source, saved(page, "Download model.onnx")))
     before, after = (s.run(None, {s.get_inputs()[0].name: x.numpy()})[0] for s in sessions)
     assert after.shape == before.shape

@@ -15,6 +15,7 @@ from secateur.spec.speed import Speed
 _LARGE_DROP = 0.05
 _LARGE_ERROR = _LARGE_DROP**0.5  # which costs five points of R²
 _RUINOUS_ERROR = 0.7
+_NO_SKILL = 0.01
 _TIMING_DRIFT = 0.03
 
 
@@ -34,14 +35,15 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
         yield f"A large change: {change}.{_advice(job)}"
     allowed = max((getattr(step, "max_drop", None) or 0 for step in job.steps), default=0)
     if (
-        allowed
+        (allowed or (first is not None and not trained_here))
         and before.score is not None
         and metric_info(before.metric).share
-        and before.score <= allowed
+        and before.score <= max(allowed, _NO_SKILL)
     ):
+        blindness = "nothing could fail `max_drop`" if allowed else "no loss could show"
         yield (
-            f"The input model itself scores only {before.score:.1%}, so nothing could fail "
-            "`max_drop`; check its preprocessing and the labels."
+            f"The input model itself scores only {before.score:.1%}, so {blindness}; check its "
+            "preprocessing and the labels."
         )
     if card.task_guessed and not card.classes:
         yield (
