@@ -30,6 +30,7 @@ from benchmarks.cases import SHARED
 from benchmarks.latency import file_shares
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
+from secateur.spec.events import Event, Log
 
 DATA = SHARED / "data/coco_sample.zip"
 MAX_DROP = {"fastestdet": 0.015, "detr": 0.02}
@@ -132,6 +133,11 @@ def compare(files: dict[str, Path], model: secateur.Model, feed: Feed) -> None:
         print(f"| {title} | {ap:.2f} | {ap50:.2f} | {1 / share:.2f} |", flush=True)
 
 
+def show(event: Event) -> None:
+    if isinstance(event, Log):
+        print(f"  {time.process_time():5.0f} s: {event.message}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MAX_DROP)
@@ -141,9 +147,8 @@ def main() -> None:
     arguments = parser.parse_args()
     search = {"max_drop": MAX_DROP[arguments.model], "minutes": arguments.minutes}
     model, data, start = load(arguments.model), secateur.load_dataset(DATA), time.process_time()
-    result = secateur.run(
-        arguments.steps or [{"type": "compress", **search}], model=model, dataset=data
-    )
+    steps = arguments.steps or [{"type": "compress", **search}]
+    result = secateur.run(steps, model=model, dataset=data, on_event=show)
     before, after = result.before, result.after
     print(f"{time.process_time() - start:.0f} CPU s, {after.macs / before.macs:.2f} of the MACs")
     print(f"{before.latency_ms} ms before, and {after.latency_ms} after", *result.notes, sep="\n")
