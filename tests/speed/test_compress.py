@@ -168,3 +168,27 @@ def test_a_budget_that_the_last_timing_misses_leads_the_verdict(chip, monkeypatc
     monkeypatch.setattr(execution, "measure_speed", under_load)
     verdict = run("compress", trained(), colours(), **goal).verdict
     assert "The budget of 0.25 of the latency held" in verdict and "gave 0.40" in verdict
+
+
+def test_a_distilled_model_is_not_lost_to_a_second_reading(chip, monkeypatch):
+    distill, cost = candidates.distill, chip.cost
+
+    def and_then_load(*arguments):
+        monkeypatch.setattr(chip, "cost", lambda *given: cost(*given) + 0.2 * cost(trained()))
+        return distill(*arguments)
+
+    monkeypatch.setattr(candidates, "distill", and_then_load)
+    options = QUICK | {"cuts": ["channels"], "int8": False}
+    (step,) = run("compress", trained(), colours(), budget={"latency": 0.5}, **options).steps
+    assert step.tried[-1].recipe == ("prune", "distill")
+
+
+def test_time_that_a_lesson_leaves_goes_to_another_within_the_epochs(chip, monkeypatch):
+    monkeypatch.setattr(candidates, "seconds_per_sample", lambda *_: 1e-3)
+    monkeypatch.setattr(candidates, "_PASSES", 200_000)  # far too cautious
+    options = {"budget": {"macs": 0.008}, "cuts": ["channels"], "int8": False, "epochs": 12}
+    with patch.object(candidates, "distill", wraps=candidates.distill) as spy:
+        (step,) = run("compress", trained(), colours(), images=16, **options).steps
+    first, second = (call.args[1].epochs for call in spy.call_args_list)
+    assert first < 12 and first + second == pytest.approx(12)
+    assert step.chosen.recipe == ("prune", "distill")

@@ -39,7 +39,7 @@ class BudgetSearch:
         return min(allowed, key=lambda entry: entry.divergence, default=None)
 
     def search(self) -> None:
-        planner, meter, candidates = self._planner, self._meter, self._candidates
+        planner, meter = self._planner, self._meter
         self._deadline.binding = self.best is not None
         if self.best and not self.best.draft.recipe:
             return
@@ -69,8 +69,16 @@ class BudgetSearch:
         # Cuts can harm each other, so one kind alone may beat the mix.
         alone = [[kind, "int8"] for kind in planner.curves]
         self._attempt(min(alone, key=self._promise, default=[]), _BUILDING_TIME)
-        if self.best and (draft := candidates.distilled(self.best, 0.85)):
-            self._consider(draft)
+        self._distill()
+
+    def _distill(self) -> None:
+        """The first lesson is sized with caution. If it helps, a second takes the time left."""
+        for _ in range(2):
+            start = self.best
+            if start and (draft := self._candidates.distilled(start, 0.85)):
+                self._consider(draft)
+            if self.best is start:
+                return
 
     def _choose_precision(self) -> bool:
         """Whether to quantise: for speed to int8, and for size to as few bits as it takes."""

@@ -64,6 +64,7 @@ class Candidates:
         self.evaluator = PairedEvaluator(dense, self._split(), step.confidence or 0.95, context)
         self.tried: list[Candidate] = []
         self.entries: list[Entry] = []
+        self._epochs, self._slowness = 0.0, 1.0  # of the last lesson; its time over the estimate
         if state:
             self._load_state_dict(state)
         else:
@@ -126,10 +127,13 @@ class Candidates:
         return trained and self.planner.quantized(trained)
 
     def _trained(self, draft: Draft, train: Trainer, seconds: float, passes: float) -> Draft | None:
-        images = self.probe.learnable
+        again = "distill" in draft.recipe
+        images = self.probe.learnable - again  # with one fewer, they come in another order
         # One pass of the teacher, and the student's.
         work = 1 + passes * count_macs(draft.model) / max(1, count_macs(self.dense))
-        epochs = min(seconds / (work * self._pace * images), self.step.epochs)
+        foreseen, began = work * self._pace * images, self.deadline.elapsed
+        allowed = self.step.epochs - again * self._epochs
+        epochs = min(seconds / (self._slowness * foreseen), allowed)
         if epochs < min(_LEAST_EPOCHS, self.step.epochs):
             return None
         # The result competes with its start as a candidate, on more samples than a holdout has.
@@ -139,9 +143,10 @@ class Candidates:
         except DivergedError as error:
             self.reporter.log(f"distilling is passed over: {error}")
             return None
+        self._epochs, self._slowness = epochs, (self.deadline.elapsed - began) / (epochs * foreseen)
         if model is draft.model:
             return None
-        return Draft(model, (*draft.recipe, "distill"), draft.stages)
+        return Draft(model, draft.recipe if again else (*draft.recipe, "distill"), draft.stages)
 
     def _samples(self, share: float) -> int:
         return int(share * self.deadline.seconds / self._pace)

@@ -51,6 +51,7 @@ class Meter:
         self.units = sorted(self.limits, key=self.limits.__getitem__)
         """The tightest first."""
         self._known = {(shape_key(dense), False): dict.fromkeys(self.units, 1.0)}
+        self._held: set[object] = set()
 
     @property
     def ceilings(self) -> dict[str, float]:
@@ -102,10 +103,14 @@ class Meter:
                     f"is {ceil(share * 1e4) / 1e4:g}{megabytes}. Ask for at least that, lower "
                     "`align`, or allow more `cuts`"
                 )
+        # New weights cost the same, and a second reading could only lose the model to noise.
+        if (key := (shape_key(model), _is_quantized(model))) in self._held:
+            return
         readings = self._check.read(model)
         self._correct(model, {r.metric: r.ratio for r in readings})
         if not self._check.holds(readings):
             raise self._check.refuse(readings)
+        self._held.add(key)
 
     def _correct(self, model: Model, measured: dict[str, float]) -> None:
         self._known[shape_key(model), _is_quantized(model)] = self._counted(model) | measured
