@@ -66,8 +66,9 @@ def test_confidence_holds_the_bound_and_warns_of_few_images(chip):
     assert any("the model is unchanged" in note for note in result.notes)
 
 
-def test_int8_is_left_out_where_it_is_slower(chip):
-    chip.int8_speedup = 0.8
+@pytest.mark.parametrize("speedup", [0.8, 1.02])
+def test_int8_is_left_out_where_it_is_hardly_faster(chip, speedup):
+    chip.int8_speedup = speedup
     result = run("compress", trained(), colours(), max_drop=0.05, decompose=False, **QUICK)
     assert result.model.int8 is None and "prune" in result.steps[0].chosen.recipe
 

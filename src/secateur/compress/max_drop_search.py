@@ -59,7 +59,9 @@ class MaxDropSearch:
             candidates.deadline.binding = True
             if entry.candidate.drop > self._max_drop / 2:  # the other half is for the cuts
                 self._spare_layers(entry)
-        self._int8 = any(self._passes(e) and e.candidate.speedup > 1 for e in self._int8_alone())
+        # Some processors gain nothing by it, and every candidate would pay in time and accuracy.
+        faster = (e for e in self._int8_alone() if e.candidate.speedup > _WORTHWHILE)
+        self._int8 = any(map(self._passes, faster))
 
     def _int8_alone(self) -> list[Entry]:
         return [entry for entry in self._candidates.entries if entry.draft.recipe == ("quantize",)]
