@@ -1,6 +1,7 @@
 """Every task, from its guess to a delivered file."""
 
 import html
+import re
 from copy import deepcopy
 
 import numpy as np
@@ -47,8 +48,9 @@ def test_compress_reports_what_its_file_scores(task, tmp_path):
         (got - dense).std(mean=0) / dense.std(), abs=1e-4
     )
     assert result.steps[0].chosen.drop <= 0.05
+    text = html.unescape(re.sub("</?code>", "`", report))
     for sentence in result.verdict.rstrip(".").split(". "):
-        assert sentence in html.unescape(report)
+        assert sentence in text
 
 
 @pytest.mark.parametrize("labelled", [True, False])

@@ -27,12 +27,7 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
         if first is not None and card.weights != "random":
             yield "With no data, the result is unrepaired, unmeasured and probably much worse."
         return
-    error = after.output_error or 0.0
-    if (after.drop or 0) > _LARGE_DROP and not (trained_here and after.against_input):
-        yield f"A large loss: {describe_loss(before, after)}.{_advice(job)}"
-    elif error > (_LARGE_ERROR if after.drop is None else _RUINOUS_ERROR) and not trained_here:
-        change = f"an output is off by {error:.0%} of its standard deviation"
-        yield f"A large change: {change}.{_advice(job)}"
+    # This comes first, since it puts every other score in doubt.
     allowed = max((getattr(step, "max_drop", None) or 0 for step in job.steps), default=0)
     if (
         (allowed or (first is not None and not trained_here))
@@ -45,6 +40,12 @@ def caveats(job: Job, context: Context, before: Measures, after: Measures) -> It
             f"The input model itself scores only {before.score:.1%}, so {blindness}; check its "
             "preprocessing and the labels."
         )
+    error = after.output_error or 0.0
+    if (after.drop or 0) > _LARGE_DROP and not (trained_here and after.against_input):
+        yield f"A large loss: {describe_loss(before, after)}.{_advice(job)}"
+    elif error > (_LARGE_ERROR if after.drop is None else _RUINOUS_ERROR) and not trained_here:
+        change = f"an output is off by {error:.0%} of its standard deviation"
+        yield f"A large change: {change}.{_advice(job)}"
     if card.task_guessed and not card.classes:
         yield (
             f"The task was guessed to be {card.task} from the model's graph, with no labels to "
