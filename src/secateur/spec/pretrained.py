@@ -1,0 +1,36 @@
+"""What a model from Hugging Face keeps, so that it can be written for its own libraries again."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from secateur.spec.base import Record
+from secateur.spec.evaluation import Measures
+
+SETTINGS_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+"""Kept beside `config.json`, and that of each module in `modules.json`."""
+
+SettingsName = Annotated[str, Field(pattern=r"^([A-Za-z0-9_][\w.-]{0,99}/)?\w{1,99}\.json$")]
+
+
+class Evidence(Record):
+    """What the job that made a model measured."""
+
+    checksum: int
+    """Of the weights that it holds for."""
+    verdict: str
+    before: Measures
+    after: Measures
+
+
+class Pretrained(Record):
+    settings: dict[SettingsName, str] = Field(max_length=64)
+    """The text of each of the source's JSON files, but for `tokenizer.json`."""
+    evidence: Evidence | None = None
