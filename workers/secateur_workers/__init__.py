@@ -1,4 +1,4 @@
 """The worker: a Celery parent that supervises, and a process for each job that computes.
 
-Only `compute`, `preload` and `probe` import torch, and only in the parent's descendants.
+Only `compute`, `preload`, `probe` and `threads` import torch, and only in the parent's descendants.
 """

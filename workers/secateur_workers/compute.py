@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic_core import from_json
 
 from secateur.cost.macs import count_macs, count_params
@@ -30,7 +29,7 @@ from secateur.spec.events import Log, Progress, Savable
 from secateur.spec.jobs import Job
 from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
 from secateur.store import space
-from secateur_workers.guard import scratch_is_intact
+from secateur_workers import scratch, threads
 from secateur_workers.messages import (
     Check,
     Died,
@@ -51,8 +50,7 @@ _SILENT_SERVER_SECONDS = 60
 
 def main(order: Order, pipe: Connection) -> None:
     faulthandler.enable()
-    if order.threads:
-        torch.set_num_threads(order.threads)
+    threads.release(order.threads)
     relay = Relay(order, pipe, _keep, _deliver)
     ending: Ending
     try:
@@ -147,7 +145,7 @@ def _plain(record: Record) -> dict[str, Any]:
 
 def _hindrance(error: BaseException, order: Order) -> Hindered | None:
     """The worker's own trouble, which the engine may have taken for a fault of an input."""
-    if not scratch_is_intact(order):
+    if not scratch.is_intact(order.folder):
         return Hindered("the job's scratch files were removed from the worker")
     if space.ran_out(error) or any(map(space.is_full, (order.folder, Path(tempfile.gettempdir())))):
         return Hindered("the worker's disk is full", full=True)

@@ -5,7 +5,6 @@ of those is killed or frozen.
 """
 
 import importlib
-import multiprocessing.util
 import os
 import signal
 import tempfile
@@ -13,26 +12,13 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import NoReturn
 
+from secateur_workers import scratch
 from secateur_workers.messages import Died, Hindered, Order
 
 RENEWAL = 0
 """The message that renews the lease. Any other number is a signal to pass on to the job."""
-
-OUTPUT = "output.log"
-
-
-def _witnesses() -> list[Path]:
-    """A file in each of a job's temporary folders. Its loaders' sockets are in the second."""
-    folders = (tempfile.gettempdir(), multiprocessing.util.get_temp_dir())
-    return [Path(folder, ".in-use") for folder in folders]
-
-
-def scratch_is_intact(order: Order) -> bool:
-    """In a job process: whether what it made first in each of its folders is still there."""
-    return all(path.exists() for path in (order.folder / OUTPUT, *_witnesses()))
 
 
 def guard(order: Order, control: Connection, events: Connection, lease_seconds: float) -> None:
@@ -95,13 +81,8 @@ def _become_job(order: Order, events: Connection, temporary: str) -> NoReturn:
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.environ.update(order.environment, TMPDIR=temporary)
-        tempfile.tempdir = temporary
-        output = os.open(order.folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for witness in _witnesses():
-            witness.touch()
-        os.dup2(output, 1)
-        os.dup2(output, 2)
+        os.environ.update(order.environment)
+        scratch.adopt(order.folder, temporary)
         # By name, because the worker imports this module and must stay clear of torch.
         compute = importlib.import_module("secateur_workers.compute")
     except BaseException as error:

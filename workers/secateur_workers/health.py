@@ -13,8 +13,9 @@ from secateur.store import space
 from secateur.store.settings import GIB, Settings
 from secateur_workers import hardware
 from secateur_workers.disk import Cache, Workspace
+from secateur_workers.launcher import Launcher
 from secateur_workers.messages import Died, Hindered, Order
-from secateur_workers.process import JobProcess, Launcher
+from secateur_workers.process import JobProcess
 
 log = logging.getLogger(__name__)
 

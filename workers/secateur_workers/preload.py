@@ -1,13 +1,13 @@
-"""Imported once by the process that jobs are forked from, so that no job pays for the imports.
-
-Nothing here may compute: a pool of OpenMP threads does not survive a fork.
-"""
+"""Imported once by the process that jobs are forked from, so that no job pays for the imports."""
 
 import gc
 from contextlib import suppress
 from importlib import import_module
 
-import secateur_workers.compute  # noqa: F401
+from secateur_workers import threads
+
+threads.hold()  # first, because any import may compute
+import_module("secateur_workers.compute")
 
 # What torch.export and the optimisers import on first use. A name that torch drops costs only time.
 for module in (

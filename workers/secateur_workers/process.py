@@ -1,56 +1,15 @@
 """A supervisor's handle on one job process."""
 
-import errno
-import multiprocessing
-import multiprocessing.forkserver
-import multiprocessing.util
-import os
 import signal
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import wait
-from multiprocessing.context import ForkServerContext, SpawnContext
-from pathlib import Path
-from typing import Any
 
 import psutil
 
 from secateur_workers.guard import RENEWAL, guard, kill_group
+from secateur_workers.launcher import Context
 from secateur_workers.messages import Died, Message, Order
-
-Context = ForkServerContext | SpawnContext
-
-
-class Launcher:
-    """How job processes start: forked from one that has already imported torch, where that is safe.
-
-    CUDA reads which GPUs it may use only once, and does not survive a fork; nor do macOS's
-    frameworks. There each job pays for a fresh interpreter.
-    """
-
-    def __init__(self, *, has_gpus: bool) -> None:
-        # Or the new interpreter would import a user's own `torch.py` from the current folder.
-        os.environ["PYTHONSAFEPATH"] = "1"
-        self.context: Context = multiprocessing.get_context("spawn")
-        if not has_gpus and sys.platform == "linux":
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
-            self.context = multiprocessing.get_context("forkserver")
-            self.context.set_forkserver_preload(["secateur_workers.preload"])
-
-    def ensure(self) -> None:
-        """Start the fork server, or replace one whose socket has been cleaned out of /tmp."""
-        if not isinstance(self.context, ForkServerContext):
-            return
-        # multiprocessing has no public way to do so, but it replaces a server that has died.
-        server: Any = multiprocessing.forkserver._forkserver
-        (folder := Path(multiprocessing.util.get_temp_dir())).mkdir(0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.geteuid():
-            raise PermissionError(errno.EPERM, "another user has taken its folder", str(folder))
-        if server._forkserver_pid and not Path(server._forkserver_address).exists():
-            os.kill(server._forkserver_pid, signal.SIGKILL)  # running jobs do not need it
-            os.waitid(os.P_PID, server._forkserver_pid, os.WEXITED | os.WNOWAIT)
-        server.ensure_running()
 
 
 class JobProcess:

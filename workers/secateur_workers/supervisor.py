@@ -22,9 +22,9 @@ from secateur.store.errors import NotFoundError, StorageFullError, StoreError, U
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.disk import Cache, Workspace
-from secateur_workers.guard import OUTPUT
 from secateur_workers.health import Health, failed_gpu
 from secateur_workers.inputs import Inputs
+from secateur_workers.launcher import Launcher
 from secateur_workers.lease import Drain, Lease
 from secateur_workers.messages import (
     Check,
@@ -39,8 +39,9 @@ from secateur_workers.messages import (
     Stopped,
     Succeeded,
 )
-from secateur_workers.process import JobProcess, Launcher
+from secateur_workers.process import JobProcess
 from secateur_workers.recorder import Recorder
+from secateur_workers.scratch import OUTPUT
 from secateur_workers.timing_lock import TimingLock
 
 log = logging.getLogger(__name__)

@@ -23,8 +23,8 @@ from secateur.store.tables import new_id
 from secateur_workers.disk import Cache, Workspace
 from secateur_workers.hardware import survey
 from secateur_workers.health import Health
+from secateur_workers.launcher import Launcher
 from secateur_workers.lease import Drain
-from secateur_workers.process import Launcher
 from secateur_workers.slots import Slots
 from secateur_workers.supervisor import Site, Supervisor
 from secateur_workers.timing_lock import TimingLock
