@@ -107,4 +107,31 @@ def as_detr(k):
     return Net(forward, net=yolov8(k)).eval()
 
 
-NETS = {"yolov5": yolov5, "yolov8": yolov8, "xyxy": as_xyxy, "detr": as_detr}
+def as_detr_sigmoid(k):
+    def forward(s, x):
+        output = s.net(x)
+        return output | {"logits": output["logits"][..., :CLASSES] - 4}
+
+    return Net(forward, net=as_detr(k)).eval()
+
+
+def as_end2end(k):
+    """(N, 12, 6): the best pairs of a box and a class, the best first."""
+
+    def forward(s, x):
+        boxes, scores = s.net(x)
+        best, places = scores.flatten(1).topk(12)
+        boxes = boxes.gather(1, (places // CLASSES)[..., None].expand(-1, -1, 4))
+        return torch.cat([boxes, best[..., None], (places % CLASSES)[..., None].float()], 2)
+
+    return Net(forward, net=as_xyxy(k)).eval()
+
+
+NETS = {
+    "yolov5": yolov5,
+    "yolov8": yolov8,
+    "yolo_end2end": as_end2end,
+    "xyxy": as_xyxy,
+    "detr": as_detr,
+    "detr_sigmoid": as_detr_sigmoid,
+}

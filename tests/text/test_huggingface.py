@@ -6,12 +6,10 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from huggingface_hub import constants
-from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
@@ -114,34 +112,6 @@ def test_a_sentence_embedder_pools_real_tokens_as_its_modules_say(tmp_path, pool
         alone = source(**kit.tokenizer()(text, return_tensors="pt")).last_hidden_state[0]
         expected = (dense @ pool(alone)).tanh()
         torch.testing.assert_close(actual, expected / expected.norm())
-
-
-@pytest.mark.parametrize(
-    ("processor", "expected"),
-    [
-        (
-            {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 32, "crop_pct": 0.8},
-            (None, 0.8),
-        ),
-        ({"image_processor_type": "ViTImageProcessor", "size": 32}, ("stretch", 1)),
-        (
-            {"image_processor_type": "BitImageProcessor", "size": 64, "crop_size": 32},
-            (None, 0.5),
-        ),
-    ],
-)
-def test_an_image_models_preprocessing_is_its_processors(tmp_path, processor, expected):
-    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
-    kit.seeded(transformers.ResNetModel, config).save_pretrained(tmp_path)
-    kit.write(tmp_path / "preprocessor_config.json", processor)
-    network, card = built(tmp_path)
-    assert (card.task, card.input_size) == ("embedding", (3, 32, 32))
-    assert (card.resize, card.crop) == expected
-    theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path)
-    pixels = theirs(Image.new("RGB", (50, 40), (255, 51, 0)), return_tensors="pt").pixel_values
-    ours = (np.array([1, 0.2, 0]) - card.mean) / card.std
-    np.testing.assert_allclose(pixels[0, :, 9, 9], ours, atol=1e-5)
-    assert next(iter(network(pixels).values())).shape == (1, 8)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from secateur.model.validation import check_activations, check_graph, check_keys
 from secateur.spec.base import describe
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card
+from secateur.spec.pretrained import Pretrained
 from secateur.spec.runtimes import Precision
 from secateur.tracing.canonical import canonicalise
 
@@ -60,6 +61,7 @@ class Header(Versioned, Strict):
     masks: list[str]
     origin: EncodedOrigin | None = None
     tokenizer: str | None = None
+    pretrained: Pretrained | None = None
     quantization: EncodedQuantization | None = None
 
 
@@ -104,6 +106,7 @@ def write_model(model: Model, path: Path) -> None:
         masks=list(model.masks),
         origin=encoded,
         tokenizer=model.card.tokenizer,
+        pretrained=model.card.pretrained,
     )
     # Copies, because safetensors refuses tensors that are channels-last or that share memory.
     packed = {k: t.cpu().clone(memory_format=torch.contiguous_format) for k, t in tensors.items()}
@@ -139,7 +142,8 @@ def read_model(stored: Mapping[str, StoredTensor], text: str) -> Model:
             }
             origin = Origin(_checked(saved.graph) if saved.graph else graph, saved.dropped, kept)
             _check_origin(origin, tensors)
-        card = header.card.model_copy(update={"tokenizer": header.tokenizer})
+        beside = {"tokenizer": header.tokenizer, "pretrained": header.pretrained}
+        card = header.card.model_copy(update=beside)
         model = Model(graph, tensors, card, masks, origin)
         check_activations(model.graph, model.shapes)
         if header.quantization:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from secateur.architectures.timm_card import from_timm
+from secateur.loading.huggingface.kept import kept_from_module
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import UNNORMALISED, Card, ModelOptions
@@ -27,8 +28,9 @@ def from_module(module: nn.Module, input_size: tuple[int, ...]) -> Card:
         configs = (getattr(child, "config", None) for child in module.modules())
         labels: Any = next(filter(None, (getattr(c, "id2label", None) for c in configs)), {})
         names = [str(labels[index]) for index in sorted(labels, key=int)]
+        fields = {"pretrained": kept_from_module(module)}
         if names and names[0] != "LABEL_0":
-            fields = {"classes": names}
+            fields["classes"] = names
     return Card(**fields | {"input_size": input_size})
 
 
@@ -71,6 +73,8 @@ def complete(model: Model, options: ModelOptions) -> Card:
     ):
         notes.append(UNNORMALISED)
     fields |= {"class_offset": offset}
+    if options.resize or options.crop:
+        fields["processor"] = None
     fields |= options.model_dump(include=_STATED, exclude_none=True)
     return card.model_copy(update=fields | {"classes": classes or known, "notes": tuple(notes)})
 

@@ -1,9 +1,10 @@
 """Deployment code for a detector: from its ONNX outputs to the boxes that it was scored by."""
 
-from secateur.spec.detection import CONFIDENT, MOST_BOXES, SUPPRESSION_IOU
+from secateur.spec.detection import CONFIDENT, MOST_BOXES, SUPPRESSION_IOU, UNDER_EVERY_CLASS
 from secateur.spec.models import Card
 
 _CORNERS = "boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])"
+_QUERIES = "logits, boxes = outputs[0][0], outputs[1][0] * (x.shape[:0:-1] * 2)"
 _DECODING = {
     "yolov5": [
         "rows = outputs[0][0]",
@@ -11,14 +12,24 @@ _DECODING = {
         _CORNERS,
     ],
     "yolov8": ["rows = outputs[0][0].T", "boxes, scores = rows[:, :4], rows[:, 4:]", _CORNERS],
+    "yolo_end2end": [
+        "rows = outputs[0][0]",
+        "boxes, scores = rows[:, :4], rows[:, 4:5] * (rows[:, 5:].round() == np.arange({classes}))",
+    ],
+    "detr_sigmoid": [_QUERIES, "scores = 1 / (1 + np.exp(-logits))", _CORNERS],
     "xyxy": ["boxes, scores = outputs[0][0], outputs[1][0]"],
     "detr": [
-        "logits, boxes = outputs[0][0], outputs[1][0] * (x.shape[:0:-1] * 2)",
+        _QUERIES,
         "odds = np.exp(logits - logits.max(1, keepdims=True))",
         'scores = (odds / odds.sum(1, keepdims=True))[:, :-1]  # the last is "no object"',
         _CORNERS,
     ],
 }
+_BEST_CLASS = ["labels, scores = scores.argmax(1), scores.max(1)"]
+_EVERY_CLASS = [
+    "rows, labels = np.indices(scores.shape).reshape(2, -1)  # a box may have several classes",
+    "boxes, scores = boxes[rows], scores.ravel()",
+]
 _SUPPRESSION = """\
 areas, rest, kept = (boxes[:, 2:] - boxes[:, :2]).prod(1), kept, []
 while len(rest):  # non-maximum suppression, within each class
@@ -35,13 +46,11 @@ def detection_code(card: Card) -> list[str]:
     """Lines that follow `outputs`, given the model's input `x` and the image's original `size`."""
     assert card.detections is not None
     frame = f"np.array({card.input_size[:0:-1]})"
-    lines = [*_DECODING[card.detections]]
+    lines = [line.format(classes=card.num_classes) for line in _DECODING[card.detections]]
     lines += [f"scores[:, :{card.class_offset}] = 0  # the background"] * bool(card.class_offset)
-    lines += [
-        "labels, scores = scores.argmax(1), scores.max(1)",
-        f'kept = np.argsort(-scores, kind="stable")[: (scores >= {CONFIDENT}).sum()]',
-    ]
-    if overlap := SUPPRESSION_IOU[card.detections]:
+    lines += _EVERY_CLASS if card.detections in UNDER_EVERY_CLASS else _BEST_CLASS
+    lines.append(f'kept = np.argsort(-scores, kind="stable")[: (scores >= {CONFIDENT}).sum()]')
+    if overlap := SUPPRESSION_IOU.get(card.detections):
         lines.append(_SUPPRESSION.format(overlap=overlap))
     lines += ["", "# Back to the pixels of the original image."]
     if card.resize == "letterbox" and "height" not in card.dims:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from secateur.spec.base import Record, Spec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.onnx_source import OnnxSource
+from secateur.spec.pretrained import Pretrained
 from secateur.spec.tasks import TASKS, Task, TaskInfo
 from secateur.spec.text import TextCard
 
@@ -44,7 +45,7 @@ Resize = Literal["crop", "stretch", "letterbox"]
 Crop = Annotated[float, Field(ge=0.1, le=2.0)]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 ChannelOrder = Literal["rgb", "bgr"]
-Detections = Literal["yolov5", "yolov8", "detr", "xyxy"]
+Detections = Literal["yolov5", "yolov8", "yolo_end2end", "detr", "detr_sigmoid", "xyxy"]
 Names = Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_CLASSES)]
 
 
@@ -153,10 +154,17 @@ class Card(Record):
     """The share of the resized image's side that the centre crop keeps for scoring."""
     interpolation: Interpolation = "bilinear"
     channel_order: ChannelOrder = "rgb"
+    processor: str | None = Field(default=None, max_length=2**16)
+    """The JSON of an image processor of `transformers` that frames each image before `resize`.
+
+    Only where no `resize` and `crop` give its pixels. It leaves their values as they are.
+    """
     detections: Detections | None = None
     text: TextCard | None = None
     tokenizer: str | None = Field(default=None, exclude=True, repr=False)
     """The text of `tokenizer.json`. It is stored beside the card, which is shown everywhere."""
+    pretrained: Pretrained | None = Field(default=None, exclude=True, repr=False)
+    """The settings of a source from Hugging Face. They too are stored beside the card."""
     onnx: OnnxSource | None = None
     architecture: str | None = None
     weights: Literal["given", "captured", "random", "derived"] = "given"
@@ -188,7 +196,7 @@ class Card(Record):
     @property
     def class_count(self) -> int:
         """The classes that can be named. One logit decides between two."""
-        two = self.num_classes == 1 and self.task != "multilabel"
+        two = self.num_classes == 1 and self.task not in ("multilabel", "detection")
         return 2 if two else (self.num_classes or 0) - self.class_offset
 
     @property

@@ -26,8 +26,8 @@ _REFUSED = {
         "`quantize` step make int8"
     ),
     r"NonMaxSuppression|NMS|DetectionOutput|DetectionPostProcess": (
-        "it has non-maximum suppression inside ({}); export it without (for YOLO, nms=False), so "
-        "that it ends in boxes and scores"
+        "it has non-maximum suppression inside ({}); export it without, so that it ends in boxes "
+        "and scores (for Ultralytics, leave `nms` out)"
     ),
     r"^(If|Loop|Scan|SequenceMap)$": (
         "it has control flow ({}); export it by tracing, with a fixed height and width and "

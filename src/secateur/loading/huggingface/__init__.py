@@ -14,6 +14,7 @@ from torch import nn
 
 from secateur.formats.checkpoints import Checkpoint
 from secateur.loading.huggingface import text, vision
+from secateur.loading.huggingface.kept import kept_from_files
 from secateur.loading.huggingface.networks import build_network, read_blueprint
 from secateur.loading.huggingface.repository import HubRepository, Repository, is_saved_model, saved
 from secateur.loading.huggingface.weights import State, read_checkpoint, read_weights
@@ -21,7 +22,7 @@ from secateur.spec.errors import InvalidModelError, SecateurError
 from secateur.spec.models import Card, ModelOptions
 from secateur.tracing.signature import Example
 
-__all__ = ["PREFIX", "from_hub", "from_saved", "is_saved_model"]
+__all__ = ["PREFIX", "calling_transformers", "from_hub", "from_saved", "is_saved_model"]
 
 PREFIX = "hf:"
 
@@ -52,18 +53,20 @@ def from_hub(options: ModelOptions, checkpoint: Checkpoint | None) -> Built:
 def _build(
     repository: Repository, options: ModelOptions, weights: Callable[[], State] | None
 ) -> Built:
-    with _calling_transformers():
+    with calling_transformers():
         # The small files come first, so that a refusal never waits for the weights' download.
         blueprint = read_blueprint(repository, options)
         modality = text.TextModel if blueprint.takes_text else vision.VisionModel
         interface = modality(repository, blueprint, options)
         network, notes = build_network(blueprint, weights and weights())
         inputs, card = interface.attach(network)
+        kept = kept_from_files(repository, network)
     card = card.with_notes(notes).model_copy(
         update={
             "architecture": options.architecture or PREFIX + type(network).__name__,
             "task": blueprint.task,
             "classes": blueprint.classes,
+            "pretrained": kept,
             "weights": "given" if weights else "random",
         }
     )
@@ -71,7 +74,7 @@ def _build(
 
 
 @contextmanager
-def _calling_transformers() -> Iterator[None]:
+def calling_transformers() -> Iterator[None]:
     """Seeds new weights, silences the library's log, and makes its errors the user's."""
     from transformers.utils import logging  # here, as everywhere, because it takes seconds
 

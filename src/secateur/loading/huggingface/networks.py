@@ -13,7 +13,7 @@ from secateur.formats.weights import listing
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.loading.huggingface.weights import State
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
-from secateur.spec.models import Detections, ModelOptions
+from secateur.spec.models import ModelOptions
 from secateur.spec.tasks import TASKS
 
 
@@ -21,18 +21,19 @@ class Head(NamedTuple):
     task: str
     outputs: tuple[str, ...] = ("logits",)
     """Those that are kept."""
-    detections: Detections | None = None
+    dense: bool = False
+    """Whether they keep the image's frame."""
 
 
 # By what ends a class's name. The task of the first two is refined by their `problem_type`.
 _HEADS = {
     "SequenceClassification": Head("classification"),
     "ImageClassification": Head("classification"),
-    "SemanticSegmentation": Head("segmentation"),
-    "ObjectDetection": Head("detection", ("logits", "pred_boxes"), "detr"),
+    "SemanticSegmentation": Head("segmentation", dense=True),
+    "ObjectDetection": Head("detection", ("logits", "pred_boxes"), dense=True),
     "TokenClassification": Head("outputs"),
     "QuestionAnswering": Head("outputs", ("start_logits", "end_logits")),
-    "DepthEstimation": Head("outputs", ("predicted_depth",)),
+    "DepthEstimation": Head("outputs", ("predicted_depth",), dense=True),
     None: Head("embedding", ()),
 }
 _POOLED_HEADS = {"input_ids": "SequenceClassification", "pixel_values": "ImageClassification"}
@@ -71,8 +72,8 @@ class Blueprint:
         return _HEADS[self.head].outputs
 
     @property
-    def detections(self) -> Detections | None:
-        return _HEADS[self.head].detections
+    def dense(self) -> bool:
+        return _HEADS[self.head].dense
 
     @property
     def task(self) -> str:

@@ -2,13 +2,15 @@
 
 Candidates are compared one to one, before suppression. Scores count by their binary KL divergence
 times the score itself, much as in the focal loss (Lin et al.), and a box's error counts in units of
-its own size, times its squared confidence.
+its own size, times its squared confidence. Where a graph ranks its candidates, they are first
+paired by the Hungarian method, as in DETR's loss (Carion et al.).
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from secateur.data.batch import Batch
@@ -19,7 +21,7 @@ from secateur.spec.detection import CONFIDENT, MOST_BOXES
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
 from secateur.tasks.base import Side, Task
-from secateur.tasks.detection.layouts import Candidates, candidates, detect
+from secateur.tasks.detection.layouts import LAYOUTS, Candidates, candidates, detect
 from secateur.tasks.detection.precision import AveragePrecision, AveragePrecision50
 from secateur.tasks.detection.previews import class_changes, scenes
 from secateur.tasks.metric import Metric
@@ -52,6 +54,8 @@ class Detection(Task):
 
     def divergence(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         ours, theirs = candidates(output, self.card), candidates(reference, self.card)
+        if LAYOUTS[self.card.detections or ""].ranked:
+            ours = _paired(ours, theirs, max(self.card.input_size))
         p, q = (each.scores.clamp(_EPSILON, 1 - _EPSILON) for each in (theirs, ours))
         kl = p * (p.log() - q.log()) + (1 - p) * ((-p).log1p() - (-q).log1p())
         scores = (kl * p.maximum(q).detach()).sum((1, 2))  # `q` brings in false alarms
@@ -94,6 +98,17 @@ class Detection(Task):
     def previews(self, before: Side, after: Side, split: Split) -> dict[str, Any]:
         changes = class_changes(before.evaluation.metrics["ap"], after.evaluation.metrics["ap"])
         return {"class_score": "AP", "classes": changes, **scenes(before, after, split)}
+
+
+def _paired(ours: Candidates, theirs: Candidates, side: int) -> Candidates:
+    """Ours, each in the place of the reference's candidate that it is most like."""
+    with torch.no_grad():
+        confidence = theirs.scores.amax(2, keepdim=True)
+        moved = torch.cdist(theirs.boxes.float(), ours.boxes.float(), p=1) / side
+        costs = torch.cdist(theirs.scores.float(), ours.scores.float(), p=1)
+        costs = (costs + BOX_WEIGHT * confidence * moved).nan_to_num(0, 0, 0).cpu()  # (N, A, A)
+    places = torch.stack([torch.from_numpy(linear_sum_assignment(cost)[1]) for cost in costs])
+    return Candidates(*(x.take_along_dim(places[..., None].to(x.device), 1) for x in ours))
 
 
 def _box_weights(reference: Candidates) -> tuple[Tensor, Tensor, Tensor]:
