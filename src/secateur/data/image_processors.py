@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from functools import lru_cache
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,7 @@ from torch import Tensor
 
 from secateur.spec.errors import InvalidModelError
 
-CLASS_KEY = "image_processor_type"
-
+_CLASS_KEY = "image_processor_type"
 _REACHES_OUT = re.compile(r"auto_map|.*(path|file).*")
 _VALUE_STEPS = (
     "do_rescale", "do_normalize", "do_flip_channel_order", "rescale_offset", "include_top",
@@ -49,15 +49,21 @@ def frame_image(settings: str, image: Image.Image) -> Image.Image:
     return Image.fromarray(framed.round().clamp(0, 255).byte().permute(1, 2, 0).squeeze(2).numpy())
 
 
-@lru_cache(maxsize=8)
-def _processor(settings: str) -> Any:
+def checked_settings(settings: str) -> tuple[str, dict[str, Any]]:
+    """The name of the processor's class, and its arguments. A card may come from an upload."""
     import transformers  # here, because it takes seconds
 
-    fields = inert_settings(json.loads(settings))  # a card may come from an upload
-    name = str(fields.pop(CLASS_KEY, ""))
+    fields = inert_settings(json.loads(settings))
+    name = str(fields.pop(_CLASS_KEY, ""))
     if not re.fullmatch(r"\w+ImageProcessor(Pil)?", name) or not hasattr(transformers, name):
         raise InvalidModelError(
             f"transformers {transformers.__version__} has no image processor {name!r:.80}; load "
             "the model with `resize` and `crop`"
         )
-    return getattr(transformers, name)(**fields)
+    return name, fields
+
+
+@lru_cache(maxsize=8)
+def _processor(settings: str) -> Any:
+    name, fields = checked_settings(settings)
+    return resolve_name(f"transformers:{name}")(**fields)
