@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from secateur_app.cli import main
+from tests.product import installs
 from tests.product.kit import make_project
 from tests.service.deployment import Deployment
 
@@ -26,6 +27,20 @@ def service(tmp_path_factory):
 def uploads(service, project):
     model = service.client.add_model(project / "net.pt2")
     return {"model": model.id, "dataset": service.client.add_dataset(project / "images").id}
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    return installs.commit_sources(tmp_path_factory.mktemp("source"))
+
+
+@pytest.fixture(scope="session")
+def installed(source, tmp_path_factory):
+    """The prefix of an environment that has the built wheel."""
+    folder = tmp_path_factory.mktemp("wheel")
+    installs.pip("wheel", source, "--wheel-dir", folder)
+    (wheel,) = folder.glob("secateur-*-py3-none-any.whl")
+    return installs.install(wheel, folder / "environment")
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A user's project, at the smallest size at which a job still has something to show."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,11 @@ def make_project(folder):
     data = secateur.load_dataset(folder / "images")
     secateur.run(steps, model=model, dataset=data).model.save(folder / "net.pt2")
     return folder
+
+
+def blocks(page, language):
+    """The code of a page of the manual."""
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def shortened(step):

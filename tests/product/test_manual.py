@@ -16,14 +16,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from secateur.spec.jobs import Job
 from secateur_app.cli import app
-from tests.product.kit import ROOT, shortened
+from tests.product.kit import ROOT, blocks, shortened
 from tests.tasks.problems import problem
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture(scope="module")

@@ -1,18 +1,11 @@
-"""Installs outside the checkout. They borrow their dependencies, since torch alone is gigabytes."""
+"""Installs outside the checkout are complete."""
 
-import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
 from pathlib import Path
 
 import pytest
 
-from tests.product.kit import ROOT
+from tests.product.installs import PACKAGES, call, install
 from tests.service.deployment import Deployment
-
-PACKAGES = ("src/secateur", "app/secateur_app", "workers/secateur_workers")
 
 # Reads the migrations, the pages, a report's templates and scripts, and the demo's sample.
 TOUR = """
@@ -34,55 +27,11 @@ for path in ("", "docs", "ui/router.js", "ui/charts.js", "ui/plotly.min.js", "ui
 """
 
 
-def call(*command, **options):
-    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert run.returncode == 0, run.stdout + run.stderr
-    return run.stdout
-
-
-def pip(*arguments):
-    call(sys.executable, "-m", "pip", *arguments, "--no-deps", "--no-index", "--no-build-isolation")
-
-
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    """A repository of the working tree's files, less those that git ignores."""
-    folder = tmp_path_factory.mktemp("source")
-    for package in PACKAGES:
-        shutil.copytree(ROOT / package, folder / package)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, folder)
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-        call(*git, *command)
-    return folder
-
-
-def install(requirement, prefix):
-    venv.create(prefix, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": prefix}))
-    # A folder that a .pth file adds has its own .pth files ignored, and so the editable install.
-    borrowed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
-    (site / "borrowed.pth").write_text("\n".join(borrowed))
-    pip(
-        "--python",
-        prefix / "bin/python",
-        "install",
-        "--ignore-installed",
-        "--no-compile",
-        requirement,
-    )
-    return site
-
-
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_install_is_complete_and_serves(source, tmp_path, monkeypatch, route):
+def test_an_install_is_complete_and_serves(source, installed, tmp_path, monkeypatch, route):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    requirement = f"git+{source.as_uri()}"
-    if route == "wheel":
-        pip("wheel", source, "--wheel-dir", tmp_path)
-        (requirement,) = tmp_path.glob("secateur-*-py3-none-any.whl")
-    site = install(requirement, prefix := tmp_path / "environment")
+    prefix = installed if route == "wheel" else install(f"git+{source.as_uri()}", tmp_path / "git")
+    (site,) = prefix.glob("lib/*/site-packages")
 
     for package in map(Path, PACKAGES):
         files = [p for p in (source / package).rglob("*") if p.is_file() and p.suffix != ".pyc"]

@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from tests.service.deployment import Deployment
+from tests.service.hub import Hub
 from tests.service.servers import MissingProgramError, Servers
 from tests.service.workload import Workload
 
@@ -20,6 +21,12 @@ def servers():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    with Hub(tmp_path_factory.mktemp("hub")) as running:
+        yield running
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def backing(request):
     """None for SQLite and a folder; else Redis, PostgreSQL and S3."""
@@ -27,7 +34,7 @@ def backing(request):
 
 
 @pytest.fixture(scope="session")
-def _shared_service(tmp_path_factory):
+def _shared_service(tmp_path_factory, hub):
     """A worker takes seconds to start, so tests that do it no harm share one for each set-up."""
     with ExitStack() as stack:
 
@@ -36,6 +43,7 @@ def _shared_service(tmp_path_factory):
             folder = tmp_path_factory.mktemp("service")
             (folder / "data").mkdir()
             deployment = Deployment(folder, backing, data_roots=folder / "data")
+            deployment.environment |= hub.environment | {"SECATEUR_HUB_NAMES": "acme/listed"}
             stack.enter_context(deployment)
             deployment.start() if backing else deployment.start_api()
             return deployment, Workload(deployment)

@@ -1,6 +1,7 @@
 """What a machine can do. Only the CPU's probe is real: the GPUs' answers are made up."""
 
-import json
+import os
+import re
 import subprocess
 
 import pynvml
@@ -13,10 +14,11 @@ from secateur_workers.health import failed_gpu
 from tests.service.deployment import SECATEUR
 
 
-def test_the_doctor_runs_a_model_in_every_installed_runtime():
-    report = json.loads(subprocess.check_output([SECATEUR, "doctor", "--json"]))
-    assert {"onnxruntime", "torch"} <= report["versions"].keys()
-    assert report["versions"].keys() == report["hardware"]["runtimes"].keys(), report["problems"]
+def test_the_doctor_fails_where_a_job_does():
+    environment = os.environ | {"SECATEUR_MAX_JOB_MEMORY": "1MiB"}
+    run = subprocess.run([SECATEUR, "doctor"], env=environment, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert re.search(r"Job +failed\nProblem +job: .*SECATEUR_MAX_JOB_MEMORY", run.stdout)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What a worker does with a job that takes too much."""
+"""What a worker does with a job that takes too much, or hangs."""
 
 import pytest
 
@@ -9,9 +9,10 @@ from tests.service.workload import NET, Workload, training
 
 
 @pytest.fixture(scope="module")
-def strict(tmp_path_factory):
+def strict(tmp_path_factory, hub):
     limits = {"max_job_seconds": 3600, "max_job_memory": "900MiB", "stall_seconds": 8}
-    with Deployment(tmp_path_factory.mktemp("strict"), **limits) as deployment:
+    with Deployment(tmp_path_factory.mktemp("strict"), stuck_seconds=3, **limits) as deployment:
+        deployment.environment |= hub.environment
         yield Workload(deployment.start_api())
 
 
@@ -32,9 +33,20 @@ def test_memory(strict):
     assert failure.value.code == "memory_limit"
 
 
-def test_a_job_that_hangs_is_started_again(strict):
+def test_a_stuck_job_is_started_again_and_its_stack_is_logged(strict):
     job = strict.endless()
     strict.deployment.job_processes()[job].suspend()
     until(lambda: strict.client.job(job).attempt == 2)
-    assert any("no progress for 8 seconds" in line.message for line in strict.client.events(job))
+    assert any("no CPU for 3 seconds" in line.message for line in strict.client.events(job))
+    (logged,) = [line for line in strict.deployment.log() if "was stuck" in line["message"]]
+    assert logged["job_id"] == job and 'compute.py", line' in logged["output"]
     strict.client.cancel(job)
+
+
+def test_a_download_that_waits_is_not_stuck_and_shows_on_its_worker(strict):
+    model = strict.client.add_model(architecture="hf:public/silent").id
+    until(lambda: [(w.running, w.checks) for w in strict.client.workers()] == [(1, (model,))])
+    query = "SELECT message FROM events WHERE job_id = :id AND level = 'warning'"
+    (warning,) = until(lambda: strict.deployment.rows(query, model))
+    assert "no progress for 8 seconds" in warning
+    strict.client.delete(model)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from secateur.client import Client
 from secateur.store import keys
 from secateur.store.settings import Settings
-from secateur_app.demo import tour
 from tests.service.deployment import Deployment
 from tests.service.servers import program, until
 from tests.service.workload import Workload
@@ -130,23 +128,6 @@ def test_the_compose_files_commands_and_settings_work(tmp_path, servers):
         assert Workload(deployment).run([{"type": "evaluate"}]).after.top1 > 0.5
         assert healthy(api) and healthy(worker)
         assert deployment.stop() == [0, 0]
-
-
-def test_the_demo(monkeypatch, capsys):
-    """With a narrower net and less training than users get, to keep the test short."""
-    monkeypatch.setitem(tour.MODEL, "architecture", "convnet:width=32,depth=2,norm=batch")
-    monkeypatch.setitem(tour.COMPRESS[0], "align", 4)
-    for step in (tour.TRAIN[0], tour.COMPRESS[1]):
-        monkeypatch.setitem(step, "epochs", 0.5)
-    tour.run()
-    table = capsys.readouterr().out
-    before, after = (
-        int(n.replace(",", "")) for n in re.search(r"MACs +(\S+) +(\S+)", table).groups()
-    )
-    assert after <= before / 4
-    assert float(re.search(r"Top-1 +\S+ +(\S+)%", table)[1]) > 60
-    assert re.search(r"Latency +[\d.]+ ms +[\d.]+ ms", table)
-    assert tour.SAMPLE.stat().st_size <= 3_000_000
 
 
 def test_torchs_threads_do_not_spin_in_jobs(service, work):

@@ -1,6 +1,5 @@
 """The job process: the only part of the service that reads uploads or runs torch."""
 
-import faulthandler
 import os
 import signal
 import socket
@@ -29,7 +28,7 @@ from secateur.spec.events import Log, Progress, Savable
 from secateur.spec.jobs import Job
 from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
 from secateur.store import space
-from secateur_workers import scratch, threads
+from secateur_workers import hub, scratch, threads
 from secateur_workers.messages import (
     Check,
     Died,
@@ -49,11 +48,11 @@ _SILENT_SERVER_SECONDS = 60
 
 
 def main(order: Order, pipe: Connection) -> None:
-    faulthandler.enable()
     threads.release(order.threads)
     relay = Relay(order, pipe, _keep, _deliver)
     ending: Ending
     try:
+        hub.confine(order.hub_access, order.folder / "hub")
         if order.work is None:
             ending = Stopped()
         elif isinstance(order.work, Check):

@@ -4,6 +4,7 @@ It is outside both the job's process group and the worker's session, so it keeps
 of those is killed or frozen.
 """
 
+import faulthandler
 import importlib
 import os
 import signal
@@ -19,6 +20,7 @@ from secateur_workers.messages import Died, Hindered, Order
 
 RENEWAL = 0
 """The message that renews the lease. Any other number is a signal to pass on to the job."""
+PRINT_STACK = signal.SIGUSR1
 
 
 def guard(order: Order, control: Connection, events: Connection, lease_seconds: float) -> None:
@@ -57,8 +59,8 @@ def _watch(job: int, control: Connection, lease_seconds: float) -> Died:
             request = control.recv()
             if request == RENEWAL:
                 deadline = time.monotonic() + lease_seconds
-            elif request == signal.SIGTERM:
-                os.kill(job, request)  # its helpers must live until it has saved its state
+            elif request in (signal.SIGTERM, PRINT_STACK):
+                os.kill(job, request)  # its helpers must live until it has answered
             else:
                 os.killpg(job, request)
         elif time.monotonic() > deadline:
@@ -83,6 +85,8 @@ def _become_job(order: Order, events: Connection, temporary: str) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ.update(order.environment)
         scratch.adopt(order.folder, temporary)
+        faulthandler.enable(2)
+        faulthandler.register(PRINT_STACK, 2)
         # By name, because the worker imports this module and must stay clear of torch.
         compute = importlib.import_module("secateur_workers.compute")
     except BaseException as error:

@@ -10,6 +10,7 @@ from secateur.spec.service import MODEL_FILE, SPLITS_FILE
 from secateur.store import assets, leases
 from secateur.store.backends import Store
 from secateur.store.leases import FencedError
+from secateur_workers import hub
 from secateur_workers.disk import Cache
 from secateur_workers.messages import Check, Run, Source
 
@@ -28,6 +29,12 @@ class Inputs:
         model = self._job.request["model"]
         lineage = model and self._assets[model].lineage
         return lineage["ancestor"] if lineage else None
+
+    @property
+    def hub_access(self) -> hub.HubAccess:
+        """Only a model's check downloads from the Hub."""
+        options = self._assets[self._job.id].options if self._job.kind == "check" else {}
+        return hub.access(options.get("architecture"), self._job.project, self._settings.hub_names)
 
     def stage(self, cache: Cache, folder: Path) -> Check | Run:
         def source(asset_id: str) -> Source:

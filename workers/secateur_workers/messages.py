@@ -10,6 +10,7 @@ from typing import Any, Self
 from secateur.spec.events import Log, Point, Progress, Timing
 from secateur.spec.service import Failure
 from secateur.store.space import ran_out
+from secateur_workers.hub import HubAccess
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Order:
     threads: int | None
     """None leaves the count to torch."""
     snapshot_seconds: float
+    hub_access: HubAccess = "anonymous"
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import signal
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import wait
 
 import psutil
 
-from secateur_workers.guard import RENEWAL, guard, kill_group
+from secateur_workers.guard import PRINT_STACK, RENEWAL, guard, kill_group
 from secateur_workers.launcher import Context
 from secateur_workers.messages import Died, Message, Order
+
+_PRINTING_SECONDS = 1
 
 
 class JobProcess:
@@ -62,11 +65,21 @@ class JobProcess:
         with self._sending, suppress(OSError):
             self._control.send(int(number))
 
+    def family(self) -> list[psutil.Process]:
+        """The job process and its helpers."""
+        job = psutil.Process(self.pid)
+        return [job, *job.children(recursive=True)]
+
+    def print_stack(self) -> None:
+        """Have the job print where each of its threads is, even if it was stopped."""
+        self.signal(PRINT_STACK)
+        self.signal(signal.SIGCONT)
+        time.sleep(_PRINTING_SECONDS)
+
     def exceeds(self, limit: int) -> bool:
         """Whether the job and its helpers together hold more than `limit` bytes."""
         with suppress(psutil.Error):
-            job = psutil.Process(self.pid)
-            family = [job, *job.children(recursive=True)]
+            family = self.family()
             if sum(member.memory_info().rss for member in family) > limit:
                 # Resident sizes count shared pages many times. The exact figure is slow to get.
                 usages = [member.memory_full_info() for member in family]

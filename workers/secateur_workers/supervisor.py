@@ -21,6 +21,7 @@ from secateur.store.backends import Store
 from secateur.store.errors import NotFoundError, StorageFullError, StoreError, UnavailableError
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
+from secateur_workers.activity import Activity
 from secateur_workers.disk import Cache, Workspace
 from secateur_workers.health import Health, failed_gpu
 from secateur_workers.inputs import Inputs
@@ -47,6 +48,11 @@ from secateur_workers.timing_lock import TimingLock
 log = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 0.9
+_LOGGED_OUTPUT_BYTES = 32_000
+_NOT_LISTED = (
+    "This service uses its own HF_TOKEN and Hub cache only for the names that its operator lists "
+    "in SECATEUR_HUB_NAMES"
+)
 
 
 @dataclass(frozen=True)
@@ -134,13 +140,20 @@ class Supervisor:
             },
             threads=max(1, site.hardware.cores // slots) if slots > 1 else None,
             snapshot_seconds=self._settings.snapshot_seconds,
+            hub_access=inputs.hub_access,
         )
         lease.process = JobProcess(site.launcher.context, order, self._settings.lease_seconds)
         with closing(lease.process) as process, site.timing_lock.shared_by(process):
-            return self._follow(process)
+            ending = self._follow(process)
+        match ending:
+            case Failed(Failure(code=code, detail=detail)) if order.hub_access != "token":
+                of_the_hub = "HF_TOKEN" in detail or "the Hub cannot be reached" in detail
+                return _failed(code, f"{detail}. {_NOT_LISTED}") if of_the_hub else ending
+        return ending
 
     def _follow(self, process: JobProcess) -> Ending:
         heard = inspected = time.monotonic()
+        activity = Activity(process, self._settings.stuck_seconds)
         while True:
             message = process.receive(timeout=0.5)
             match message:
@@ -160,7 +173,8 @@ class Supervisor:
                 heard = now
             if now > inspected + 1:
                 inspected = now
-                if ending := self._check_limits(process, silence=now - heard):
+                ending = self._check_limits(process)
+                if ending := ending or self._check_life(process, activity, silence=now - heard):
                     return ending
 
     def _time(self, process: JobProcess, active: bool) -> None:
@@ -170,8 +184,8 @@ class Supervisor:
             self._site.timing_lock.acquire(process)
         process.answer()
 
-    def _check_limits(self, process: JobProcess, silence: float) -> Ending | None:
-        """Enforce the limits on time, memory and silence, and pass on a shutdown."""
+    def _check_limits(self, process: JobProcess) -> Ending | None:
+        """Enforce the limits on time and memory, and pass on a shutdown."""
         settings, drain = self._settings, self._site.drain
         if drain.overdue:
             return Stopped()
@@ -196,9 +210,19 @@ class Supervisor:
                 f"the job needed more than its limit of {ByteSize(memory).human_readable()} of "
                 "memory; use a smaller batch or input, or raise SECATEUR_MAX_JOB_MEMORY",
             )
-        if silence > settings.stall_seconds:
-            return Died(f"it made no progress for {settings.stall_seconds:g} seconds")
         return None
+
+    def _check_life(self, process: JobProcess, activity: Activity, silence: float) -> Died | None:
+        """Give up on a job that hangs. Its stack goes into its output, and so into the log."""
+        settings = self._settings
+        if activity.is_stuck(silence):
+            reason = f"it was stuck, and used no CPU for {settings.stuck_seconds:g} seconds"
+        elif silence > settings.stall_seconds:
+            reason = f"it made no progress for {settings.stall_seconds:g} seconds"
+        else:
+            return None
+        process.print_stack()
+        return Died(reason)
 
     def _conclude(self, ending: Ending) -> None:
         match ending:
@@ -231,7 +255,7 @@ class Supervisor:
     def _output(self) -> dict[str, Any]:
         """The tail of the process's output, for the operator's log."""
         with suppress(OSError), (self._folder / OUTPUT).open("rb") as file:
-            file.seek(max(0, file.seek(0, 2) - 8000))
+            file.seek(max(0, file.seek(0, 2) - _LOGGED_OUTPUT_BYTES))
             return {"fields": {"output": file.read().decode(errors="replace") or None}}
         return {}
 

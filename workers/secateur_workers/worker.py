@@ -7,7 +7,8 @@ import socket
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from celery.worker import state
 
@@ -38,6 +39,11 @@ class Worker:
         self._slots = Slots(site.store, self.id, site.store.settings.cpu_slots, site.hardware)
         self._announced: tuple[str | None, float] = (None, 0.0)
         """The trouble that was last announced, and when the next heartbeat is due."""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it claims no jobs."""
+        return self._site.health.trouble
 
     def work(self) -> None:
         """Run jobs, one after another, while any is queued that a free slot suits."""
@@ -89,7 +95,7 @@ class Worker:
 
     def _announce(self) -> None:
         site, (told, due) = self._site, self._announced
-        trouble, seconds = site.health.trouble, site.store.settings.lease_seconds
+        trouble, seconds = self.trouble, site.store.settings.lease_seconds
         if trouble == told and time.monotonic() < due:
             return
         with site.store.write() as db:
@@ -112,18 +118,16 @@ def trouble_here(store: Store) -> str | None:
     return None if None in troubles else troubles[0]
 
 
-def main(store: Store, *, attached: bool = False) -> int:
-    """Work until SIGTERM or SIGINT, or, if `attached`, until standard input closes."""
-    settings, found, worker_id = store.settings, survey(), new_id("worker")
-    for problem in found.problems:
-        log.warning("%s", problem)
+@contextmanager
+def open_worker(store: Store, hardware: Hardware) -> Iterator[Worker]:
+    settings, worker_id = store.settings, new_id("worker")
     engine_cache = read_settings().cache_dir or settings.home / "cache"
     cache = Cache(store.blobs, settings.home / "inputs", settings.input_cache_size, engine_cache)
-    launcher = Launcher(has_gpus=bool(found.hardware.gpus))
+    launcher = Launcher(has_gpus=bool(hardware.gpus))
     with closing(Workspace(settings.home / "work", worker_id)) as workspace:
         site = Site(
             store=store,
-            hardware=found.hardware,
+            hardware=hardware,
             workspace=workspace,
             cache=cache,
             launcher=launcher,
@@ -131,7 +135,15 @@ def main(store: Store, *, attached: bool = False) -> int:
             timing_lock=TimingLock(),
             drain=Drain(settings.drain_seconds),
         )
-        worker = Worker(worker_id, site)
+        yield Worker(worker_id, site)
+
+
+def main(store: Store, *, attached: bool = False) -> int:
+    """Work until SIGTERM or SIGINT, or, if `attached`, until standard input closes."""
+    found = survey()
+    for problem in found.problems:
+        log.warning("%s", problem)
+    with open_worker(store, found.hardware) as worker:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, worker.stop)
         if attached:

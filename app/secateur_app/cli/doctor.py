@@ -8,26 +8,38 @@ from secateur_app.cli.terminal import aligned, show, show_json
 
 
 def doctor(as_json: flags.Json = False) -> None:
-    """Say what this machine can do, after running a small model on its CPU and on each GPU."""
+    """Say what this machine can do, after trying its CPU and each GPU, and running one job."""
+    import logging
+
     from pydantic import ByteSize
 
-    from secateur.store.database import check_sqlite
+    from secateur.store import logs
     from secateur.store.errors import SettingsError
+    from secateur.store.settings import Settings
+    from secateur_app.demo.tour import SAMPLE
+    from secateur_workers import self_test
     from secateur_workers.hardware import survey, try_device
 
     found, cpu = survey(), try_device(None)
     hardware = found.hardware
     problems = [*(f"CPU: {note}" for note in (cpu.error, *cpu.notes) if note), *found.problems]
     try:
-        check_sqlite()
+        settings = Settings.load()
+        logs.configure(settings)
+        logging.disable(logging.INFO)
+        failure = self_test.run(settings, hardware, SAMPLE)
     except SettingsError as error:
-        problems.append(str(error))
+        failure = str(error)
+    job = "failed" if failure else "succeeded"
+    problems += [f"job: {failure}"] if failure else []
 
     def size(count: int) -> str:
         return ByteSize(count).human_readable(separator=" ")
 
     if as_json:
-        show_json({"hardware": hardware, "versions": cpu.runtimes, "problems": problems})
+        show_json(
+            {"hardware": hardware, "versions": cpu.runtimes, "job": job, "problems": problems}
+        )
     else:
         gpus = [f"{gpu.name}, {size(gpu.memory_bytes)} ({gpu.uuid})" for gpu in hardware.gpus]
         runtimes = [
@@ -39,7 +51,8 @@ def doctor(as_json: flags.Json = False) -> None:
             "GPU": gpus,
             "Runtime": runtimes,
             "Meters": [", ".join(hardware.meters)],
+            "Job": [job],
             "Problem": problems,
         }
         show(*aligned([(h, line) for h, lines in sections.items() for line in lines or ["none"]]))
-    raise typer.Exit(FAILED if cpu.error else 0)
+    raise typer.Exit(FAILED if cpu.error or failure else 0)

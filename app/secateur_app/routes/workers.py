@@ -13,12 +13,13 @@ router = APIRouter(tags=["workers"])
 
 @router.get("/workers", response_model=Page[WorkerInfo])
 def list_workers(caller: Caller) -> Response:
-    """Every live worker, with its health, its hardware and its jobs."""
+    """Every live worker, with its health, its hardware and what it runs."""
     with caller.store.read() as db:
         workers, running = fleet.alive(db), fleet.running(db)
     listed = []
     for worker in workers:
         jobs = [job for job in running if job.worker == worker.id]
+        own = [job for job in jobs if job.project == caller.project]
         listed.append(
             {
                 "id": worker.id,
@@ -27,7 +28,8 @@ def list_workers(caller: Caller) -> Response:
                 "trouble": worker.trouble,
                 "hardware": worker.hardware,
                 "running": len(jobs),
-                "jobs": [job.id for job in jobs if job.project == caller.project],
+                "jobs": [job.id for job in own if job.kind == "job"],
+                "checks": [job.id for job in own if job.kind == "check"],
                 "seen_at": moment(worker.seen_at),
             }
         )

@@ -202,7 +202,9 @@ class WorkerInfo(Record):
     """Why it is not healthy."""
     hardware: Hardware
     running: int
-    """Jobs in progress, of every project."""
+    """Jobs and checks of uploads in progress, of every project."""
     jobs: tuple[str, ...]
-    """Those of them that belong to the caller's project."""
+    """Those jobs that belong to the caller's project."""
+    checks: tuple[str, ...] = ()
+    """The caller's models and datasets that it is checking or downloading."""
     seen_at: datetime

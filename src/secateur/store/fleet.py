@@ -68,9 +68,9 @@ def check_able(db: Connection, job: Row[Any]) -> None:
     raise MeterError(f"target: no worker has {what}; {advice} choose another target")
 
 
-def running(db: Connection) -> Sequence[Row[str, str, str]]:
-    query = select(jobs.c.id, jobs.c.project, jobs.c.worker)
-    return db.execute(query.filter_by(status="running", kind="job")).all()
+def running(db: Connection) -> Sequence[Row[str, str, str, str]]:
+    query = select(jobs.c.id, jobs.c.kind, jobs.c.project, jobs.c.worker)
+    return db.execute(query.filter_by(status="running")).all()
 
 
 def census(db: Connection) -> Sequence[Row[str, str, int, str]]:

@@ -104,7 +104,7 @@ def submit_check(
     options = given.model_dump(mode="json", exclude_unset=True, exclude={"name"})
     content = [kind, options, given.name, [blob["sha256"] for blob in files.values()]]
     fresh = new_id(kind)
-    queue = "download" if not files and _downloads(options) else "check"
+    queue = "download" if _downloads(options) else "check"
     asset_id = admission.admit(db, content, id=fresh, kind="check", request={}, queue=queue, gpus=0)
     if asset_id == fresh:
         name = given.name or next(iter(files), None)

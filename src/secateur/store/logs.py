@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import textwrap
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
@@ -28,6 +29,14 @@ class _JsonFormatter(logging.Formatter):
         return pydantic_core.to_json({k: v for k, v in line.items() if v is not None}).decode()
 
 
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """The line, and under it what a failed job process printed, less any control codes."""
+        output = getattr(record, "fields", {}).get("output") or ""
+        shown = "".join(c for c in output if c.isprintable() or c == "\n")
+        return f"{super().format(record)}\n{textwrap.indent(shown, '    ')}".rstrip()
+
+
 def printable(text: str) -> str:
     """Escape NULs and surrogates, as from an undecodable file name, which JSON and SQL refuse."""
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
@@ -37,7 +46,7 @@ def configure(settings: Settings) -> None:
     """Log to standard error: plain lines on a terminal, JSON anywhere else."""
     handler = logging.StreamHandler()
     if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        handler.setFormatter(_TextFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     else:
         handler.setFormatter(_JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

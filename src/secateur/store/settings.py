@@ -40,6 +40,7 @@ class Settings(BaseSettings):
     broker_url: str | None = None
     storage_url: str | None = None
     data_roots: Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_split)] = ()
+    hub_names: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)] = ()
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -51,6 +52,7 @@ class Settings(BaseSettings):
     max_job_seconds: PositiveFloat = 14 * 24 * 3600
     max_job_memory: ByteSize | None = None
     stall_seconds: PositiveFloat = 3600
+    stuck_seconds: PositiveFloat = 90
 
     cpu_slots: PositiveInt = 1
     input_cache_size: ByteSize = ByteSize(50 * GIB)
