@@ -34,7 +34,7 @@ def report(dataset, input_size=(3, 8, 8), **fields):
         npz(x=X, y=Y - 1),
         npz(x_train=X, y_train=Y, x_test=X / 255, y_test=Y),
         npz(x=X / 255, y=Y.astype(float)),
-        npz(x=X.astype(">f4"), y=Y.astype(">i2")),
+        npz(x=(X / 255).astype(">f4"), y=Y.astype(">i2")),
         npz(x=X.astype(np.int64), y=np.array(["ant", "bee", "cat"])[Y]),
         npz(x=np.asfortranarray(X), y=Y, class_names=["z", "y", "x"]),
     ],

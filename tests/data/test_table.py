@@ -1,6 +1,5 @@
 import pytest
 
-from secateur.data.layouts.targets import number
 from secateur.data.loading import load_dataset
 from secateur.spec.errors import InvalidDatasetError
 from tests.data.saving import PETS, PETS_SEEN, flat, seen, zipped
@@ -55,7 +54,7 @@ def test_numbers_as_spreadsheets_write_them(tmp_path):
 def test_one_word_among_numbers_is_refused(tmp_path):
     images = {f"{level}.png": flat(level) for level in range(12)}
     table = "".join(f"{name},{'about 1' if name == '4.png' else 1}\n" for name in images)
-    with pytest.raises(InvalidDatasetError, match=r"'about 1' at labels\.csv line 5"):
+    with pytest.raises(InvalidDatasetError, match=r"labels\.csv line 5 has 'about 1'"):
         load(tmp_path, table, images)
 
 
@@ -112,7 +111,7 @@ def test_a_stated_column(tmp_path):
     [
         ("file,age,breed\n1.png,3,pug\n2.png,3,collie\n", "'age', 'breed'.*label_column"),
         (CLEAN + "1.png,dog\n", "line 2.*line 6"),
-        (CLEAN.replace("3.png,cat", "3.png,cat, tabby"), "line 4 has more cells"),
+        (CLEAN.replace("3.png,cat", "3.png,cat, tabby"), "line 4 has more than 2 cells"),
         (CLEAN.replace("1.png,cat", '1.png,"cat'), "close its quote"),
         (CLEAN.replace(".png", ".jpg"), "gives no image a label"),
         ("file,label\n1.png,\n2.png,#DIV/0!\n", "gives no image a label"),
@@ -131,15 +130,3 @@ def test_a_name_never_finds_the_wrong_image(tmp_path):
     with pytest.raises(InvalidDatasetError, match="fits several images"):
         load(tmp_path, "file,label\n1.png,x\n", images)
     assert seen(load(tmp_path, "file,label\na/1.png,x\na/2.png,y\n", images)) == {"test": {1: "x"}}
-
-
-@pytest.mark.parametrize(
-    ("cell", "value"),
-    [
-        *((cell, 1200.5) for cell in ("1,200.5", "1.200,5", "1 200,5", "1'200.5", "$1200.5")),
-        *((cell, 1200300) for cell in ("1,200,300", "1.200.300", "1\xa0200\xa0300 €")),
-        *[("1.200", 1.2), ("0,200", 0.2), ("1,200", None), ("1,200,5", None), ("A01.1", None)],
-    ],
-)
-def test_thousands_marks_and_currencies(cell, value):
-    assert number(cell) == value

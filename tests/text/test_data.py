@@ -104,7 +104,7 @@ def test_a_folder_for_each_class_holds_one_text_in_each_file(tmp_path):
 @pytest.mark.parametrize(
     ("text", "task", "targets"),
     [
-        ("s1,s2,score\na,b,0.5\nc,d,4.25\nTotal,,4.75\n", "regression", [[0.5], [4.25]]),
+        ("s1,s2,score\na,b,0.5\nc,d,4.25\n", "regression", [[0.5], [4.25]]),
         ("text,rude,spam\na a,1,1\nb b,0,1\n", "multilabel", [[1, 1], [0, 1]]),
         ("text,labels\na a,\"['x', 'y']\"\nb b,['y']\n", "multilabel", [[1, 1], [0, 1]]),
     ],

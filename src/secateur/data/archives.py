@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
-from secateur.data.tree import Tree, check_file_count, clean_name, link_error
+from secateur.data.tree import Tree, check_dataset_size, check_file_count, clean_name, link_error
 from secateur.settings import GIB, Settings
 from secateur.spec.errors import InvalidDatasetError
 
@@ -38,8 +38,14 @@ _WRONG_FILES = {
     b"<html": "a web page; download the dataset itself",
     b"rar!": "a RAR archive; pack it as zip or tar",
     b"7z\xbc\xaf": "a 7-Zip archive; pack it as zip or tar",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Office file; save it as .xlsx or CSV",
+    b"par1": "in Parquet; end its name in .parquet",
     b"pk": "a zip that is cut short or damaged; copy it again",
 }
+_UNKNOWN = (
+    "not a zip, a tar or an .npz; pack the images and their labels in one, or end a table's name "
+    "in .csv, .tsv, .jsonl, .json or .txt"
+)
 
 
 class Member(NamedTuple):
@@ -77,7 +83,7 @@ class Archive(Tree):
         except _ARCHIVE_ERRORS as error:
             raise InvalidDatasetError(
                 f"the archive is cut short, damaged or of an unknown kind ({error}); "
-                "pack it again as an ordinary zip or tar"
+                "pack it again as an ordinary zip or tar. A gzipped table is named like .csv.gz"
             ) from None
         self.names = sorted(members)
         # An array takes a tenth of the memory of as many tuples.
@@ -168,11 +174,7 @@ class Archive(Tree):
         self._count += 1
         self._expanded += size
         check_file_count(self._count, self.settings)
-        if self._expanded > self.settings.max_dataset_bytes:
-            raise InvalidDatasetError(
-                f"the archive expands past {self.settings.max_dataset_bytes.human_readable()}; "
-                "use a smaller one or a folder, or raise SECATEUR_MAX_DATASET_BYTES"
-            )
+        check_dataset_size(self._expanded, self.settings)
         if self._expanded > max(MAX_RATIO_FROM, MAX_RATIO * self._packed):
             raise InvalidDatasetError(
                 f"the archive expands past the limit of {MAX_RATIO} times its size; "
@@ -223,4 +225,4 @@ def _identify(head: bytes) -> str:
         return "empty; copy it again"
     start = head.lstrip().lower()
     known = (meaning for sign, meaning in _WRONG_FILES.items() if start.startswith(sign))
-    return next(known, "not a zip, a tar or an .npz; pack the images and their labels in one")
+    return next(known, _UNKNOWN)

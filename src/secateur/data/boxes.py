@@ -11,12 +11,15 @@ from secateur.data.frame import Frame
 from secateur.data.samples import IGNORE, Array, Files, Ints
 from secateur.spec.models import Card
 
+CROWD, DIFFICULT = 1, 2
+"""Neither is found or missed. A box matches a crowd that it lies in, and the other by its IoU."""
+
 
 class Scene(NamedTuple):
     height: int
     width: int
     boxes: Array
-    """(M, 6): left, top, right and bottom as shares of the image, the class, and 1 for a crowd."""
+    """(M, 6): left, top, right and bottom as shares of the image, the class, and 0 or a mark."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -25,6 +25,7 @@ from secateur.data.stream_split import StreamSplit
 from secateur.data.streams import Stream
 from secateur.spec.base import suggest
 from secateur.spec.class_names import listed, match
+from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card
 
@@ -49,6 +50,7 @@ class Feed:
         )
         self._labelled = self._check_labels()
         self._outputs = self._match_classes() if self._labelled else None
+        self.notes += _notes(dataset.summary)
         self._choose_normalization()
         self._splits = {name: self._view(name) for name in dataset.splits}
         usable = [
@@ -136,7 +138,7 @@ class Feed:
     def _choose_normalization(self) -> None:
         """Random weights have no habits yet, so they get the data's own statistics."""
         card, summary = self.card, self.dataset.summary
-        samples = next(iter(self.dataset.splits.values()))
+        samples = next(iter(self._encoded.values()))
         if card.weights != "random" or card.mean is not None or card.std is not None:
             return
         if len(card.input_size) != 3 or not samples.are_images or samples.normalized:
@@ -178,6 +180,12 @@ class Feed:
         ).of(indices)
 
 
+def _notes(summary: DatasetSummary) -> tuple[str, ...]:
+    """What loading assumed, and the samples and labels that it left out."""
+    lost = [f"{n:,} {what}" for what, n in summary.skipped.items() if not what.endswith("files")]
+    return summary.notes + (f"Left out of the dataset: {'; '.join(lost)}.",) * bool(lost)
+
+
 def _numbers(classes: Sequence[str]) -> Tensor:
     """Whole-number targets are loaded as classes."""
     try:
@@ -203,6 +211,7 @@ def _frame(samples: Samples, card: Card) -> Frame | None:
         check_channels(shape[0] if shape else 3, card.input_size[0])
         # A crop would leave pixels of a mask unscored, or cut images that are prepared already.
         prepared = shape is not None and shape[1:] == card.input_size[1:]
+        prepared &= samples.normalized or not card.processor
         whole = card.task_info.dense and card.resize in (None, "stretch")
         if not whole and card.task_info.dense and card.task_info.learns and samples.labelled:
             raise MismatchError(

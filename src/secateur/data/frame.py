@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from secateur.data.image_processors import frame_batch, frame_image
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
 
@@ -34,12 +35,15 @@ class Frame:
     interpolation: str = "bilinear"
     resize: str = "crop"
     """Before that crop, the image covers the frame, is stretched to it, or fits inside it."""
+    processor: str | None = None
+    """The settings of an image processor that frames each image first."""
 
     @classmethod
     def of(cls, card: Card, *, crop: bool) -> Self:
         channels, height, width = card.input_size
-        share = card.crop if crop else None
-        return cls(channels, height, width, share, card.interpolation, card.resize or "crop")
+        share, processor = (card.crop, card.processor) if crop else (None, None)
+        resize = card.resize or "crop"
+        return cls(channels, height, width, share, card.interpolation, resize, processor)
 
     @property
     def small(self) -> bool:
@@ -82,6 +86,8 @@ class Frame:
             left, top, right, bottom = self.boxes(image.height, image.width, crop)
             box = left, top, min(right, image.width), min(bottom, image.height)
             return image.resize(size, resample, box)
+        if self.processor and not mask:
+            image = frame_image(self.processor, image)
         tall, wide, top, left = self.cover(image.height, image.width)
         if (wide, tall) == size:
             return image if image.size == size else image.resize(size, resample)
@@ -98,6 +104,8 @@ class Frame:
     def fit_batch(self, images: Tensor) -> Tensor:
         """Float (N, C, h, w) -> (N, channels, height, width)."""
         images = _with_channels(images, self.channels)
+        if self.processor:
+            images = frame_batch(self.processor, images)
         tall, wide, top, left = self.cover(*images.shape[2:])
         if images.shape[2:] != (tall, wide):
             mode = _TORCH_FILTERS.get(self.interpolation, self.interpolation)

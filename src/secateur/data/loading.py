@@ -16,11 +16,11 @@ from secateur.data.layouts import (
     arrays,
     coco,
     folders,
+    image_tables,
     loaders,
     masks,
     originals,
     pairs,
-    table,
     texts,
     voc,
     yolo,
@@ -29,6 +29,8 @@ from secateur.data.samples import Samples
 from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
 from secateur.data.survey import Survey
+from secateur.data.tables.files import has_suffix
+from secateur.data.tables.parquet import with_embedded_images
 from secateur.data.tree import Folder, LoneFile, Tree, is_clutter
 from secateur.settings import Settings, read_settings
 from secateur.spec.class_names import listed
@@ -39,23 +41,24 @@ TEST_SHARE = 0.2
 MAX_TEST = 10_000
 
 # From the most particular to the most general. A reader gives None for files that are not its own.
-_READERS: dict[Layout, Callable[[Survey], Contents | None]] = {
-    "arrays": arrays.read_arrays,
-    "idx": originals.read_idx,
-    "cifar": originals.read_cifar,
-    "svhn": originals.read_svhn,
-    "tiny_imagenet": originals.read_tiny_imagenet,
-    "cityscapes": masks.read_cityscapes,
-    "pairs": pairs.read_pairs,
-    "masks": masks.read_masks,
-    "csv": table.read_table,
-    "coco": coco.read_coco,
-    "yolo": yolo.read_yolo,
-    "voc": voc.read_voc,
-    "folders": folders.read_folders,
-    "unlabelled": folders.read_unlabelled,
-    "text": texts.read_texts,
-}
+_READERS: list[tuple[Layout, Callable[[Survey], Contents | None]]] = [
+    ("arrays", arrays.read_arrays),
+    ("idx", originals.read_idx),
+    ("cifar", originals.read_cifar),
+    ("svhn", originals.read_svhn),
+    ("tiny_imagenet", originals.read_tiny_imagenet),
+    ("cityscapes", masks.read_cityscapes),
+    ("pairs", pairs.read_pairs),
+    ("masks", masks.read_masks),
+    ("csv", image_tables.read_image_tables),
+    ("coco", coco.read_coco),
+    ("yolo", yolo.read_yolo),
+    ("voc", voc.read_voc),
+    ("csv", image_tables.read_json_tables),
+    ("folders", folders.read_folders),
+    ("unlabelled", folders.read_unlabelled),
+    ("text", texts.read_texts),
+]
 _PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
@@ -69,7 +72,7 @@ def load_dataset(
     | None = None,
     **options: Any,
 ) -> Dataset:
-    """Open a folder, a zip, a tar or an .npz; or download a `source`.
+    """Open a folder, a zip, a tar, a table or an .npz; or download a `source`.
 
     In place of a path it takes a dict of arrays, or torch datasets or loaders, alone or by split.
     The options are the fields of `secateur.spec.datasets.DatasetOptions`.
@@ -77,7 +80,7 @@ def load_dataset(
     wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
     wanted.check_source(has_file=path is not None)
     if texts.are_texts(path):
-        layout, contents = "text", texts.from_texts(path, wanted, remarks)
+        layout, contents = "text", texts.from_texts(path, wanted, settings, remarks)
     elif loaders.are_loaders(path):
         layout, contents = "torch", loaders.from_loaders(path, wanted, settings)
     elif isinstance(path, Mapping):
@@ -90,9 +93,10 @@ def load_dataset(
         )
     else:
         place = download(wanted.source, settings) if wanted.source else Path(path or "")
-        layout, contents = _read(Survey(_open(place, settings), wanted, remarks))
-    if contents.legend is None and (wanted.ignore_label is not None or wanted.mask_values):
-        remarks.notes.append("No masks were found, so the options for masks have no effect.")
+        tree = with_embedded_images(_open(place, settings))
+        layout, contents = _read(Survey(tree, wanted, remarks))
+    if contents.legend is None and wanted.mask_values:
+        remarks.notes.append("No masks were found, so `mask_values` has no effect.")
     _ensure_report_split(contents, wanted, remarks)
     summary = summarize(contents, layout, remarks)
     return Dataset(contents.splits, summary, contents.legend, wanted.balanced)
@@ -101,7 +105,7 @@ def load_dataset(
 def _open(path: Path, settings: Settings) -> Tree:
     path = path.expanduser()
     try:
-        if path.is_file() and path.name.lower().endswith(texts.SUFFIXES):
+        if path.is_file() and has_suffix(path.name):
             return LoneFile(path, settings)
         if not path.is_dir():
             return Archive(path, settings)
@@ -117,7 +121,7 @@ def _open(path: Path, settings: Settings) -> Tree:
 
 def _read(survey: Survey) -> tuple[str, Contents]:
     stated = survey.options.layout
-    for layout, reader in _READERS.items():
+    for layout, reader in _READERS:
         fits = stated in (None, layout) or (stated, layout) == ("unlabelled", "text")
         if fits and (contents := reader(survey)):
             survey.close()
@@ -131,7 +135,8 @@ def _read(survey: Survey) -> tuple[str, Contents]:
     if any(name.lower().endswith(_PACKED) for name in names):
         raise InvalidDatasetError(f"the dataset holds only archives ({found}); unpack those first")
     raise InvalidDatasetError(
-        f"the dataset has no images or arrays ({found}); put images in a folder for each class"
+        f"the dataset has no images or arrays, nor texts ({found}); put images in a folder "
+        "for each class"
     )
 
 

@@ -16,6 +16,7 @@ from secateur.data.cache import RowCache
 from secateur.data.frame import Floats, Frame, as_float
 from secateur.data.images import decode, decode_mask
 from secateur.data.tree import Tree
+from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
 
 IGNORE = -100
@@ -96,7 +97,7 @@ class Samples(ABC):
         return f"Sample {index}"
 
     def encoded(self, card: Card) -> "Samples":
-        """The samples as a model with this card takes them. Only texts depend on the model."""
+        """The samples as a model with this card takes them."""
         return self
 
     def loader_workers(self, frame: Frame | None) -> int:
@@ -119,12 +120,46 @@ class Samples(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Arrays(Samples):
+    brightest: float | None = None
+    """The greatest value, for images that pass 1 and whose scale nothing states."""
+    channels_last: bool = False
+    """Whether images are laid out (H, W, C) for a model that takes them so, and as they are."""
+
+    @property
+    def are_images(self) -> bool:
+        return super().are_images and not self.channels_last
+
+    def encoded(self, card: Card) -> Samples:
+        assert self.shape is not None
+        if self.are_images and self.shape != card.input_size == (*self.shape[1:], self.shape[0]):
+            inputs, targets = (
+                np.moveaxis(x, 1, 3) if x is not None and x.ndim == 4 else x
+                for x in (self.inputs, self.targets)
+            )
+            assert inputs is not None
+            return replace(
+                self, inputs=inputs, targets=targets, shape=card.input_size, channels_last=True
+            )
+        if self.brightest is None or len(card.input_size) != 3:
+            return self
+        if card.mean is None and card.std is None:
+            return replace(self, normalized=card.weights != "random")
+        if max((*(card.mean or ()), *(card.std or ()))) <= 1:
+            raise MismatchError(
+                f"the images reach {self.brightest:g}, and the model's mean and std are for pixels "
+                "from 0 to 1; load the dataset with pixel_max=255 (or whatever white is) if they "
+                "are pixels, or with normalized=True if they are the model's inputs already"
+            )
+        return self
+
     def read(
         self, indices: Ints, frame: Frame | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         images = as_float(torch.from_numpy(self.inputs[indices]))
         if frame is None:
-            return images, None
+            return images, None if self.masks is None else torch.from_numpy(
+                self.masks[indices]
+            ).long()
         masks = None
         if self.masks is not None:
             masks = frame.fit_masks(torch.from_numpy(self.masks[indices]))

@@ -1,6 +1,7 @@
 """The names of splits, and holding samples out of one."""
 
 import re
+from functools import lru_cache
 
 import numpy as np
 
@@ -15,6 +16,7 @@ _SPELLINGS = {
 }
 
 
+@lru_cache(maxsize=1024)
 def split_named(word: str) -> str | None:
     """`train`, `val` or `test`, for any usual spelling of one."""
     for split, spelling in _SPELLINGS.items():
@@ -27,6 +29,12 @@ def split_within(name: str) -> str | None:
     """The one split that a longer name mentions, as `seg_train` and `x_test` do."""
     found = {split_named(word) for word in re.split(r"[\W_]+", name)} - {None}
     return found.pop() if len(found) == 1 else None
+
+
+def split_of_table(path: str) -> str | None:
+    """The split in a file's name, or else its folder's."""
+    *_, folder, name = "", *path.split("/")
+    return split_within(name) or split_named(folder)
 
 
 def hold_out(samples: Samples, count: int, seed: int, *, balanced: bool) -> tuple[Ints, Ints]:

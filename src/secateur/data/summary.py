@@ -20,7 +20,7 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
     splits = contents.splits
     shapes = {samples.shape for samples in splits.values()}
     mean, std = _statistics(next(iter(splits.values())))
-    notes = list(remarks.notes)
+    notes = list(dict.fromkeys(remarks.notes))
     if remarks.unreadable:
         notes.append(f"Skipped {len(remarks.unreadable)} unreadable: {remarks.unreadable[0]}.")
     task = contents.task or (

@@ -117,21 +117,6 @@ class Survey:
             found[split] = samples
         return Contents(found, classes)
 
-    def with_targets(
-        self, splits: Mapping[str, Mapping[int, Sequence[float] | None]]
-    ) -> dict[str, Samples]:
-        """Each split's images, given their targets, or None for no label."""
-        shapes = self.measure([file for split in splits.values() for file in split])
-        found: dict[str, Samples] = {}
-        for split in (split for split in ORDER if split in splits):
-            files = sorted(splits[split].keys() & shapes.keys())
-            rows = {file: row for file in files if (row := splits[split][file]) is not None}
-            found[split] = self.files(list(rows or files), shapes)
-            if rows:
-                self.remarks.skip("images with no label", len(files) - len(rows))
-                found[split] = replace(found[split], targets=np.array([*rows.values()], np.float32))
-        return found
-
 
 def _common(shapes: Iterable[Shape]) -> Shape | None:
     """The shape that all images share, or None. A mix of grey and RGB counts as RGB."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,8 @@ from secateur.spec.errors import InvalidModelError, MismatchError
 from secateur.spec.models import Card
 from secateur.spec.text import ENCODING_FIELDS, TextCard
 
-_CHUNK = 4096
+_CHUNK = 512
+_MARGIN = 16  # tokens; cutting a text may change how its last word is split
 _SHOWN_CHARACTERS = 300
 
 
@@ -53,7 +53,8 @@ class Texts(Samples):
     def _encode(self, tokenizer: str, text: TextCard) -> "Tokens":
         apart = self.inputs.shape[1] == 2 and not text.joins_pairs
         texts = self.inputs.reshape(-1, 1) if apart else self.inputs
-        arrays, cut = _tokenize(texts, tokenizer, text.max_length)
+        prompted = texts + np.array([text.prompt, ""][: texts.shape[1]], object)
+        arrays, cut = _tokenize(prompted, tokenizer, text.max_length)
         labels, targets = (None, self._pair_targets()) if apart else (self.labels, self.targets)
         note = f"{cut:,} of {len(texts):,} texts were cut to the model's {text.max_length} tokens."
         return Tokens(
@@ -105,13 +106,16 @@ def _tokenize(texts: Array, source: str, longest: int) -> tuple[Mapping[str, Arr
         raise InvalidModelError(f"the model's tokenizer is damaged ({error!s:.200})") from None
     pad_id = (tokenizer.padding or {}).get("pad_id", 0)
     tokenizer.no_padding()
-    tokenizer.enable_truncation(
-        longest, direction=(tokenizer.truncation or {}).get("direction", "right")
-    )
-    given: list[Any] = texts[:, 0].tolist() if texts.shape[1] == 1 else [*map(tuple, texts)]
+    direction = (tokenizer.truncation or {}).get("direction", "right")
     rows, cut = [], 0
-    for start in range(0, len(given), _CHUNK):
-        for each in tokenizer.encode_batch(given[start : start + _CHUNK]):
+    for start in range(0, len(texts), _CHUNK):
+        tokenizer.no_truncation()
+        given = [
+            _trimmed(row, tokenizer, longest, direction) if len(row) == 2 else row[0]
+            for row in texts[start : start + _CHUNK].tolist()
+        ]
+        tokenizer.enable_truncation(longest, direction=direction)
+        for each in tokenizer.encode_batch(given):
             rows.append(np.array([each.ids, each.type_ids], np.int32))
             cut += bool(each.overflowing)
 
@@ -121,6 +125,25 @@ def _tokenize(texts: Array, source: str, longest: int) -> tuple[Mapping[str, Arr
     ids[real], segments[real] = np.concatenate(rows, axis=1)
     fields = {"ids": ids, "attention_mask": real, "type_ids": segments}
     return {name: fields[key] for name, key in ENCODING_FIELDS.items()}, cut
+
+
+def _trimmed(
+    pair: list[str], tokenizer: Tokenizer, longest: int, direction: str
+) -> tuple[str, ...]:
+    """A pair cut to little over what the model reads, with the longer text still the longer.
+
+    The tokenizer keeps every combination of the pieces that it cuts off the two texts.
+    """
+    if min(map(len, pair)) * max(map(len, pair)) <= (4 * longest) ** 2:
+        return tuple(pair)
+    offsets = [each.offsets for each in tokenizer.encode_batch(pair, add_special_tokens=False)]
+    trimmed = []
+    for text, own, other in zip(pair, offsets, offsets[::-1], strict=True):
+        kept = longest + _MARGIN * (1 + (len(own) > len(other)))
+        if len(own) > kept:
+            text = text[: own[kept - 1][1]] if direction == "right" else text[own[-kept][0] :]
+        trimmed.append(text)
+    return tuple(trimmed)
 
 
 def _shortened(text: str) -> str:

@@ -17,7 +17,7 @@ from secateur.spec.errors import InvalidDatasetError
 
 
 class Tree(ABC):
-    """A list of files, each addressed by its index in the sorted `names`."""
+    """A list of files, each addressed by its index in `names`."""
 
     names: list[str]
     """Relative, with forward slashes, in Unicode's composed form."""
@@ -131,6 +131,22 @@ def check_file_count(count: int, settings: Settings) -> None:
         raise InvalidDatasetError(
             f"the dataset has more than {settings.max_dataset_files:,} files; "
             "use fewer, or raise SECATEUR_MAX_DATASET_FILES"
+        )
+
+
+def check_dataset_size(size: int, settings: Settings) -> None:
+    if size > settings.max_dataset_bytes:
+        raise InvalidDatasetError(
+            f"the dataset expands past {settings.max_dataset_bytes.human_readable()}; "
+            "use a smaller one or a folder, or raise SECATEUR_MAX_DATASET_BYTES"
+        )
+
+
+def check_table_size(name: str, size: int, settings: Settings) -> None:
+    if size > settings.max_table_bytes:
+        raise InvalidDatasetError(
+            f"{name} expands past {settings.max_table_bytes.human_readable()}, the limit for one "
+            "table; give fewer rows, or raise SECATEUR_MAX_TABLE_BYTES"
         )
 
 

@@ -23,6 +23,11 @@ def are_numbers(names: Collection[str]) -> bool:
     return bool(names) and all(name.isdecimal() for name in names)
 
 
+def counts_from(numbers: Collection[str], count: int) -> int:
+    """1 if the numbers are all of 1 to `count`, and otherwise 0."""
+    return int({*map(int, numbers)} == {*range(1, count + 1)})
+
+
 def listed(names: Sequence[str], most: int = 5) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + rest
@@ -56,6 +61,11 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
         if len(found) == len(classes):
             note = "The model names no classes, so its outputs are taken as COCO's."
             return Match([found[name] for name in plain], coco, None if names else note)
+    if "-1" in classes and len(classes) == width + 1 and "-1" not in (names or ()):
+        raise MismatchError(
+            f"the dataset has the label -1 beside the model's {width} classes; if it means no "
+            "label, load the dataset with ignore_label=-1"
+        )
     if names is None and card.num_classes == len(classes) == 1 and not are_numbers(classes):
         return Match([width - 1], (f"not {classes[0]}", classes[0])[-width:])
     if names is None and width == len(imagenet()) and set(classes) <= set(imagenet()):
@@ -69,6 +79,9 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
     if names == numbered(width):  # Mere positions, from data that had no names.
         return _match_unnamed(classes, width, examples)
     if are_numbers(classes) and not are_numbers(names):
+        if counts_from(classes, width):
+            note = f"The labels run from 1 to {width}, so 1 is taken as {names[0]!r}."
+            return Match([int(name) - 1 for name in classes], names, note)
         _check_range(classes, width, examples)
         note = "The labels are numbers, so each is taken as a position in the model's classes."
         return Match([int(name) for name in classes], names, note)
@@ -112,6 +125,11 @@ def _check_range(classes: Sequence[str], width: int, examples: Mapping[int, str]
     top = max(map(int, classes))
     if top < width:
         return
+    if top == width and min(map(int, classes)) > 0:
+        raise MismatchError(
+            f"the dataset has the label {top} and no 0, and the model's {width} classes count from "
+            f"0; if the labels count from 1, load the model with classes=['1', ..., '{width}']"
+        )
     mask = examples.get(len(classes) - 1)
     raise MismatchError(
         f"{mask or 'the dataset'} has the label {top}, and the model's {width} classes end at "

@@ -35,7 +35,7 @@ class DatasetOptions(Spec):
     classes: Names | None = None
     """Names for labels that are numbers, from 0 up; or the order of labels that are names."""
     ignore_label: int | None = None
-    """The value of mask pixels that count in neither losses nor scores."""
+    """The label, or the value of mask pixels, that counts in neither losses nor scores."""
     mask_values: Annotated[tuple[MaskValue, ...], Field(min_length=1)] | None = None
     """The value that stands for each class in masks, such as [0, 255]. By default 0, 1, 2..."""
     label_column: str | Headings | None = None
@@ -44,6 +44,10 @@ class DatasetOptions(Spec):
     """The heading of the texts in a table, or the two of a pair."""
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     """Of tables and texts, such as `cp1251`. By default it is detected."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark in tables, where their numbers could be read with either."""
+    pixel_max: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """The value of white in arrays of images, to divide them by. By default floats stay."""
     normalized: bool | None = None
     """Whether float images are a model's inputs already. By default, if any value is negative."""
     test_share: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -88,7 +92,7 @@ class DatasetSummary(Record):
     """What the labels are for. None where there are none."""
     classes: tuple[str, ...]
     splits: dict[str, int]
-    """The count of images in each split."""
+    """The count of samples in each split."""
     layout: str | None = None
     shape: tuple[int, ...] | None = None
     """Of one sample, as (channels, height, width) for an image. None where sizes are mixed."""

@@ -18,3 +18,5 @@ class TextCard(Record):
     """Longer texts are cut to this many tokens."""
     joins_pairs: bool = True
     """Whether it reads a pair as one input, as a reranker does. An embedder reads each alone."""
+    prompt: str = Field(default="", max_length=2**16)
+    """What its source puts before every text, such as "query: "."""

@@ -1,4 +1,4 @@
-"""What the layouts of detection data share: finding images, and checking their boxes."""
+"""What the layouts of detection data share: their splits, and checking their boxes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,32 +25,7 @@ class Annotation:
     size: tuple[float, float] | None = None
     """The width and the height that the corners are measured in. None for the image's own."""
     boxes: list[Sequence[float]] = field(default_factory=list)
-    """Left, top, right, bottom, the class, and 1 for a crowd."""
-
-
-class ImageIndex:
-    """Finds the image that a label means, whatever machine its path is from."""
-
-    def __init__(self, survey: Survey) -> None:
-        self._by_stem: dict[str, list[tuple[PurePosixPath, int]]] = defaultdict(list)
-        for name, file in survey.images.items():
-            path = PurePosixPath(name.casefold())
-            self._by_stem[path.stem].append((path, file))
-
-    def find(self, name: str, label_file: str) -> int | None:
-        """Among images of one name: by the rest of its path, by split, then by nearness."""
-        wanted, near = portable(name.casefold()), PurePosixPath(label_file.casefold())
-
-        def likeness(entry: tuple[PurePosixPath, int]) -> tuple[int, bool, int, int]:
-            path = entry[0]
-            return (
-                shared_start(path.parts[::-1], wanted.parts[::-1]),
-                split_of(str(path.parent)) == split_of(label_file),
-                shared_start(path.parts, near.parts),
-                len({*path.parts} & {*near.parts}),
-            )
-
-        return max(self._by_stem.get(wanted.stem, ()), key=likeness, default=(None, None))[1]
+    """Left, top, right, bottom, the class, and 0, `CROWD` or `DIFFICULT`."""
 
 
 def portable(path: str) -> PurePosixPath:
@@ -86,6 +61,11 @@ def with_boxes(
     survey.remarks.skip("images with no label", len(survey.images) - len(files))
 
     shapes, faults = survey.measure(files), Counter[str]()
+    # Nothing says whether such boxes were drawn before the image was turned upright, or after.
+    for file in labelled.keys() & shapes.keys():
+        if (size := labelled[file].size) == shapes[file][1:] and size[0] != size[1]:
+            survey.remarks.skip("images whose labels have the width and the height swapped")
+            del shapes[file]
     splits: dict[str, Samples] = {}
     for split in (split for split in ORDER if split in members):
         splits[split] = plain = survey.files([f for f in members[split] if f in shapes], shapes)
@@ -103,16 +83,12 @@ def with_boxes(
             )
     if not faults["kept"]:
         raise InvalidDatasetError(
-            "none of the labels is a box inside its image; check their units, or to use only the "
-            "images, load the dataset with layout='unlabelled'"
+            "none of the labels is a box inside its image; check their units and the images' "
+            "stated sizes, or to use only the images, load the dataset with layout='unlabelled'"
         )
     survey.remarks.skip("boxes with no area in their image", faults["empty"])
-    notes = {
-        "clipped": "Clipped {:,} boxes to their images.",
-        "turned": "The labels of {:,} images have their width and height swapped, as when a tool "
-        "ignores EXIF rotation. Check those boxes in the report.",
-    }
-    survey.remarks.notes += [text.format(faults[key]) for key, text in notes.items() if faults[key]]
+    if faults["clipped"]:
+        survey.remarks.notes.append(f"Clipped {faults['clipped']:,} boxes to their images.")
     return Contents(splits, tuple(classes), task="detection")
 
 
@@ -124,5 +100,4 @@ def _scene(annotation: Annotation, height: int, width: int, faults: Counter[str]
     outside = (np.abs(shares - boxes[:, :4]) * ((width, height) * 2) > _SLACK).any(1)
     faults.update(kept=int(kept.sum()), empty=int((~kept).sum()))
     faults["clipped"] += int((outside & kept).sum())
-    faults["turned"] += width != height and annotation.size == (height, width)
     return Scene(height, width, boxes[kept].astype(np.float32))

@@ -4,7 +4,7 @@ import io
 import re
 import zipfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePosixPath
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from secateur.data.classes import unite
+from secateur.data.classes import no_label_number, unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.legend import MAX_VALUE, MaskHistograms
 from secateur.data.samples import Array, Arrays, Samples
@@ -31,6 +31,7 @@ _ROLES = {
     "x": r"xs?|images?|imgs?|inputs?|data|features|signals?|samples",
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
+_OVERSHOOT = 0.25  # of white, which a resize may add
 _MOST_MASK_LEVELS = 32  # in one mask
 
 Grouped = dict[str, dict[str, Array]]
@@ -106,9 +107,9 @@ def from_arrays(arrays: Mapping[str, Any], options: DatasetOptions, remarks: Rem
             splits[split] = _with_masks(splits[split], target, split)
         return MaskHistograms(splits).interpret(options, remarks)
     if not maps and all(map(_are_classes, targets.values())):
-        return _with_labels(splits, targets, options)
+        return _with_labels(splits, targets, options, remarks)
     for split, y in targets.items():
-        splits[split] = replace(splits[split], targets=_targets(y, inputs[split], split, maps=maps))
+        splits[split] = replace(splits[split], targets=_targets(y, split, options, maps=maps))
     return _with_targets(splits, list(targets.values()), options, maps=maps)
 
 
@@ -188,28 +189,42 @@ def _samples(
     inputs: Mapping[str, Array], options: DatasetOptions, remarks: Remarks, *, masked: bool
 ) -> dict[str, Samples]:
     arranged = {split: _arrange(split, x, masked) for split, x in inputs.items()}
-    # Bytes are plain. All else shares one scale, or a dark test split would be read differently.
-    extremes = np.array([(x.min(), x.max()) for x in arranged.values() if x.dtype != np.uint8])
+    extremes = np.array([(x.min(), x.max()) for x in arranged.values()], np.float64)
     if not np.isfinite(extremes).all():
         raise InvalidDatasetError("the inputs hold NaN or infinite values; fill or drop those")
-    images = all(x.ndim == 4 for x in arranged.values())
-    normalized = bool(options.normalized)
-    if options.normalized is None and images and (extremes < 0).any():
+    images, normalized = all(x.ndim == 4 for x in arranged.values()), bool(options.normalized)
+    signed = extremes.min() < 0
+    if options.normalized is None and not options.pixel_max and images and signed:
         normalized = True
         remarks.notes.append("The images have negative values, so they are taken as normalised.")
-    white = _white(extremes.max(initial=0)) if images and not normalized else 1
+    # All splits share one scale, or a dark test split would be read differently.
+    brightest = float(max((x.max() for x in arranged.values() if x.dtype != np.uint8), default=0))
     splits: dict[str, Samples] = {}
     for split, x in arranged.items():
-        if x.dtype != np.uint8 or not images or normalized:
-            x = x.astype(np.float32, copy=False)
-            x = x / np.float32(white) if white > 1 else x
-        splits[split] = Arrays(inputs=x, shape=x.shape[1:], normalized=normalized)
+        plain = normalized or not images
+        white = options.pixel_max or (1 if plain else _white(x, brightest))
+        unscaled = not (plain or signed or options.pixel_max) and brightest > 1 + _OVERSHOOT
+        splits[split] = Arrays(
+            inputs=_scaled(x, white),
+            shape=x.shape[1:],
+            normalized=normalized,
+            brightest=brightest if unscaled and white == 1 else None,
+        )
     return splits
 
 
-def _white(brightest: float) -> int:
-    """1, 255 or 65,535, with room for the overshoot of a resize."""
-    return next((white for white in (1, 255) if brightest <= 2 * white), 2**16 - 1)
+def _white(x: Array, brightest: float) -> int:
+    """Whole numbers say it by their type, or by filling the range of a byte. Floats do not."""
+    if x.dtype == np.uint8 or (x.dtype.kind in "iu" and 128 <= brightest <= 255):
+        return 255
+    return 2**16 - 1 if x.dtype == np.uint16 and brightest > 255 else 1
+
+
+def _scaled(x: Array, white: float) -> Array:
+    """Bytes stay bytes, and are divided by 255 batch by batch."""
+    if x.dtype == np.uint8 and white == 255:
+        return x
+    return x.astype(np.float32, copy=False) if white == 1 else x.astype(np.float32) / white
 
 
 def _arrange(split: str, x: Array, masked: bool) -> Array:
@@ -219,19 +234,12 @@ def _arrange(split: str, x: Array, masked: bool) -> Array:
             f"the {split} inputs are {x.dtype} of shape {x.shape}; "
             "give numbers, with one sample along the first axis"
         )
-    if x.ndim == 3 and (masked or _are_grey_images(x)):
+    # Signals have three axes too, but are neither bytes nor square.
+    if x.ndim == 3 and (masked or x.dtype == np.uint8 or x.shape[1] == x.shape[2] >= 8):
         return x[:, None]
     if x.ndim == 4 and x.shape[3] <= 4 and x.shape[1] not in (1, 3) and x.shape[3] < x.shape[1]:
         return x.transpose(0, 3, 1, 2)
     return x
-
-
-def _are_grey_images(x: Array) -> bool:
-    """As against signals, which also have three axes. Only images are ever divided by 255."""
-    if x.dtype == np.uint8:
-        return True
-    fractions_above_one = x.min() >= 0 and x.max() > 2 and (x[:100] % 1).any()
-    return x.shape[1] == x.shape[2] >= 8 and not fractions_above_one
 
 
 def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
@@ -253,16 +261,26 @@ def _with_masks(samples: Samples, masks: Array, split: str) -> Samples:
 
 
 def _with_labels(
-    splits: dict[str, Samples], targets: Mapping[str, Array], options: DatasetOptions
+    splits: dict[str, Samples], ys: Mapping[str, Array], options: DatasetOptions, remarks: Remarks
 ) -> Contents:
-    if not targets:
+    labels = {split: _labels(y) for split, y in ys.items()}
+    numbers = {split: y for split, y in labels.items() if y.dtype.kind == "i"}
+    shown = [y for y in numbers.values() if y.max() != -1]  # a test split may be -1 throughout
+    blank = no_label_number(Counter(n for y in shown for n in y.tolist()), options, remarks)
+    for split, y in numbers.items():
+        if y.max() == -1 or not len(known := np.flatnonzero(y != blank)):
+            del labels[split]
+        elif len(known) < len(y):
+            remarks.skip("samples with no label", len(y) - len(known))
+            splits[split], labels[split] = splits[split].take(known), y[known]
+    if not labels:
         return Contents(splits)
-    found = {split: np.unique(_labels(y), return_inverse=True) for split, y in targets.items()}
+    found = {split: np.unique(y, return_inverse=True) for split, y in labels.items()}
     names = {split: _as_text(values) for split, (values, _) in found.items()}
     classes, position = unite(names.values(), options.classes)
     for split, (_, inverse) in found.items():
-        labels = np.array([position[name] for name in names[split]])[inverse]
-        splits[split] = replace(splits[split], labels=labels)
+        places = np.array([position[name] for name in names[split]])[inverse]
+        splits[split] = replace(splits[split], labels=places)
     return Contents(splits, classes)
 
 
@@ -287,8 +305,8 @@ def _with_targets(
     return Contents(splits, options.classes or numbered(count), task="multilabel")
 
 
-def _targets(y: Array, x: Array, split: str, *, maps: bool) -> Array:
-    """As floats; or as images, on the scale that their inputs are brought to."""
+def _targets(y: Array, split: str, options: DatasetOptions, *, maps: bool) -> Array:
+    """As floats; or as images, scaled by the rule for their inputs."""
     if y.dtype.kind not in "buif" or not np.isfinite(y).all():
         raise InvalidDatasetError(
             f"the {split} labels hold NaN or text among their numbers; fill or drop those"
@@ -296,14 +314,7 @@ def _targets(y: Array, x: Array, split: str, *, maps: bool) -> Array:
     if not maps:
         return y.astype(np.float32)
     y = _arrange(split, y, masked=True)
-    if y.dtype == np.uint8:
-        return y
-    pixels = (
-        x.dtype != np.uint8
-        and x.min() >= 0
-        and y.shape[1] == _arrange(split, x, masked=True).shape[1]
-    )
-    return y.astype(np.float32) / (_white(x.max()) if pixels else 1)
+    return _scaled(y, options.pixel_max or (1 if options.normalized else _white(y, y.max())))
 
 
 def _are_classes(y: Array) -> bool:

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 
+from secateur.data.boxes import CROWD
 from secateur.data.dataset import Contents
-from secateur.data.layouts.annotations import (
-    Annotation,
-    ImageIndex,
-    folder_split,
-    split_of,
-    with_boxes,
-)
+from secateur.data.image_index import ImageIndex
+from secateur.data.layouts.annotations import Annotation, folder_split, split_of, with_boxes
 from secateur.data.survey import Survey
 from secateur.spec.class_names import listed
 from secateur.spec.errors import InvalidDatasetError
@@ -54,13 +51,13 @@ def read_coco(survey: Survey) -> Contents | None:
     if not survey.images or not (files := dict(_instances(survey))):
         return None
     classes = _classes(list(files.values()))
-    index, labelled = ImageIndex(survey), dict[int, Annotation]()
+    index, labelled = ImageIndex(survey.images), dict[int, Annotation]()
     for name, instances in files.items():
         own = _annotations(survey, index, name, instances, classes)
         if twice := own.keys() & labelled.keys():
             raise InvalidDatasetError(
                 f"{survey.tree.names[min(twice)]} is labelled in {name} and in another of "
-                f"{listed(list(files))}; keep one file for each split"
+                f"{listed(list(files))}; keep one file for each split, and add any missing namesake"
             )
         labelled |= own
     if not labelled:
@@ -68,6 +65,10 @@ def read_coco(survey: Survey) -> Contents | None:
         raise InvalidDatasetError(
             f"none of the images in {listed(list(files))} is in the dataset ({listed(names, 2)}); "
             "add the images, or correct their `file_name`"
+        )
+    if not any(annotation.boxes for annotation in labelled.values()):
+        raise InvalidDatasetError(
+            f"no box in {listed(list(files))} has the `image_id` of an image here; correct the ids"
         )
     return with_boxes(survey, labelled, classes)
 
@@ -107,10 +108,13 @@ def _classes(files: list[_Instances]) -> list[str]:
 def _annotations(
     survey: Survey, index: ImageIndex, name: str, instances: _Instances, classes: list[str]
 ) -> dict[int, Annotation]:
-    by_id: dict[str, Annotation] = {}
+    _check(name, instances)
+    by_id: dict[str, Annotation | None] = {}
     by_file: dict[int, Annotation] = {}
-    for image in instances.images:
-        if (file := index.find(image.file_name, name)) is None:
+    files = index.resolve([(image.file_name, name) for image in instances.images])
+    for image, file in zip(instances.images, files, strict=True):
+        if file is None:
+            by_id[image.id] = None
             survey.remarks.skip("labelled images that are missing")
             continue
         split = split_of(name) or folder_split(survey.tree.names[file]) or "train"
@@ -124,8 +128,39 @@ def _annotations(
                 f"{name} has a box of category {box.category_id}, which is not among its "
                 "`categories`; add it there"
             )
-        if annotation := by_id.get(box.image_id):
+        if box.image_id not in by_id:
+            survey.remarks.skip("boxes of an image id that is not listed")
+        elif annotation := by_id[box.image_id]:
             left, top, width, height = box.bbox
-            kind, crowd = places[box.category_id], bool(box.iscrowd)
+            kind, crowd = places[box.category_id], CROWD if box.iscrowd else 0
             annotation.boxes.append((left, top, left + width, top + height, kind, crowd))
     return by_file
+
+
+def _check(name: str, instances: _Instances) -> None:
+    """Refuse ids that merged files share, and boxes in another form than COCO's."""
+    owners: dict[str, str] = {}
+    for key, owner in (
+        *((f"image id {each.id}", each.file_name) for each in instances.images),
+        *((f"category id {each.id}", each.name) for each in instances.categories),
+    ):
+        if owners.setdefault(key, owner) != owner:
+            raise InvalidDatasetError(
+                f"{name} gives the {key} to both {owners[key]!r} and {owner!r}; number them anew"
+            )
+    sizes = {each.id: (each.width or np.inf, each.height or np.inf) for each in instances.images}
+    known = [box for box in instances.annotations if box.image_id in sizes]
+    first, second = np.hsplit(np.array([box.bbox for box in known]).reshape(-1, 4), 2)
+    room = np.array([sizes[box.image_id] for box in known]).reshape(-1, 2) + 1
+    could_be_corners = ((first < second) & (second <= room)).all()
+    overflowing = int((first + second > room).any(1).sum())
+    if len(known) and second.max() <= 1 and (second % 1).any():
+        form = "shares of the image"
+    elif could_be_corners and overflowing > max(2, len(known) // 10):
+        form = "two corners"
+    else:
+        return
+    raise InvalidDatasetError(
+        f"the boxes in {name} seem to be {form}, such as {[*known[0].bbox]}; write COCO's [left, "
+        "top, width, height] in pixels"
+    )

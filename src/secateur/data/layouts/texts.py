@@ -1,101 +1,94 @@
 """The text layout: tables or lines of texts, or a folder of text files for each class."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from secateur.data import images
-from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.layouts import table as labelling
 from secateur.data.layouts.paths import by_split, folders_of
-from secateur.data.layouts.sheet import heading
-from secateur.data.layouts.table import Entry
-from secateur.data.layouts.targets import Targets, number, of_column, of_columns
-from secateur.data.layouts.text_columns import find_columns, is_known
-from secateur.data.layouts.text_tables import Table, from_records, parse_table
-from secateur.data.samples import Samples
-from secateur.data.splits import ORDER, split_named, split_within
+from secateur.data.splits import ORDER, split_of_table
 from secateur.data.survey import Survey
+from secateur.data.tables import columns
+from secateur.data.tables.files import KINDS, has_suffix, read_tables
+from secateur.data.tables.labels import Cells, Entry, LabelReader
+from secateur.data.tables.numbers import number
+from secateur.data.tables.records import from_value
+from secateur.data.tables.table import Hints, Table, heading
 from secateur.data.texts import Texts
-from secateur.data.tree import LoneFile
+from secateur.settings import Settings
 from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
-# Where there are files of an earlier kind, those of the later kinds are notes and metadata.
-_KINDS = ((".csv", ".tsv", ".jsonl", ".ndjson"), (".txt",), (".json",))
-SUFFIXES = tuple(suffix for kind in _KINDS for suffix in kind)
+_TOTALS = "total", "grand total", "sum"
 _NOT_DATA = re.compile(r"readme|licen[cs]e|copying|notice|submission|(^|_)(info|dict|meta\w*)$")
-_HIDDEN_LABEL = "-1"  # of every row in GLUE's test sets
-
-
-class Record(NamedTuple):
-    texts: tuple[str, ...]
-    entry: Entry
 
 
 def read_texts(survey: Survey) -> Contents | None:
-    if survey.images and survey.options.layout != "text":
+    if (survey.images and survey.options.layout != "text") or not (names := _data_files(survey)):
         return None
-    names = [*survey.others]
-    if not isinstance(survey.tree, LoneFile):
-        names = [name for name in names if not _NOT_DATA.search(PurePosixPath(name).stem.lower())]
-    kinds = ([n for n in names if n.lower().endswith(kind)] for kind in _KINDS)
-    if not (names := next(filter(None, kinds), [])):
-        return None
-    if records := _in_class_folders(names, survey):
-        return _contents(records, [""], survey.options, survey.remarks)
-    names = [name for name in names if _split_of(name)] or names
-    known = partial(is_known, survey.options)
-    tables = [parse_table(name, survey.read_text(name), known) for name in names]
-    for name in names:
+    if contents := _in_class_folders(names, survey):
+        return contents
+    if (by_name := [name for name in names if split_of_table(name)]) and by_name != names:
+        others = sorted({*names} - {*by_name})
+        survey.remarks.notes.append(f"Left out, as they name no split: {listed(others)}.")
+    hints, tables = _hints(survey.options, survey.tree.settings), []
+    for name in by_name or names:
         survey.use(name)
-    return _from_tables(tables, survey.options, survey.remarks)
+        tables += read_tables(name, survey, hints)
+    return _from_tables(tables, listed(by_name or names), survey.options, survey.remarks)
 
 
 def are_texts(given: object) -> bool:
-    """Whether it is a list of texts or records, columns with texts, or such by split."""
+    """Whether it is a list of texts, pairs or records, columns with texts, or such by split."""
     if isinstance(given, Mapping):
-        return any(are_texts(each) for key, each in given.items() if not _are_labels(key))
-    if not isinstance(given, list | tuple | np.ndarray) or np.ndim(given[:1]) != 1:
+        labels = re.compile(r"\b(ys?|labels?|targets?|class(es)?|names?)\b")
+        return any(are_texts(x) for key, x in given.items() if not labels.search(heading(str(key))))
+    if not isinstance(given, list | tuple | np.ndarray) or getattr(given, "ndim", 1) not in (1, 2):
         return False
     first = next(iter(given), None)
-    return isinstance(first, str) or (
-        isinstance(first, Mapping) and any(isinstance(each, str) for each in first.values())
+    cells = first.values() if isinstance(first, Mapping) else [first]
+    return any(isinstance(c, str) for c in (first if isinstance(first, list | tuple) else cells))
+
+
+def from_texts(
+    given: Any, options: DatasetOptions, settings: Settings, remarks: Remarks
+) -> Contents:
+    """From whatever `are_texts` accepts."""
+    tables = from_value("the dataset", given, _hints(options, settings))
+    return _from_tables([t for t in tables if t.lines], "the dataset", options, remarks)
+
+
+def _hints(options: DatasetOptions, settings: Settings) -> Hints:
+    stated = {*map(heading, (*(options.text_columns or ()), *columns.stated_labels(options)))}
+    stated = {name for name in stated if not name.isdecimal()}  # those count headless columns
+    return Hints(
+        settings,
+        lambda h: h in stated or bool(columns.TEXT.fullmatch(h) or columns.LABEL.fullmatch(h)),
     )
 
 
-def from_texts(given: Any, options: DatasetOptions, remarks: Remarks) -> Contents:
-    """From whatever `are_texts` accepts."""
-    by_name = isinstance(given, Mapping) and all(split_named(str(key)) for key in given)
-    tables = []
-    for name, rows in (given if by_name else {"the dataset": given}).items():
-        if isinstance(rows, Mapping):
-            if len({*map(len, rows.values())}) > 1:
-                raise InvalidDatasetError(f"the columns of {name} differ in length; even them")
-            columns = (np.asarray(column, dtype=object).tolist() for column in rows.values())
-            rows = [dict(zip(rows, row, strict=True)) for row in zip(*columns, strict=True)]
-        tables.append(from_records(name, enumerate(rows, 1)))
-    return _from_tables(tables, options, remarks)
+def _data_files(survey: Survey) -> list[str]:
+    """Those of the first kind that there is, and of later kinds for the splits that it lacks."""
+    names = [*survey.others]
+    if len(names) > 1:
+        names = [name for name in names if not _NOT_DATA.search(PurePosixPath(name).stem.lower())]
+    found: list[str] = []
+    for kind in KINDS:
+        lacking = {*ORDER} - {*map(split_of_table, found)}
+        own = [name for name in names if has_suffix(name, kind)]
+        found += [name for name in own if split_of_table(name) in lacking] if found else own
+    return found
 
 
-def _are_labels(key: object) -> bool:
-    return bool(re.search(r"\b(ys?|labels?|targets?|class(es)?|names?)\b", heading(str(key))))
-
-
-def _split_of(name: str) -> str | None:
-    path = PurePosixPath(name)
-    return split_within(path.stem) or split_named(path.parent.name)
-
-
-def _in_class_folders(names: list[str], survey: Survey) -> list[Record]:
-    """One text in each file, as IMDB's reviews are kept. Empty for any other arrangement."""
+def _in_class_folders(names: list[str], survey: Survey) -> Contents | None:
+    """One text in each file, as IMDB's reviews are kept."""
     files = {name: survey.others[name] for name in names if name.lower().endswith(".txt")}
     groups = by_split(folders_of(files), Remarks()) if files else {}
     found = [
@@ -105,112 +98,94 @@ def _in_class_folders(names: list[str], survey: Survey) -> list[Record]:
         if path
     ]
     if not 2 <= len({label for _, label, _ in found}) <= len(found) / 2:
-        return []
-    records = []
+        return None
+    reader, texts = LabelReader(survey.options, survey.remarks), list[Cells]()
     for name, label, split in found:
         survey.use(name)
-        cells = () if survey.options.layout == "unlabelled" else (label,)
-        records.append(Record((survey.read_text(name).strip(),), Entry(cells, split, name)))
-    return records
+        texts.append((survey.read_text(name).strip(),))
+        known = survey.options.layout != "unlabelled" and label != "unsup"  # IMDB's unlabelled
+        reader.entries.append(Entry((label,) * known, split, name, 1))
+    return _contents(texts, reader)
 
 
-def _from_tables(tables: list[Table], options: DatasetOptions, remarks: Remarks) -> Contents:
-    records: list[Record] = []
-    titles: list[str] = []
-    for table in (table for table in tables if table.rows):
-        texts, labels, splits = find_columns(table, options)
-        own = [table.titles[column] if table.titles else "" for column in labels]
-        titles = titles or own
-        if len(own) > 1 or (own and len(titles) > 1):
-            if sorted(map(heading, own)) != sorted(map(heading, titles)):
-                raise InvalidDatasetError(f"{table.name} needs the label columns {listed(titles)}")
-            labels = [table.headings.index(heading(title)) for title in titles]
-        if records and len(texts) != len(records[0].texts):
-            raise InvalidDatasetError(
-                f"of {listed([each.name for each in tables])}, some hold pairs and some single "
-                "texts; state `text_columns`"
-            )
-        if all(cell.lower().endswith(images.SUFFIXES) for cell in table.column(texts[0])):
-            raise InvalidDatasetError(f"{table.name} names images, and there are none; add them")
-        hidden = all(cell == _HIDDEN_LABEL for column in labels for cell in table.column(column))
-        records += _records(table, texts, [] if hidden else labels, splits)
-    names = listed([table.name for table in tables])
-    if not records:
-        raise InvalidDatasetError(f"{names} holds no texts; put one on each line")
-    if options.label_column and not titles:
-        raise InvalidDatasetError(
-            f"{names} has no column {options.label_column!r}; "
-            f"choose from {listed(tables[0].titles or ['its number, from 1'])}"
-        )
-    return _contents(records, titles, options, remarks)
-
-
-def _records(
-    table: Table, texts: list[int], labels: list[int], splits: int | None
-) -> Iterator[Record]:
-    usual = _split_of(table.name) or "train"
-    for row in table.rows:
-        place = f"{table.name} line {row.line}"
-        split = usual if splits is None else labelling.stated_split(row[splits], place)
-        cells = tuple(labelling.plain_label(row[column]) for column in labels)
-        yield Record(tuple(row[column] for column in texts), Entry(cells, split, place))
-
-
-def _contents(
-    records: list[Record], titles: list[str], options: DatasetOptions, remarks: Remarks
+def _from_tables(
+    tables: list[Table], name: str, options: DatasetOptions, remarks: Remarks
 ) -> Contents:
-    entries = {place: record.entry for place, record in enumerate(records) if record.entry.cells}
-    contents, labels = _labels(entries, titles, options, remarks)
-    numbers = [number(name) for name in contents.classes]
-    grades = None if None in numbers else np.array(numbers)
-    members: dict[str | None, list[int]] = defaultdict(list)
-    for place, record in enumerate(records):
-        members[record.entry.split].append(place)
-    for split in (split for split in ORDER if split in members):
-        labelled = [place for place in members[split] if place in labels]
-        remarks.skip("texts with no label", len(members[split]) - len(labelled or members[split]))
-        texts = np.array([records[place].texts for place in labelled or members[split]], object)
-        values = [labels[place] for place in labelled]
-        contents.splits[split] = _samples(texts, values, grades, numeric=bool(contents.task))
-    return contents
+    if not tables:
+        raise InvalidDatasetError(f"{name} holds no texts; put one on each line")
+    stated = columns.stated_labels(options)
+    wanted = {*map(heading, stated)}
+    # One table may lack the labels, as a competition's test set does.
+    if not any(wanted <= {*table.headings} for table in tables):
+        columns.named_columns(tables[0], stated)
+    guess = not any(columns.headed(table, columns.LABEL) for table in tables)
+    reader, texts = LabelReader(options, remarks), list[Cells]()
+    for table in tables:
+        labels = columns.named_columns(table, stated) if wanted <= {*table.headings} else []
+        split_column, splits = columns.row_splits(table, labels)
+        own = columns.text_columns(table, options, [*labels, split_column])
+        _check_texts(table, own)
+        if texts and len(own) != len(texts[0]):
+            raise InvalidDatasetError(
+                f"of {name}, some hold pairs and some single texts; state `text_columns`"
+            )
+        if not stated and options.layout != "unlabelled":
+            labels = _label_columns(table, [*own, split_column], guess or not table.titles, remarks)
+        texts += zip(*(table.columns[column] for column in own), strict=True)
+        rows = zip(reader.cells_of(table, labels), splits, table.lines, strict=True)
+        reader.entries += [
+            Entry(cells, split or table.split or "train", table.name, line)
+            for cells, split, line in rows
+        ]
+    return _contents(texts, reader)
 
 
-def _samples(texts: Any, values: list[Any], grades: Any, *, numeric: bool) -> Samples:
-    if not values:
-        return Texts(inputs=texts)
-    if numeric:
-        return Texts(inputs=texts, targets=np.array(values, np.float32))
-    return Texts(inputs=texts, labels=np.array(values), grades=grades)
+def _label_columns(
+    table: Table, taken: list[int | None], guess: bool, remarks: Remarks
+) -> list[int]:
+    spare = columns.spare_columns(table, taken)
+    if headed := [n for n in columns.headed(table, columns.LABEL) if n in spare]:
+        return columns.one_label(table, headed, by_heading=True)
+    found = [n for n in spare if guess and columns.could_be_labels(table.columns[n])]
+    if len(found) == 1 and table.titles:
+        remarks.notes.append(
+            f"The column {table.titles[found[0]]!r} is taken for the labels. If it is not, state "
+            "layout='unlabelled'."
+        )
+    return columns.one_label(table, found, by_heading=False)
 
 
-def _labels(
-    entries: dict[int, Entry], titles: list[str], options: DatasetOptions, remarks: Remarks
-) -> tuple[Contents, dict[int, Any]]:
-    """The task and classes, and for each record that has one, its class's place or its targets."""
-    places = [entry.place for entry in entries.values()]
-    found: Targets | None
-    if len(titles) > 1:
-        found = of_columns(titles, [entry.cells for entry in entries.values()], places)
-    else:
-        entries = labelling.without_blanks(entries, options, remarks)
-        cells = [entry.label for entry in entries.values()]
-        if not any(cells):
-            return Contents({}), {}
-        found = of_column(cells, places, heading("".join(titles)), options.classes)
-    if found is None:
-        return _classes(entries, options.classes)
-    rows = {place: row for place, row in zip(entries, found.rows, strict=True) if row is not None}
-    if found.classes and all(sum(row) == 1 for row in rows.values()):  # one-hot columns
-        return Contents({}, found.classes), {place: row.index(1) for place, row in rows.items()}
-    return Contents({}, found.classes, task=found.task), rows
+def _check_texts(table: Table, texts: list[int]) -> None:
+    """Refuse what would otherwise pass for texts."""
+    first, *rest = [*filter(None, (column[-1] for column in table.columns))] or [""]
+    if rest and heading(first) in _TOTALS and None not in map(number, rest):
+        raise InvalidDatasetError(f"{table.name} line {table.lines[-1]} is a total; delete it")
+    for column, title in zip(texts, table.titles_of(texts), strict=True):
+        filled = [cell for cell in table.columns[column] if cell]
+        if column in table.lacking:
+            problem = f"line {table.lacking[column]} has no {title!r}; add it, or delete the row"
+        elif not filled:
+            problem = f"has no texts: the column {title!r} is empty; state other `text_columns`"
+        elif all(cell.lower().endswith(images.SUFFIXES) for cell in filled):
+            problem = "names images, and there are none; add them"
+        elif all(re.fullmatch(r"""\[(["'].*["']|[\d, ]+)\]|\{".*\}""", cell) for cell in filled):
+            problem = f"has lists or objects in the column {title!r}; give plain texts"
+        else:
+            continue
+        raise InvalidDatasetError(f"{table.name} {problem}")
 
 
-def _classes(
-    entries: Mapping[int, Entry], given: Sequence[str] | None
-) -> tuple[Contents, dict[int, Any]]:
-    labelled = {place: entry for place, entry in entries.items() if entry.label}
-    counts = Counter(entry.label for entry in labelled.values())
-    labelling.refuse_stray_text(counts, labelled.values())
-    spelling = labelling.spellings(counts)
-    classes, position = unite([{*spelling.values()}], given)
-    return Contents({}, classes), {n: position[spelling[e.label]] for n, e in labelled.items()}
+def _contents(texts: list[Cells], reader: LabelReader) -> Contents:
+    labels, members = reader.read(), defaultdict(list)
+    for place, entry in enumerate(reader.entries):
+        members[entry.split].append(place)
+    numbers = [number(name) for name in labels.classes]
+    whole = Texts(inputs=np.array(texts, object))
+    if numbers and None not in numbers and not labels.task:
+        whole = replace(whole, grades=np.array(numbers))
+    splits = {
+        split: labels.attach(whole.take(np.array(own)), own, reader.remarks)
+        for split in ORDER
+        if (own := members[split])
+    }
+    return Contents(splits, labels.classes, task=labels.task)

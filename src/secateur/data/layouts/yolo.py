@@ -8,9 +8,9 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from secateur.data.dataset import Contents
+from secateur.data.image_index import ImageIndex
 from secateur.data.layouts.annotations import (
     Annotation,
-    ImageIndex,
     folder_split,
     portable,
     shared_start,
@@ -132,8 +132,8 @@ def _images_at(survey: Survey, path: str, split: str) -> list[int]:
         if not likeness(listing := max(survey.others, key=likeness)):
             return []
         survey.use(listing)
-        index, lines = ImageIndex(survey), survey.read_text(listing).splitlines()
-        return [file for line in lines if (file := index.find(line, listing)) is not None]
+        lines = [(line, listing) for line in survey.read_text(listing).splitlines() if line.strip()]
+        return [file for file in ImageIndex(survey.images).resolve(lines) if file is not None]
     leaves = {name.rpartition("/")[0] for name in survey.images}
     folders = {str(each) for leaf in leaves for each in (portable(leaf), *portable(leaf).parents)}
     folders = {each for each in folders if folder_split(f"{each}/") in (split, None)} | {

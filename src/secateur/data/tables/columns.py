@@ -1,0 +1,132 @@
+"""Which columns of a table hold the texts, the labels and the splits."""
+
+import re
+from collections.abc import Sequence
+
+from secateur.data.splits import split_named
+from secateur.data.tables.labels import flag
+from secateur.data.tables.numbers import number
+from secateur.data.tables.table import Table, heading
+from secateur.spec.base import suggest
+from secateur.spec.class_names import listed
+from secateur.spec.datasets import DatasetOptions
+from secateur.spec.errors import InvalidDatasetError
+
+FILE = re.compile(r"(image|img|file|picture|photo)s? ?(id|name|path|file)?|path|name|id")
+CLASS = re.compile(r"(class ?|gold )?(labels?|class|category|target|y) ?(name|text|id|index|idx)?")
+LABEL = re.compile(
+    rf"{CLASS.pattern}|(sentiment|intent|tags)( ?(name|text|id))?"
+    r"|((similarity|relatedness) )?score|similarity|is duplicate|rating"
+)
+TEXT = re.compile(
+    r"((comment|review|tweet) )?text|(text|sentence|sent|question|s|x) ?[12ab]|texts|sentences?|x"
+    r"|review|comment|tweet|message|content|body|document|utterance|phrase|question|query|premise"
+    r"|hypothesis|answer|passage|context"
+)
+_PAIR = re.compile(
+    r"(.+?) ?[1a]/\1 ?[2b]|premise/hypothesis"
+    r"|(query|question)/(sentence|answer|passage|document|context)"
+)
+_ROW_NAME = re.compile(r"|(.* )?(id|idx|index)|[a-z]?id\d?|unnamed \d+|index level \d+")
+_SAMPLE = 1000
+_LONGEST_LABEL = 80  # characters, on average
+
+
+def stated_labels(options: DatasetOptions) -> Sequence[str]:
+    stated = options.label_column
+    return [stated] if isinstance(stated, str) else stated or ()
+
+
+def headed(table: Table, pattern: re.Pattern[str]) -> list[int]:
+    return [column for column, name in enumerate(table.headings) if pattern.fullmatch(name)]
+
+
+def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
+    for title in wanted:
+        if table.headings.count(name := heading(title)) > 1:
+            raise InvalidDatasetError(f"{table.name} has two columns {title!r}; rename one")
+        if name not in table.headings:
+            hint = suggest(name, table.headings) if table.titles else "give its number, from 1"
+            raise InvalidDatasetError(f"{table.name} has no column {title!r}; {hint}")
+    return [table.headings.index(heading(title)) for title in wanted]
+
+
+def row_splits(table: Table, taken: Sequence[int]) -> tuple[int | None, list[str | None]]:
+    """The column that is headed `split` or mostly names splits, and each row's split by it."""
+    for column, cells in enumerate(table.columns):
+        name, top = table.headings[column], cells[:_SAMPLE]
+        if column in taken or CLASS.fullmatch(name):
+            continue
+        if name == "split" or 2 * sum(bool(split_named(cell)) for cell in top) > len(top):
+            splits = {cell: split_named(heading(cell)) for cell in cells}
+            if odd := [cell for cell, split in splits.items() if not split]:
+                raise InvalidDatasetError(
+                    f"{table.name} line {table.lines[cells.index(odd[0])]} has the split "
+                    f"{odd[0]!r}; write train, val or test"
+                )
+            return column, [splits[cell] for cell in cells]
+    return None, [None] * len(table.lines)
+
+
+def spare_columns(table: Table, taken: Sequence[int | None]) -> list[int]:
+    """Those that hold something, and neither are taken nor name the rows."""
+    return [
+        column
+        for column, name in enumerate(table.headings)
+        if column not in taken
+        and (LABEL.fullmatch(name) or not _ROW_NAME.fullmatch(name))
+        and any(table.columns[column])
+    ]
+
+
+def text_columns(table: Table, options: DatasetOptions, taken: Sequence[int | None]) -> list[int]:
+    if options.text_columns:
+        return named_columns(table, options.text_columns)
+    spare = [n for n in spare_columns(table, taken) if not LABEL.fullmatch(table.headings[n])]
+    wordy = [n for n in spare if _holds_words(table.columns[n])]
+    found = [n for n in headed(table, TEXT) if n in wordy or not any(table.columns[n])]
+    found = found or [n for n in wordy if not wordy[1:] or _holds_prose(table.columns[n])]
+    for order in (found, found[::-1]):
+        if len(found) == 1 or _PAIR.fullmatch("/".join(table.headings[n] for n in order)):
+            return order
+    if len(found) == 2 and not table.titles:
+        return found
+    raise InvalidDatasetError(
+        f"{table.name}: it is unclear which of the columns "
+        f"{listed(table.titles_of(found or range(len(table.columns))))} holds the text; "
+        "state `text_columns`: one heading, or the two of a pair"
+    )
+
+
+def could_be_labels(cells: list[str]) -> bool:
+    """Neither prose, nor a number or a name for each row."""
+    whole = all(cell.isdecimal() or number(cell) is None for cell in cells[:_SAMPLE])
+    return not _holds_prose(cells) and not (whole and len({*cells}) == len(cells) > 3)
+
+
+def one_label(table: Table, found: list[int], *, by_heading: bool) -> list[int]:
+    """Several columns are one label if they say the same, or if each is a flag for a class."""
+    if len(found) < 2:
+        return found
+    rows = set(zip(*(table.columns[column] for column in found), strict=True))
+    if by_heading and all(len({*column}) == len(rows) for column in zip(*rows, strict=True)):
+        return found[:1]  # they map one to one, as a class's number and its name do
+    cells = {cell for row in rows for cell in row} - {"", "-1"}
+    if table.titles and not by_heading and None not in map(flag, cells):
+        return found
+    raise InvalidDatasetError(
+        f"{table.name} has several columns that could be the label "
+        f"({listed(table.titles_of(found))}); state `label_column`, or layout='unlabelled'"
+    )
+
+
+def _holds_words(cells: list[str]) -> bool:
+    filled = [cell for cell in cells[:_SAMPLE] if cell]
+    return 2 * sum(number(cell) is None for cell in filled) >= len(filled)
+
+
+def _holds_prose(cells: list[str]) -> bool:
+    """Labels are short and recur, and names of rows have no spaces. Some scripts have none too."""
+    filled = [cell for cell in cells[:_SAMPLE] if cell]
+    wordy = {c for c in filled if (" " in c or not c.isascii()) and number(c) is None}
+    return 2 * len(wordy) > len(filled) or sum(map(len, filled)) > _LONGEST_LABEL * len(filled)
