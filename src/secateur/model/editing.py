@@ -14,6 +14,8 @@ from secateur.model.graph import Graph, Node, Role, Stored, Value, map_leaves
 from secateur.model.inputs import placeholders
 from secateur.model.module import SHAPE_BATCH, Model
 
+_ADDED = "_added_"
+
 
 class GraphEditor:
     """Collects the nodes of the new graph in running order."""
@@ -97,8 +99,13 @@ class GraphEditor:
 
     def _unused(self, stem: str) -> str:
         taken = self.model.graph.by_name.keys() | self._roles.keys()
-        names = (f"{stem}_added_{number}" for number in self._numbers)
+        names = (f"{stem}{_ADDED}{number}" for number in self._numbers)
         return next(name for name in names if name not in taken)
+
+
+def was_added(node: Node) -> bool:
+    """Whether an edit made this call, which the source's forward then lacks."""
+    return _ADDED in node.name
 
 
 def ancestors(graph: Graph, values: Iterable[Value]) -> tuple[Node, ...]:

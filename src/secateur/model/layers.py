@@ -38,13 +38,18 @@ def lift(graph: Graph, shapes: Interpreter) -> tuple[dict[str, LayerSpec], dict[
             own = node.scope and not taken[node.scope]
             path = node.scope if own else f"{node.scope}.{node.name}_layer".lstrip(".")
         elif node.kind in _BUILDERS and (owner := _owner(node, graph)):
-            layer, path = _BUILDERS[node.kind](node, shapes), owner
+            layer, path = layer_spec(node, shapes), owner
         else:
             continue
         # A second call with other options, such as another stride, stays a plain call.
         if layer is not None and layers.setdefault(path, layer) == layer:
             paths[node.name] = path
     return layers, paths
+
+
+def layer_spec(node: Node, shapes: Interpreter) -> LayerSpec | None:
+    """The layer with tensors that would make this call, if torch has one."""
+    return _BUILDERS[node.kind](node, shapes) if node.kind in _BUILDERS else None
 
 
 def _busy_paths(graph: Graph) -> Counter[str]:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from secateur.model import operators
 from secateur.model.execution import Interpreter, infer_shapes, run_with_hooks
 from secateur.model.graph import Graph, Node, Stored, main_output
+from secateur.model.holders import FixedChildren, Holder
 from secateur.model.inputs import bind, examples, placeholders
 from secateur.model.layers import lift
 from secateur.model.origin import Origin
@@ -30,7 +31,7 @@ class Outputs(dict[str, Any]):
         return self[name]
 
 
-class Model(nn.Module):
+class Model(FixedChildren):
     """A captured model. It takes the same tensors and has the same `state_dict` as its source.
 
     Get one from `capture`, `load_model` or `run`. The constructor adopts `tensors` without
@@ -63,7 +64,8 @@ class Model(nn.Module):
         self.origin = origin
         """None where the model can no longer be expressed in its source's shapes."""
         self.shapes = infer_shapes(graph, tensors, placeholders(card, SHAPE_BATCH))
-        layers, self._lifted = lift(graph, self.shapes)
+        layers, self.lifted = lift(graph, self.shapes)
+        """For each node that calls an `nn` layer, that layer's path."""
         self._homes = {name: _split(name) for name in [*graph.roles, *graph.aliases]}
         with torch.device("meta"):
             built = {path: layer.kind(**layer.options) for path, layer in layers.items()}
@@ -72,7 +74,7 @@ class Model(nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = bind(self.graph.inputs, args, kwargs)
-        layers = dict.fromkeys(self._lifted, self._call_layer)
+        layers = dict.fromkeys(self.lifted, self._call_layer)
         output = run_with_hooks(self.graph, self.tensor, *inputs, hooks=layers)
         # An exported file must load without this module's classes.
         if isinstance(output, dict) and not torch.compiler.is_exporting():
@@ -93,6 +95,16 @@ class Model(nn.Module):
     def save(self, path: str | Path) -> Path:
         """Write `.safetensors`, `.pt2`, `.onnx`, `.PRECISION.onnx` or a masked `.pt`, checked."""
         return Model.writer(self, Path(path))
+
+    def apply_to(self, net: nn.Module, /, **fixed: Any) -> nn.Module:
+        """A copy of the module that this model came from, with its cuts and weights, checked.
+
+        The copy is in eval mode, and holds nothing of Secateur's. `fixed` are the arguments of the
+        example that were not tensors.
+        """
+        from secateur.native.own_class import apply_to  # it builds on this module
+
+        return apply_to(self, net, fixed)
 
     @property
     def quantization(self) -> Quantization | None:
@@ -144,16 +156,20 @@ class Model(nn.Module):
                 layers.setdefault(name.rpartition(".")[0] or name, []).append(name)
         return layers
 
+    def module_at(self, path: str) -> nn.Module:
+        """As `get_submodule`, which a child called `layers` or `card` would mislead."""
+        return self._find(path.split("."))
+
     def layer_of(self, node: Node) -> str:
         """The name by which a user knows the layer that makes this call."""
-        if node.name in self._lifted:
-            return self._lifted[node.name]
+        if node.name in self.lifted:
+            return self.lifted[node.name]
         if isinstance(weight := node.args.get("weight"), Stored):
             return weight.name.removesuffix(".weight")
         return node.scope or node.name
 
     def _call_layer(self, env: Interpreter, node: Node) -> Any:
-        return self._find(self._lifted[node.name].split("."))(env[node.operand])
+        return self.module_at(self.lifted[node.name])(env[node.operand])
 
     def _find(self, path: list[str]) -> nn.Module:
         # Through `_modules`, since a user's child may be called `card`, `layers` or `save`.
@@ -169,8 +185,8 @@ class Model(nn.Module):
             module: Any = self
             for depth, part in enumerate(path, 1):
                 if part not in module._modules:
-                    layer = layers.get(".".join(path[:depth]))
-                    module._modules[part] = nn.Module() if layer is None else layer
+                    name = ".".join(path[:depth])
+                    module._modules[part] = layers[name] if name in layers else Holder(name)
                 module = module._modules[part]
             return module
 

@@ -1,0 +1,48 @@
+"""What takes the place of a dropped block's modules, which their parent still calls.
+
+A residual block whose parameters are all zero computes just what its shortcut does. So each module
+is replaced by the cheapest thing that does what it would do then: nothing, or give zeros.
+"""
+
+from collections.abc import Mapping
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from secateur.model.graph import leaves, map_leaves
+
+Call = tuple[tuple[Any, ...], Mapping[str, Any]]
+"""A module's args and kwargs."""
+
+
+@torch.no_grad()
+def stand_in(module: nn.Module, call: Call) -> nn.Module | None:
+    """None where the module does more than that, as a gate does, and so has to stay."""
+    args, kwargs = call
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    if not isinstance(first, Tensor):
+        return None
+    given = first.clone()  # the module may write into it
+    zeroed = {name: torch.zeros_like(tensor) for name, tensor in module.named_parameters()}
+    output = torch.func.functional_call(module, zeroed, args, dict(kwargs))
+    result = next(leaves(output), None)
+    if not isinstance(result, Tensor) or (result.any() and not torch.equal(result, given)):
+        return None
+    layer = nn.Identity() if result.any() else nn.Threshold(inf, 0.0)  # nothing is above infinity
+    if len(args) == 1 and not kwargs and output is result:
+        return layer
+    return _with_signature(layer, "input" if args else next(iter(kwargs)), output)
+
+
+def _with_signature(layer: nn.Module, first: str, output: Any) -> nn.Module:
+    """The layer, ignoring further arguments such as masks, and with None for further outputs.
+
+    A class of ours could not be unpickled without Secateur, and torch's own graphs can.
+    """
+    graph = fx.Graph()
+    source, _, _ = map(graph.placeholder, (first, "*args", "**kwargs"))
+    results = iter([graph.call_module("layer", (source,))])
+    graph.output(map_leaves(lambda _: next(results, None), output))
+    return fx.GraphModule({"layer": layer}, graph, "Dropped")
