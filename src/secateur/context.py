@@ -1,17 +1,28 @@
 """What every step is given besides its model and its own options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from secateur.cache import Cache
 from secateur.cost.bench import Bench
 from secateur.data.feed import Feed
 from secateur.data.split import Split
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
+from secateur.spec.jobs import Outcome
 from secateur.spec.profiling import Profile
+
+
+@dataclass(frozen=True)
+class EarlierJob:
+    """A finished job that `continue_from` names."""
+
+    outcome: Outcome
+    models: Sequence[Model] = ()
+    """Any that it delivered, which then need not be built again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +46,10 @@ class Context:
     """The latest step before this one that was given costs measured elsewhere."""
     unseen: Split | None = None
     """Images set aside to judge a `max_drop` by."""
+    earlier: Mapping[str, EarlierJob] = field(default_factory=dict)
+    """The jobs that steps name as their `continue_from`."""
+    cache: Cache = field(default_factory=Cache)
+    """Where steps keep their statistics. Outside a search it keeps nothing."""
 
     @property
     def data(self) -> Feed:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from os import PathLike
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as ProgressBar
 
+from secateur.context import EarlierJob
 from secateur.data.dataset import Dataset
 from secateur.data.objective import Objective
 from secateur.loading.models import load_model
@@ -17,10 +20,12 @@ from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.pipeline.result import Result
 from secateur.report.figures import duration
+from secateur.report.folder import RESULT_FILE
 from secateur.spec.base import StepSpec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Event, Progress
-from secateur.spec.jobs import Job
+from secateur.spec.jobs import Job, Outcome
+from secateur.spec.service import MODEL_FILE
 
 # What each result was compressed from, so that a later `distill` finds its teacher.
 _ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
@@ -38,13 +43,16 @@ def run(
     on_event: Callable[[Event], None] | None = None,
     metric: str | Callable[[Any, Any], float] | None = None,
     loss: Callable[[Any, Any], Any] | None = None,
+    require: Mapping[str, float] | None = None,
     progress: bool = False,
 ) -> Result:
     """Run `steps` in this process. The model and the dataset are left as they are.
 
     A step's `teacher` is a `Model`, or the path of a file that `load_model` reads on its own.
+    Its `continue_from` is a `Result`, or the folder that one was saved to.
     `metric` is a name, or a function of a whole split's outputs and labels where higher is better.
-    `loss` is a function of a batch's. `progress` draws a bar on standard error.
+    `loss` is a function of a batch's. `require` decides the result's `accepted`. `progress` draws a
+    bar on standard error.
     """
     _check_type("model", model, Model, "secateur.capture(module, example) or secateur.load_model")
     _check_type("dataset", dataset, Dataset, "secateur.load_dataset")
@@ -53,17 +61,20 @@ def run(
     if loss is not None and not callable(loss):
         raise InvalidRequestError("loss: give a function of a batch's outputs and labels")
     teachers: dict[str, Model] = {}
+    earlier: dict[str, EarlierJob] = {}
     job = Job.parse(
         {
-            "steps": [_name_teacher(step, teachers) for step in steps],
+            "steps": [_with_names(step, teachers, earlier) for step in steps],
             "seed": seed,
             "device": device,
             "devices": devices,
             "target": target or {},
             "metric": None if callable(metric) else metric,
+            "require": require,
         }
     )
     teachers |= {name: load_model(name) for name in job.teachers - teachers.keys()}
+    earlier |= {name: _saved_job(Path(name)) for name in job.continued - earlier.keys()}
     ancestor = None if model is None else _ancestors.get(model)
     with _progress_bar(on_event) if progress else nullcontext(on_event) as listener:
         result = execute(
@@ -72,6 +83,7 @@ def run(
             dataset=dataset,
             teachers=teachers,
             ancestor=ancestor,
+            earlier=earlier,
             on_event=listener,
             objective=Objective(metric, loss),
         )
@@ -96,17 +108,29 @@ def _progress_bar(on_event: Callable[[Event], None] | None) -> Iterator[Callable
         yield listen
 
 
-def _name_teacher(step: Any, teachers: dict[str, Model]) -> Any:
-    """A step names its teacher, so one that is given as an object gets a name."""
+def _with_names(step: Any, teachers: dict[str, Model], earlier: dict[str, EarlierJob]) -> Any:
+    """A step is plain data, so a model or a result that is given as an object gets a name."""
     if not isinstance(step, Mapping):
         return step
-    named = {key: _name_teacher(value, teachers) for key, value in step.items()}
+    named = {key: _with_names(value, teachers, earlier) for key, value in step.items()}
     if isinstance(teacher := named.get("teacher"), Model):
         named["teacher"] = f"teacher {len(teachers) + 1}"
         teachers[named["teacher"]] = teacher
-    elif isinstance(teacher, PathLike):
-        named["teacher"] = str(teacher)
-    return named
+    if isinstance(result := named.get("continue_from"), Result):
+        named["continue_from"] = f"result {len(earlier) + 1}"
+        earlier[named["continue_from"]] = EarlierJob(result.outcome, result.models)
+    return {key: str(v) if isinstance(v, PathLike) else v for key, v in named.items()}
+
+
+def _saved_job(folder: Path) -> EarlierJob:
+    try:
+        outcome = Outcome.model_validate_json((folder / RESULT_FILE).read_bytes())
+    except (OSError, ValidationError):
+        raise InvalidRequestError(
+            f"continue_from: {folder} has no readable {RESULT_FILE}; give a search's result, or "
+            "the folder that it was saved to"
+        ) from None
+    return EarlierJob(outcome, [load_model(path) for path in folder.glob(MODEL_FILE)])
 
 
 def _check_type(name: str, value: object, kind: type, maker: str) -> None:

@@ -7,7 +7,7 @@ from torchvision.ops import FrozenBatchNorm2d
 import secateur
 from secateur.model.module import Model
 from secateur.quantize.folding import fold
-from secateur.quantize.quantizer import Quantizer, sketch_int8
+from secateur.quantize.quantizer import Quantizer, sketch
 from secateur.spec.errors import ExportError, InvalidModelError
 from tests.inputs.nets import sentences, tensors, text_data, trained_bert
 from tests.model.nets import Net
@@ -51,7 +51,7 @@ def test_the_file_computes_the_simulated_graph_in_integer_kernels(tmp_path):
     # They differ only where a value lies on a tie, which each side may break either way.
     assert ((answers(quantized.int8, x) - simulated(x)).abs() < 1e-5).float().mean() > 0.8
     assert error(answers(quantized.int8, x), net(x)) < 0.03
-    for file in (quantized.int8, sketch_int8(model).int8):
+    for file in (quantized.int8, sketch(model, "int8").int8):
         run = kernels(file, tmp_path)
         assert (run["QLinearConv"], run["QLinearConcat"]) == (7, 1)
         assert not run.keys() & {"Conv", "MatMul", "Gemm", "Clip", "Relu"}

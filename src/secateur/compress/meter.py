@@ -9,11 +9,11 @@ from secateur.context import Context
 from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.ranks import MACS, PARAMS
+from secateur.formats.fingerprint import shape_key
 from secateur.model.module import Model
 from secateur.profiling.budgets import BudgetCheck
 from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import Profiler
-from secateur.profiling.samples import shape_key
 from secateur.quantize.sizes import file_size, size_limit
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Budget

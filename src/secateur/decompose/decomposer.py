@@ -26,9 +26,10 @@ from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct
 from secateur.span import Span
+from secateur.spec.base import Plan
 from secateur.spec.decomposition import Decompose, DecomposeResult, Factored
 from secateur.spec.errors import BudgetError, InvalidRequestError
-from secateur.spec.patterns import select
+from secateur.spec.patterns import assign, literal, select
 from secateur.spec.pruning import Budget
 from secateur.spec.speed import Comparison, Metric
 
@@ -61,7 +62,15 @@ def decompose(model: Model, step: Decompose, context: Context) -> tuple[Model, D
         costs=tuple(costs),
         layers=tuple(decomposer.done),
         whole=whole,
+        plan=plan_of(step, {layer.layer: layer.ranks for layer in decomposer.done}),
     )
+
+
+def plan_of(step: Decompose, ranks: Mapping[str, tuple[int, ...]]) -> Plan:
+    """The step that factors just these layers, at these ranks."""
+    named = {literal(name): each if len(each) > 1 else each[0] for name, each in ranks.items()}
+    unscoped = {"budget": None, "align": None, "include": None, "exclude": ()}
+    return (step.plain(ranks=named, **unscoped),) if named else ()
 
 
 class Decomposer:
@@ -73,7 +82,7 @@ class Decomposer:
         names = [reader.layer for reader in self._channels.readers]
         chosen = set(names if step.include is None else select(names, step.include, "include"))
         chosen -= set(select(names, step.exclude, "exclude"))
-        chosen &= set(select(names, step.ranks, "ranks") if step.ranks else names)
+        chosen &= set(assign(names, step.ranks, "ranks") if step.ranks else names)
         self.layers: list[FactorableLayer] = []
         self.whole: dict[str, str] = {}
         self.done: list[Factored] = []
@@ -84,16 +93,10 @@ class Decomposer:
                 self.layers.append(FactorableLayer.of(model, reader, step.method))
 
     def named_ranks(self) -> Ranks:
-        """Of two patterns, the later one counts."""
-        names = [reader.layer for reader in self._channels.readers]
-        given = {
-            name: (rank,) if isinstance(rank, int) else rank
-            for pattern, rank in (self._step.ranks or {}).items()
-            for name in select(names, [pattern], "ranks")
-        }
+        given = assign((r.layer for r in self._channels.readers), self._step.ranks or {}, "ranks")
         ranks = {}
         for layer in self.layers:
-            asked = given[layer.name]
+            asked = (rank,) if isinstance(rank := given[layer.name], int) else rank
             asked = (asked[0], asked[-1]) if layer.method == "tucker" else (min(asked),)
             ranks[layer] = tuple(map(min, asked, layer.most))
             if not saves(layer, ranks[layer]):
@@ -109,8 +112,15 @@ class Decomposer:
         if self._calibration is None:
             return {layer: Whitening.plain(self.weight(layer)) for layer in self.layers}
         progress = Span(self._context.reporter, "calibrating", 0, 0.3).report
-        with reusing_memory():
-            return measure_whitening(self.model, self.layers, self._calibration, progress)
+        calibration, cache = self._calibration, self._context.cache
+        key = "whitening", self.model, len(calibration)
+        kept: dict[str, Whitening] = cache.find(key) or {}  # by node
+        if missing := [layer for layer in self.layers if layer.reader.node.name not in kept]:
+            with reusing_memory():
+                found = measure_whitening(self.model, missing, calibration, progress)
+            kept |= {layer.reader.node.name: each for layer, each in found.items()}
+            cache.put(key, kept)
+        return {layer: kept[layer.reader.node.name] for layer in self.layers}
 
     def weight(self, layer: FactorableLayer) -> torch.Tensor:
         return self.model.tensor(layer.reader.weight.name).detach()
@@ -146,7 +156,7 @@ class Decomposer:
 
 
 class RankPlanner:
-    """Plans ranks for a budget, and for `cost.budgets.Search` where it has to be measured."""
+    """Plans ranks for a budget, and for `profiling.budgets.Search` where it has to be measured."""
 
     def __init__(self, decomposer: Decomposer, step: Decompose, context: Context) -> None:
         assert step.budget

@@ -99,8 +99,10 @@ def measure_whitening(
     calibration: Calibration,
     progress: Callable[[float], None],
 ) -> dict[FactorableLayer, Whitening]:
-    random = calibration.generator()
-    moments = {layer: _Moments(layer, len(calibration), random) for layer in layers}
+    """Each layer draws its own random numbers, so its statistics are the same in any company."""
+    moments = {
+        layer: _Moments(layer, len(calibration), calibration.generator()) for layer in layers
+    }
     observers = [(layer.reader, observer) for layer, observer in moments.items()]
-    observe_layers(model, observers, calibration, random, progress)
+    observe_layers(model, observers, calibration, calibration.generator(), progress)
     return {layer: observer.whitening() for layer, observer in moments.items()}

@@ -1,11 +1,15 @@
 """Judging a model in training, on images that it neither trains on nor is reported on."""
 
 import math
+import time
+from typing import Any
 
 from secateur.context import Context
+from secateur.data.batch import Batch
 from secateur.evaluation.inference import Predictor, positions
 from secateur.evaluation.scoring import Scorer
 from secateur.evaluation.teacher import Teacher
+from secateur.model.graph import leaves
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
@@ -14,6 +18,7 @@ from secateur.spec.training import Criterion, Review
 from secateur.tasks import task_of
 
 _MOST_IMAGES, _LEAST_IMAGES, _MOST_PIXELS = 1024, 128, 2**24
+_KEPT_BYTES = 2**26
 
 
 class Holdout:
@@ -34,13 +39,18 @@ class Holdout:
         self._by_metric = feed.objective.metric is not None
         self._guide = guide and Teacher(guide, feed.card, context.device)
         self.criterion: Criterion = "score" if guide is None or self._by_metric else "divergence"
+        self._references: list[Any] = []  # the guide's outputs, as far as they are small
+        self.seconds = 0.0
+        """About what the next review will take."""
 
     def review(self, model: Model, iteration: int, span: Span) -> Review | None:
         """How the model does; None where there is nothing to judge it on."""
         task, scorer = self._task, self._scorer()
         divergence, agreed, counted = 0.0, None, 0.0
-        for batch, output in Predictor(model, self._device).sweep(self._split, span, self._seed):
-            reference = self._guide and self._guide(batch)
+        sweep = Predictor(model, self._device).sweep(self._split, span, self._seed)
+        self.seconds = -time.perf_counter()
+        for place, (batch, output) in enumerate(sweep):
+            reference = self._reference(batch, place)
             if scorer and (batch.labels is not None or scorer.against_input):
                 scorer.add(output, reference, batch)
             if self._guide is not None:
@@ -49,6 +59,7 @@ class Holdout:
                 counted += float(counts.sum())
                 if (same := task.agreement(output, reference, batch)) is not None:
                     agreed = (agreed or 0) + float(same.double() @ counts)
+        self.seconds += time.perf_counter()
         metric = scorer.headline if scorer and scorer.headline.counted else None
         if not counted and metric is None:
             return None
@@ -61,6 +72,16 @@ class Holdout:
             divergence=divergence / counted if counted else None,
             agreement=agreed / counted if counted and agreed is not None else None,
         )
+
+    def _reference(self, batch: Batch, place: int) -> Any:
+        if self._guide is None or place < len(self._references):
+            return self._guide and self._references[place]
+        start, reference = time.perf_counter(), self._guide(batch)
+        size = sum(tensor.nbytes for tensor in leaves(reference) if tensor is not None)
+        if place == len(self._references) and place * size < _KEPT_BYTES:
+            self._references.append(reference)
+            self.seconds -= time.perf_counter() - start
+        return reference
 
     def _scorer(self) -> Scorer | None:
         """None where the holdout has no labels, and the job names no metric that needs none."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,24 +11,15 @@ from secateur.formats.storage import write_model
 from secateur.loading.models import load_model
 from secateur.model.module import Model
 
-Packed = tuple[Tensor, Tensor | None]
-"""The model's own file, whose format later releases keep reading, and its int8 file."""
 
-
-def pack(model: Model) -> Packed:
+def pack(model: Model) -> Tensor:
+    """The bytes of the model's own file, whose format later releases keep reading."""
     with TemporaryDirectory() as folder:
         write_model(model, path := Path(folder, "model.safetensors"))
-        return _tensor(path.read_bytes()), _tensor(model.int8) if model.int8 else None
+        return torch.from_numpy(np.fromfile(path, np.uint8))
 
 
-def unpack(packed: Packed) -> Model:
-    file, int8 = packed
+def unpack(packed: Tensor) -> Model:
     with TemporaryDirectory() as folder:
-        file.numpy().tofile(path := Path(folder, "model.safetensors"))
-        model = load_model(path)
-    model.int8 = None if int8 is None else int8.numpy().tobytes()
-    return model
-
-
-def _tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        packed.numpy().tofile(path := Path(folder, "model.safetensors"))
+        return load_model(path)

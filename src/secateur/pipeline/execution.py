@@ -11,7 +11,7 @@ from secateur.channels.folding import fold_weights
 from secateur.compress.step import interrupted
 from secateur.condense.originals import condensed
 from secateur.condense.step import headline, stand_in
-from secateur.context import Context
+from secateur.context import Context, EarlierJob
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
 from secateur.data.feed import Feed
@@ -31,11 +31,11 @@ from secateur.quantize.int8 import as_delivered
 from secateur.report import previews
 from secateur.report.page import Report
 from secateur.report.verdict import judge
-from secateur.spec.base import StepSpec
+from secateur.spec.base import Plan, StepSpec
 from secateur.spec.compression import Compress
-from secateur.spec.condensation import CondenseResult
+from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.evaluation import EvaluateResult, Measures
+from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.models import UNNORMALISED
@@ -50,6 +50,7 @@ def execute(
     dataset: Dataset | None,
     teachers: Mapping[str, Model] | None = None,
     ancestor: Model | None = None,
+    earlier: Mapping[str, EarlierJob] | None = None,
     on_event: Callable[[Event], None] | None = None,
     resume: Path | None = None,
     objective: Objective | None = None,
@@ -73,6 +74,7 @@ def execute(
         reporter=reporter,
         teachers=teachers or {},
         ancestor=ancestor,
+        earlier=earlier or {},
         bench=Bench(job.target, reporter),
         unseen=set_aside(feed) if feed and any(map(_judges_a_drop, job.steps)) else None,
     )
@@ -143,14 +145,20 @@ class _Execution:
         delivered, dataset = as_delivered(state.model), self._condensed()
         before, after = self._final_measures(delivered, has_model)
         shown = previews.of_change(delivered, context) if job.changes_model else Previews()
-        speed = measure_speed(job, state.model, context) if state.compressed else None
+        timed = state.compressed or (job.require and job.require.speedup and has_model)
+        speed = measure_speed(job, state.model, context) if timed else None
         self.reporter.progress("done", 1)
-        outcome = Outcome(before=before, after=after, steps=state.results, notes=state.notes)
-        if state.compressed:
+        outcome = Outcome(
+            before=before, after=after, steps=state.results, notes=state.notes, plan=self._plan()
+        )
+        if state.compressed or (job.require and has_model):
             outcome = with_sizes(outcome, context.source, state.model)
         warnings = tuple(caveats(job, context, before, after)) if has_model else ()
         warnings += tuple(overruns(job, context, speed))
         outcome = with_speed(outcome, speed).model_copy(update={"warnings": warnings})
+        if job.require:
+            unmet = tuple(job.require.unmet(outcome.after, speed))
+            outcome = outcome.model_copy(update={"accepted": not unmet, "unmet": unmet})
         verdict = judge(outcome, changed=job.changes_model)
         outcome = outcome.model_copy(update={"verdict": str(verdict)})
         return Result(
@@ -163,6 +171,19 @@ class _Execution:
             ),
             _ancestor=(state.ancestor or context.source) if state.compressed else None,
         )
+
+    def _plan(self) -> Plan:
+        """The steps that bear on the model, each as it was settled."""
+        if not self.job.changes_model:
+            return ()
+        steps = [
+            each
+            for step, result in zip(self.job.steps, self.state.results, strict=True)
+            if step.changes_model or isinstance(step, Condense)
+            for each in ((step.plain(),) if result.plan is None else result.plan)
+        ]
+        # A search may leave the model as it was, and a job needs a step.
+        return tuple(steps) or (Evaluate().plain(),)
 
     def _adopt(self, model: Model, step: StepSpec) -> None:
         """Make a step's model the current one, and keep track of where it came from."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
+from secateur.model.quantization import Quantization, checksum
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import StepResult
 
@@ -36,12 +37,10 @@ class State:
     """What the unfinished step had saved of itself."""
 
     def save(self, path: Path, partial: dict[str, Any] | None) -> None:
-        model, int8 = pack(self.model)
         saved = {
             "version": VERSION,
-            "model": model,
-            "ancestor": None if self.ancestor is None else pack(self.ancestor)[0],
-            "int8": int8,
+            "model": pack(self.model),
+            "ancestor": None if self.ancestor is None else pack(self.ancestor),
             "compressed": self.compressed,
             "tiles": self.tiles,
             "before": self.before and self.before.model_dump_json(),
@@ -55,9 +54,14 @@ class State:
     @classmethod
     def load(cls, path: Path) -> "State":
         saved = torch.load(path, map_location="cpu", weights_only=True)
+        model = unpack(saved["model"])
+        if model.quantization is None and saved.get("int8") is not None:
+            # A version 1 model file holds no quantised form, so its ONNX file lies beside it.
+            weights, file = checksum(model.tensors().values()), saved["int8"].numpy().tobytes()
+            model.quantization = Quantization("int8", weights, file=file)
         return cls(
-            model=unpack((saved["model"], saved["int8"])),
-            ancestor=None if saved["ancestor"] is None else unpack((saved["ancestor"], None)),
+            model=model,
+            ancestor=None if saved["ancestor"] is None else unpack(saved["ancestor"]),
             compressed=saved["compressed"],
             tiles=saved["tiles"],
             before=saved["before"] and Measures.model_validate_json(saved["before"]),

@@ -17,6 +17,7 @@ from secateur.prune.inventory import analyze
 from secateur.prune.masks import mask
 from secateur.prune.projection import column_counts, project
 from secateur.prune.steps import prune
+from secateur.prune.structure import drop_blocks, merge_tokens, named_blocks, resize
 from secateur.quantize.quantizer import quantize
 from secateur.spec.base import StepSpec
 from secateur.spec.patterns import select
@@ -41,7 +42,7 @@ def _check_scope(model: Model, step: Scope) -> None:
 
 
 def _check_patterns(model: Model, step: StepSpec) -> None:
-    for field in ("include", "exclude", "ranks"):
+    for field in ("include", "exclude", "ranks", "spare"):
         select(model.layers(), getattr(step, field, None) or (), field)
 
 
@@ -59,6 +60,9 @@ STEPS = {
     "distill": Method(distill),
     "profile": Method(profile),
     "decompose": Method(decompose, _check_patterns),
+    "resize": Method(resize),
+    "drop_blocks": Method(drop_blocks, lambda model, step: named_blocks(model, step.blocks)),
+    "merge_tokens": Method(merge_tokens),
     "quantize": Method(quantize, _check_patterns),
     "compress": Method(compress, _check_scope),
     "condense": Method(condense, check=lambda step, c: check_condense(step, c.data.dataset)),

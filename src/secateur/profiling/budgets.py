@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from secateur.cost.bench import THOROUGH, Bench
+from secateur.formats.fingerprint import shape_key
 from secateur.model.module import Model
-from secateur.profiling.samples import shape_key
 from secateur.spec.errors import BudgetError, NoiseError
 from secateur.spec.events import Reporter
 from secateur.spec.pruning import Budget

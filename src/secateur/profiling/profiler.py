@@ -18,10 +18,11 @@ from secateur.context import Context
 from secateur.cost.bench import ROUGH
 from secateur.cost.macs import count_macs, count_params
 from secateur.cost.work import Work, itemise
+from secateur.formats.fingerprint import shape_key
 from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
 from secateur.profiling.fitting import CostModel, CostSamples
-from secateur.profiling.samples import Sampler, parse_name, shape_key
+from secateur.profiling.samples import Sampler, parse_name
 from secateur.settings import read_settings
 from secateur.spec.base import Record
 from secateur.spec.errors import InvalidRequestError

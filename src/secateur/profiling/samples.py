@@ -11,7 +11,6 @@ from secateur.channels.costs import Counts
 from secateur.channels.cutting import cut
 from secateur.channels.safety import find_faults
 from secateur.channels.scope import Bounds, Frozen
-from secateur.formats.encoding import encode_graph
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 
@@ -25,13 +24,6 @@ def leaving(channels: Channels, counts: Counts) -> Units:
     for group, count in zip(channels.groups, counts, strict=True):
         removed[group[:, count // len(group) :]] = True
     return removed
-
-
-def shape_key(model: Model) -> str:
-    """The same for any two models that cost the same to run."""
-    shapes = [tuple(tensor.shape) for tensor in model.tensors().values()]
-    text = f"{encode_graph(model.graph).model_dump_json()} {shapes} {model.shapes.input_shapes}"
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 class Sampler:

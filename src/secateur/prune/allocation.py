@@ -50,6 +50,8 @@ class Allocation:
     def __init__(self, channels: Channels, bounds: Bounds, unread: Units) -> None:
         self.removed: Units = np.zeros(channels.count, bool)
         self.counts = bounds.full.copy()
+        self.path: list[Counts] = []
+        """The counts after each move."""
         self._groups, self._bounds, self._unread = channels.groups, bounds, unread
         self._group_of = np.zeros(channels.count, np.int64)
         for index, group in enumerate(channels.groups):
@@ -89,6 +91,15 @@ class Allocation:
             for stale in {index, *self._group_of[scorer.remove(units)]}:
                 moves[stale] = self._next_move(stale, scorer)
 
+    def remove_to_floor(self, scorer: Scorer, progress: Callable[[float], None]) -> None:
+        """Remove each group's cheapest units, a few at a time, until it is at the bounds' floor."""
+        scorer.remove(np.flatnonzero(self.removed))
+        for index in range(len(self._groups)):
+            while size := self._move_size(index, max(1, self.counts[index] // _MOVE_DIVISOR)):
+                self._take(index, units := self._cheapest(index, size, scorer))
+                scorer.remove(units)
+            progress((index + 1) / len(self._groups))
+
     def _savings(
         self, limits: Sequence[Limit], sizes: NDArray[np.float64]
     ) -> tuple[Losses, Losses, float] | None:
@@ -122,6 +133,7 @@ class Allocation:
     def _take(self, index: int, units: NDArray[np.int64]) -> None:
         self.removed[units] = True
         self.counts[index] -= len(units)
+        self.path.append(self.counts.copy())
 
 
 def with_scarcity(channels: Channels, losses: Losses) -> Losses:

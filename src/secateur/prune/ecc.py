@@ -9,7 +9,7 @@ from secateur.prune.measured import Cut, CutPlanner
 from secateur.prune.pruner import Pruner
 from secateur.span import Span
 from secateur.spec.pruning import Prune, PruneResult
-from secateur.train.steps import fit
+from secateur.train.steps import fit, settled
 
 
 def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
@@ -23,8 +23,8 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
     # the estimated cost that corresponds to the measured budget.
     scout = Pruner(model, step.model_copy(update={"method": "magnitude"}), before)
     planner = CutPlanner(scout, budget, before)
-    plan = planner.search().settle() if budget.metrics else None
-    aims = {metric: planner.estimate(plan, metric) for metric in budget.metrics} if plan else {}
+    found = planner.search().settle() if budget.metrics else None
+    aims = {metric: planner.estimate(found, metric) for metric in budget.metrics} if found else {}
     limits = planner.limits(aims, scout.channels, scout.bounds)
     caps = WidthCaps(scout.channels, scout.bounds, limits)
     trained, training = fit(model, step.training, during, caps)
@@ -43,5 +43,8 @@ def prune_by_ecc(model: Model, step: Prune, context: Context) -> tuple[Model, Pr
             cut, pruned, costs = planner.search().run()
         else:
             pruned = planner.build(cut := planner.plan({}))
-    result = pruner.describe(cut.removed, cut.channels)
-    return pruned, result.model_copy(update={"costs": tuple(costs), "training": training})
+    result = pruner.describe(planner.widths(cut))
+    plan = step.plain(epochs=None, align=scout.align, during=settled(step.training, training))
+    return pruned, result.model_copy(
+        update={"costs": tuple(costs), "training": training, "plan": (plan,)}
+    )

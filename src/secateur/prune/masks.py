@@ -13,7 +13,7 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.masking import Mask, MaskedWeight, MaskResult
 from secateur.spec.patterns import select
 from secateur.train.plan import Hook
-from secateur.train.steps import fit
+from secateur.train.steps import fit, settled
 
 _INCREMENTS = 50
 
@@ -44,6 +44,7 @@ def mask(model: Model, step: Mask, context: Context) -> tuple[Model, MaskResult]
         weights=tuple(weights),
         skipped=tuple(name for name in _weights(model, step) if name not in chosen),
         training=training,
+        plan=(step.plain(during=settled(step.during, training)),),
     )
 
 

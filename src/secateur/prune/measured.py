@@ -14,7 +14,7 @@ from secateur.profiling.fitting import CostModel
 from secateur.profiling.profiler import polynomial
 from secateur.prune.allocation import Limit
 from secateur.prune.pruner import Pruner, budget_limits, remaining_units
-from secateur.spec.pruning import Budget
+from secateur.spec.pruning import Budget, Widths
 from secateur.spec.speed import Metric
 
 
@@ -30,7 +30,7 @@ class Cut:
 
 
 class CutPlanner:
-    """Plans cuts for `cost.budgets.Search`."""
+    """Plans cuts for `profiling.budgets.Search`."""
 
     def __init__(self, pruner: Pruner, budget: Budget, context: Context) -> None:
         self._pruner, self._budget, self._context = pruner, budget, context
@@ -62,7 +62,10 @@ class CutPlanner:
         return cut(plan.channels, plan.removed)
 
     def build(self, plan: Cut) -> Model:
-        return self._pruner.apply(plan.removed, plan.channels)
+        return self._pruner.narrow(self.widths(plan), last=False)
+
+    def widths(self, plan: Cut) -> Widths:
+        return self._pruner.widths(plan.removed, plan.channels)
 
     def limits(self, aims: Shares, channels: Channels, bounds: Bounds) -> list[Limit]:
         limits = budget_limits(self._budget.counted, channels, bounds) or []

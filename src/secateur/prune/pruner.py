@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -24,12 +25,13 @@ from secateur.prune.importance.magnitude import score_by_magnitude
 from secateur.prune.importance.obs import ObsImportance
 from secateur.prune.importance.taylor import score_by_taylor
 from secateur.prune.inventory import group_reports, smallest_budget
+from secateur.prune.widths import WidthTable
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct
 from secateur.span import Span
-from secateur.spec.errors import BudgetError
-from secateur.spec.pruning import Prune, PruneResult, Width
+from secateur.spec.errors import BudgetError, InvalidRequestError
+from secateur.spec.pruning import Prune, PruneResult, Width, Widths
 
 Limits = Callable[[Channels, Bounds], list[Limit] | None]
 """What must hold, for an analysis of the model. None asks for just the unread channels."""
@@ -69,6 +71,7 @@ class Pruner:
         self.method = step.method or ("refit" if has_data else "magnitude")
         self.channels, self._frozen = analyse_scope(model, step)
         self._step, self._context = step, context
+        self._scoped = self.channels  # as a plan's replay finds them, before any trial cut
         self.profiler = Profiler(model, context)
         self._calibration = None
         if self.method in ("refit", "taylor", "ecc"):
@@ -78,7 +81,8 @@ class Pruner:
                 "with no training data, pruning is by magnitude and the result is unrepaired, so "
                 "it is probably much worse; give a dataset, even a small one without labels"
             )
-        self._new_scorer: Callable[[], Scorer] | None = None
+        self._statistics: tuple[Channels, Callable[[], Scorer]] | None = None
+        self._proved = np.zeros(0, bool)  # the labels of the last cut that passed its trial
 
     @cached_property
     def align(self) -> int:
@@ -91,11 +95,18 @@ class Pruner:
 
     def choose(self, limits: Limits) -> Units:
         """The units to remove, at the least loss."""
-        return self._proven(partial(self._allocate, limits))
+        return self._proven(lambda: self._allocation(limits).removed)
 
-    def forget_statistics(self) -> None:
-        """Free their memory for the repair, where no other budget is to come."""
-        self._new_scorer = None
+    def path(self, limits: Limits) -> list[Counts]:
+        """The groups' sizes after each move toward the limits, which is the way to milder ones."""
+        with torch.no_grad(), reusing_memory():
+            return self._allocation(limits).path
+
+    def widths(self, removed: Units, channels: Channels | None = None) -> Widths:
+        """`channels` is the analysis that `removed` was chosen in; by default the latest."""
+        gone = np.zeros(self._scoped.count, bool)
+        gone[self._scoped.unit[removed[(channels or self.channels).unit]]] = True
+        return self._table.widths(remaining_units(self._scoped, gone))
 
     def choose_most(self) -> Units:
         """As many units as can go, with no thought for which."""
@@ -108,16 +119,35 @@ class Pruner:
             with reusing_memory():
                 removed = choose()
             if not (faults := find_faults(self.channels, removed)):
+                self._proved = removed[self.channels.unit]
                 return removed
             for _, reason in faults:
                 self._context.reporter.warn(f"some channels are left whole because {reason}")
             self._frozen += faults
-            self.channels, self._new_scorer = analyse(self.channels.model, self._frozen), None
+            self.channels = analyse(self.channels.model, self._frozen)
 
     @torch.no_grad()
-    def apply(self, removed: Units, channels: Channels | None = None) -> Model:
-        """`channels` is the analysis that `removed` was chosen in; by default the latest."""
-        channels = channels or self.channels
+    def narrow(self, widths: Widths, *, last: bool = True) -> Model:
+        """The repaired model of these widths. Unless it is the `last`, the statistics are kept.
+
+        A budget only finds the widths. The channels are chosen here, so that a plan's `widths`
+        give the very model that the budget gave.
+        """
+        channels, counts = self._scoped, self._table.counts(widths)
+        bounds = replace(Bounds.of(channels), floor=counts)
+        allocation = Allocation(channels, bounds, self._unread(channels))
+        allocation.remove_unread(None)
+        if (allocation.counts > counts).any():
+            with reusing_memory():
+                allocation.remove_to_floor(self._scorer(channels), self._span("choosing", 0.3, 0.3))
+        if last:
+            self._statistics = None  # the repair needs their memory
+        removed = allocation.removed
+        proved = np.array_equal(removed[channels.unit], self._proved)
+        for _, reason in () if proved else find_faults(channels, removed):
+            raise InvalidRequestError(
+                f"widths: {reason}; give a `budget`, which avoids such layers"
+            )
         pruned = cut(channels, removed)
         harmless = unread(channels) & channels.exact
         if self._calibration and (removed & ~harmless).any():
@@ -126,11 +156,10 @@ class Pruner:
             reconstruct(pruned, channels.model, kept, self._calibration, self._step.passes, span)
         return pruned
 
-    def describe(self, removed: Units, channels: Channels | None = None) -> PruneResult:
-        channels = channels or self.channels
-        counts = remaining_units(channels, removed)
-        stays = ~removed[channels.unit]
-        widths = {
+    def describe(self, widths: Widths) -> PruneResult:
+        channels, counts = self._scoped, self._table.counts(widths)
+        stays = ~leaving(channels, counts)[channels.unit]
+        layers = {
             r.layer: Width(layer=r.layer, before=len(r.outputs), after=stays[r.outputs].sum())
             for r in channels.readers
         }
@@ -138,31 +167,45 @@ class Pruner:
             method=self.method,
             remaining={unit: cost.share(counts) for unit, cost in costs(channels).items()},
             align=self.align,
-            widths=tuple(widths.values()),
-            frozen=tuple(group for group in group_reports(channels) if group.frozen),
+            widths=tuple(layers.values()),
+            frozen=tuple(group for group in group_reports(self.channels) if group.frozen),
         )
 
-    def _allocate(self, find_limits: Limits) -> Units:
+    @cached_property
+    def _table(self) -> WidthTable:
+        return WidthTable(self._scoped)
+
+    def _unread(self, channels: Channels) -> Units:
+        return unread(channels) & (channels.exact if self.method == "dead" else True)
+
+    def _allocation(self, find_limits: Limits) -> Allocation:
         channels, bounds = self.channels, self.bounds
         limits = find_limits(channels, bounds)
-        dead = unread(channels) & (channels.exact if self.method == "dead" else True)
-        allocation = Allocation(channels, bounds, dead)
+        allocation = Allocation(channels, bounds, self._unread(channels))
         allocation.remove_unread(limits)
         if limits is not None and not allocation.meets(limits):
-            self._new_scorer = self._new_scorer or self._prepare_scorer()
-            allocation.remove_cheapest(
-                self._new_scorer(), limits, self._span("choosing", 0.25, 0.3)
-            )
-        return allocation.removed
+            progress = self._span("choosing", 0.25, 0.3)
+            allocation.remove_cheapest(self._scorer(channels), limits, progress)
+        return allocation
 
-    def _prepare_scorer(self) -> Callable[[], Scorer]:
-        channels, progress = self.channels, self._span("calibrating", 0, 0.25)
+    def _scorer(self, channels: Channels) -> Scorer:
+        """A fresh one, from statistics that are collected once."""
+        if self._statistics is None or self._statistics[0] is not channels:
+            self._statistics = channels, self._collect(channels)
+        return self._statistics[1]()
+
+    def _collect(self, channels: Channels) -> Callable[[], Scorer]:
+        progress = self._span("calibrating", 0, 0.25)
         if self._calibration is None:
             return partial(deepcopy, score_by_magnitude(channels))
         self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
         if self.method == "taylor":
             return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
-        blocks = measure_curvature(channels, self._calibration.fewer(0.5), progress)
+        fewer = self._calibration.fewer(0.5)
+        blocks = self._context.cache.get(
+            ("curvature", channels.model, channels.unit.tobytes(), len(fewer)),
+            lambda: measure_curvature(channels, fewer, progress),
+        )
         return partial(ObsImportance, blocks, channels.count)
 
     def _span(self, phase: str, start: float, end: float) -> Callable[[float], None]:

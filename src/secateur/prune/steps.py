@@ -9,6 +9,7 @@ from secateur.prune.ecc import prune_by_ecc
 from secateur.prune.measured import CutPlanner
 from secateur.prune.pruner import Pruner, budget_limits
 from secateur.spec.pruning import Prune, PruneResult
+from secateur.spec.speed import Comparison
 
 
 def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResult]:
@@ -16,11 +17,16 @@ def prune(model: Model, step: Prune, context: Context) -> tuple[Model, PruneResu
         step = step.model_copy(update={"budget": size_as_params(model, step.budget)})
     if step.method == "ecc":
         return prune_by_ecc(model, step, context)
-    pruner = Pruner(model, step, context)
+    pruner, widths, costs = Pruner(model, step, context), step.widths, list[Comparison]()
     if step.budget and step.budget.metrics:
-        cut, pruned, costs = CutPlanner(pruner, step.budget, context).search().run()
-        result = pruner.describe(cut.removed, cut.channels)
-        return pruned, result.model_copy(update={"costs": tuple(costs)})
-    removed = pruner.choose(partial(budget_limits, step.budget.counted if step.budget else None))
-    pruner.forget_statistics()
-    return pruner.apply(removed), pruner.describe(removed)
+        planner = CutPlanner(pruner, step.budget, context)
+        cut, pruned, costs = planner.search().run()
+        widths = planner.widths(cut)
+    else:
+        if widths is None:
+            limits = partial(budget_limits, step.budget.counted if step.budget else None)
+            widths = pruner.widths(pruner.choose(limits))
+        pruned = pruner.narrow(widths)
+    # Which channels are dead is a fact of these weights, and no shape to hold others to.
+    plan = None if step.method == "dead" else (step.plain(budget=None, align=None, widths=widths),)
+    return pruned, pruner.describe(widths).model_copy(update={"costs": tuple(costs), "plan": plan})

@@ -36,7 +36,7 @@ def schedules(encoder: Encoder) -> list[Schedule]:
         left[:, -1] = 0
     else:
         left = encoder.patches - np.outer(range(encoder.patches // 4 + 1), layers)
-    return list(dict.fromkeys(_reachable(encoder, wanted) for wanted in left))
+    return list(dict.fromkeys(reachable(encoder, wanted) for wanted in left))
 
 
 def merged_share(encoder: Encoder, schedule: Schedule) -> float:
@@ -45,11 +45,11 @@ def merged_share(encoder: Encoder, schedule: Schedule) -> float:
     return round(float((tokens[:-1] + 2 * tokens[1:]).mean() / (3 * tokens[0])), 6)
 
 
-def _reachable(encoder: Encoder, wanted: Iterable[float]) -> Schedule:
-    """Every second patch is a source, and one source must stay."""
+def reachable(encoder: Encoder, wanted: Iterable[float]) -> Schedule:
+    """The nearest schedule that can be kept: every second patch is a source, and one must stay."""
     left = [encoder.patches]
     for patches in wanted:
-        left.append(max(round(patches), left[-1] - (left[-1] - 1) // 2))
+        left.append(max(min(round(patches), left[-1]), left[-1] - (left[-1] - 1) // 2))
     return (*left[1:-1], 0 if encoder.prefix_only else left[-1])
 
 

@@ -20,11 +20,12 @@ from secateur.runtimes.checks import for_inference
 from secateur.runtimes.ort import deployed_file, onnx_file, quantized_file
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.patterns import select
+from secateur.spec.patterns import literal, select
 from secateur.spec.quantization import Quantize, QuantizeResult
 from secateur.spec.runtimes import Precision
 from secateur.spec.speed import Target
 from secateur.tasks import task_of
+from secateur.train.steps import settled
 
 _TRIAL_IMAGES, _TRIAL_PIXELS = (32, 512), 2**22
 _BATCHES = 8  # of the trial images
@@ -39,8 +40,10 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
         raise InvalidRequestError(
             "there is no convolution or linear left to quantize; narrow `exclude`"
         )
-    quantized = quantizer.convert(spared := quantizer.always_spared)
-    drop = quantizer.expected_drop(quantized) if context.feed else None
+    asked = {*select(names | model.layers(), step.spare, "spare"), *quantizer.always_spared}
+    quantized = quantizer.convert(spared := [name for name in quantizer.layers if name in asked])
+    guarded = context.feed is not None and step.tolerance is not None
+    drop = quantizer.expected_drop(quantized) if guarded else None
     if drop is not None and step.tolerance is not None and drop > step.tolerance:
         quantized, spared, drop = quantizer.spare(spared, step.tolerance)
         context.reporter.warn(_of_sparing(step, len(spared), len(quantizer.layers), drop))
@@ -48,12 +51,13 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
     if step.during:
         later = replace(context, reporter=Span(context.reporter, start=0.8, end=1))
         quantized, training = train_quantized(quantized, step.during, later)
-        drop = quantizer.expected_drop(quantized)
+        drop = quantizer.expected_drop(quantized) if guarded else None
     form, wider = quantized.quantization, spared if step.precision == "int4" else []
     assert form is not None
     rounded = [x for x in quantizer.scheme.layers if x.name not in spared or x.name in wider]
     macs, size = node_macs(quantizer.scheme.model), len(deployed_file(quantized))
     floats = {*quantizer.scheme.all_names} - {layer.name for layer in rounded}
+    chosen = [literal(name) for name in spared if name not in quantizer.always_spared]
     return quantized, QuantizeResult(
         precision=step.precision,
         layers=len({layer.name for layer in rounded}),
@@ -65,6 +69,7 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
         int8_bytes=size,
         saturates=form.saturates,
         training=training,
+        plan=(step.plain(spare=chosen, during=settled(step.during, training)),),
     )
 
 
@@ -83,16 +88,14 @@ def _of_sparing(step: Quantize, spared: int, layers: int, drop: float) -> str:
     )
 
 
-def sketch(model: Model, precision: Precision, target: Target | None = None) -> Model:
+def sketch(
+    model: Model, precision: Precision, target: Target | None = None, exclude: Collection[str] = ()
+) -> Model:
     """As fast and as large as its quantised file would be. Uncalibrated, it has no other use."""
-    scheme = SCHEMES[precision](model := for_inference(model), target or Target(), None)
+    scheme = SCHEMES[precision](model := for_inference(model), target or Target(), None, exclude)
     form = scheme.quantization(scheme.small if isinstance(scheme, Int4) else ())
     quantized_file(twin := with_quantization(model, form), checked=False)
     return twin
-
-
-def sketch_int8(model: Model) -> Model:
-    return sketch(model, "int8")
 
 
 class Quantizer:

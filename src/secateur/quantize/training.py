@@ -28,6 +28,8 @@ def train_quantized(
     form = model.quantization
     assert form is not None
     options: dict[str, object] = {"precision": "float32"} if step.precision == "auto" else {}
+    if isinstance(step, Distill) and step.recovery is None:
+        options["recovery"] = False  # the grids were calibrated on plain samples
     if step.lr is None and step.optimizer != "sgd" and form.weights:
         steps = torch.stack([weight.scales.float().median() for weight in form.weights.values()])
         options["lr"] = float(f"{_RATE * steps.median():.1e}")

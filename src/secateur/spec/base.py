@@ -30,6 +30,10 @@ def _whole(value: object) -> object:
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True), BeforeValidator(_whole)]
 
 
+Plan = tuple[dict[str, Any], ...]
+"""Ordinary steps as plain data, with nothing left for a clock to choose."""
+
+
 class Spec(BaseModel):
     """Something that a user asks for: frozen, finite, and with no unknown fields."""
 
@@ -63,6 +67,14 @@ class StepSpec(Spec):
     """False for a step that leaves random weights random."""
     renames_layers: ClassVar[bool] = False
     """Whether later steps may name layers that the job's input does not have."""
+
+    def plain(self, **changes: Any) -> dict[str, Any]:
+        """As it stands in a plan: in JSON's types, and without the options at their defaults."""
+        step = self.parse({**dict(self), **changes})
+        fields = step.model_dump(mode="json", exclude_defaults=True)
+        if during := getattr(step, "during", None):
+            fields["during"] = during.plain()
+        return {"type": dict(step)["type"], **fields}
 
     @property
     def training(self) -> Any:
@@ -101,6 +113,8 @@ class StepRecord(Record):
 
     seconds: float = 0.0
     """Wall time of the step."""
+    plan: Plan | None = None
+    """The steps that make the same model again, where this one left something to choose."""
 
     offers: ClassVar[str | None] = None
     """The field that lists the models which the step offers besides its result."""

@@ -33,6 +33,8 @@ class Compress(Scope):
     """The most that one candidate is distilled for."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
     """The most training images to calibrate on. By default as many as time allows, up to 1,024."""
+    continue_from: str | None = Field(default=None, min_length=1)
+    """A finished search of the same model and data, to go on with: its job's id, or its folder."""
 
     renames_layers: ClassVar[bool] = True
 

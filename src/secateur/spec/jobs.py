@@ -4,7 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from secateur.spec.base import Record, Seed, Spec
+from secateur.spec.acceptance import Requirements
+from secateur.spec.base import Plan, Record, Seed, Spec
 from secateur.spec.compression import Compress, CompressResult
 from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.decomposition import Decompose, DecomposeResult
@@ -17,6 +18,7 @@ from secateur.spec.projection import Project, ProjectResult
 from secateur.spec.pruning import Analyze, AnalyzeResult, Prune, PruneResult
 from secateur.spec.quantization import Quantize, QuantizeResult
 from secateur.spec.speed import Metric, Speed, Target
+from secateur.spec.structure import DropBlocks, MergeTokens, Resize, StructureResult
 from secateur.spec.training import Distill, Train, TrainResult
 
 MAX_STEPS = 64
@@ -31,6 +33,9 @@ Step = Annotated[
     | Distill
     | Profile
     | Decompose
+    | Resize
+    | DropBlocks
+    | MergeTokens
     | Quantize
     | Compress
     | Condense,
@@ -45,6 +50,7 @@ StepResult = Annotated[
     | TrainResult
     | ProfileResult
     | DecomposeResult
+    | StructureResult
     | QuantizeResult
     | CompressResult
     | CondenseResult,
@@ -64,6 +70,8 @@ class Job(Spec):
     target: Target = Target()
     metric: MetricName | None = None
     """What `max_drop`, the best epoch and the report go by. By default the task's own."""
+    require: Requirements | None = None
+    """What the result must show for `accepted` to be true."""
 
     @field_validator("steps")
     @classmethod
@@ -110,7 +118,7 @@ class Job(Spec):
     @property
     def meters(self) -> set[Metric]:
         """What the job has to measure on its target."""
-        needed: set[Metric] = set()
+        needed: set[Metric] = {"latency"} if self.require and self.require.speedup else set()
         for index, step in enumerate(self.steps):
             if isinstance(step, Profile) and not (step.export or step.supplied):
                 needed.add(step.metric)
@@ -126,6 +134,11 @@ class Job(Spec):
         return {name for step in self.steps if (name := getattr(step, "teacher", None))}
 
     @property
+    def continued(self) -> set[str]:
+        """The earlier searches that the job goes on with."""
+        return {name for step in self.steps if (name := getattr(step, "continue_from", None))}
+
+    @property
     def changes_model(self) -> bool:
         return any(step.changes_model for step in self.steps)
 
@@ -133,6 +146,10 @@ class Job(Spec):
         """Refuse a job that lacks something which one of its steps needs."""
         if not has_model and not all(isinstance(step, Condense) for step in self.steps):
             raise InvalidRequestError("model: these steps need a model; give one as `model`")
+        if self.require and self.require.max_drop is not None and not has_dataset:
+            raise InvalidRequestError(
+                "dataset: require.max_drop needs data; give some as `dataset`"
+            )
         for index, step in enumerate(self.steps):
             if step.needs_data and not has_dataset:
                 raise InvalidRequestError(
@@ -154,3 +171,9 @@ class Outcome(Record):
     """What the verdict starts with: a large loss, a guess, or something left unmeasured."""
     verdict: str | None = None
     """The warnings, and then the result in one sentence."""
+    plan: Plan = ()
+    """The steps that make this model again, and the same shapes from a retrained one."""
+    accepted: bool | None = None
+    """Whether the result meets the job's `require`. None where there is none."""
+    unmet: tuple[str, ...] = ()
+    """Why not."""

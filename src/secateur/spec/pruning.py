@@ -23,6 +23,8 @@ Remaining = Annotated[float, Field(strict=True, allow_inf_nan=True), AfterValida
 Amount = Annotated[float, Field(strict=True, ge=1e-6, le=1e9)]
 Align = Annotated[int, Field(ge=1, le=1024)] | Literal["auto"]
 Passes = Annotated[int, Field(ge=0, le=100)]
+Count = Annotated[int, Field(ge=0, le=10**9, strict=True)]
+Widths = dict[str, Count | tuple[Count, ...]]
 
 
 class Budget(Spec):
@@ -95,7 +97,12 @@ class Prune(Scope):
 
     type: Literal["prune"] = "prune"
     budget: Budget | None = None
-    """Required, except by the method `dead`, which takes none."""
+    """Required, unless there are `widths` or the method is `dead`."""
+    widths: Widths | None = None
+    """In place of a budget: the output channels that stay, by layer pattern.
+
+    Where a layer writes several groups of channels, a list may say how many stay of each.
+    """
     method: Literal["refit", "magnitude", "taylor", "ecc", "dead"] | None = None
     """By default `refit` with data and `magnitude` without. `dead` cuts only unread channels."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
@@ -111,7 +118,12 @@ class Prune(Scope):
 
     @model_validator(mode="after")
     def _needs_a_goal(self) -> Self:
-        if self.budget is None and self.method != "dead":
+        if self.widths is not None and (self.budget or self.method in ("dead", "ecc")):
+            raise ValueError(
+                "widths fix the result, so they go with no budget, and not with the methods "
+                "`dead` and `ecc`; leave one of them out"
+            )
+        if self.budget is None and self.widths is None and self.method != "dead":
             raise ValueError(
                 'budget is missing; write "budget": {"macs": 0.5} for half the compute, '
                 'or "method": "dead" to cut only the channels that nothing reads'
@@ -137,7 +149,11 @@ class Prune(Scope):
         if self.method != "ecc":
             return None
         during = self.during or Distill()
-        return during.model_copy(update={"epochs": self.epochs or during.epochs or 2})
+        if self.epochs is None:
+            return (
+                during if during.minutes or during.steps else _lasting(during, during.epochs or 2)
+            )
+        return _lasting(during, self.epochs)
 
     @property
     def teacher(self) -> str | None:
@@ -150,6 +166,10 @@ class Prune(Scope):
     @property
     def effort(self) -> float:
         return 0.5 + ((self.training and self.training.epochs) or 0)
+
+
+def _lasting(training: Distill, epochs: float) -> Distill:
+    return training.model_copy(update={"epochs": epochs, "minutes": None, "steps": None})
 
 
 class Analyze(Scope):

@@ -48,6 +48,8 @@ class Quantize(StepSpec):
     """Training images to calibrate on."""
     exclude: tuple[str, ...] = ()
     """Leave the layers that match these patterns in float."""
+    spare: tuple[str, ...] = ()
+    """Spare the layers that match these patterns: they stay float, or under int4 have 8 bits."""
     tolerance: Drop | None = 0.01
     """Spare the most sensitive layers until the expected drop is at most this."""
     during: Distill | Train | None = None
@@ -86,7 +88,10 @@ class QuantizeResult(StepRecord):
     macs_share: float | None = None
     """The share of the model's MACs that the rounded layers have."""
     expected_drop: float | None
-    """By the float model's own probabilities, on augmented training images. Not a score."""
+    """By the float model's own probabilities, on augmented training images. Not a score.
+
+    None with no data, or no `tolerance`.
+    """
     float_bytes: int
     int8_bytes: int
     """The quantised file's, whatever its precision."""

@@ -30,6 +30,10 @@ class Training(StepSpec):
 
     epochs: Epochs | None = None
     """Passes over the images; may be a fraction. By default 20 from random weights, else 2."""
+    minutes: float | None = Field(default=None, gt=0, le=100_000)
+    """In place of `epochs`: about how long to train. The plan holds the `steps` that it came to."""
+    steps: int | None = Field(default=None, ge=1, le=10**9)
+    """In place of `epochs`: optimiser steps. With `minutes`, the most that are taken."""
     images: int | None = Field(default=None, ge=2)
     """Train on a seeded subset of this many images."""
     batch_size: int | None = Field(default=None, ge=1, le=65_536)
@@ -57,7 +61,8 @@ class Training(StepSpec):
     gamma: float = Field(default=0.1, gt=0, le=1)
 
     augment: Augment = True
-    dropout: bool = True
+    dropout: bool | None = None
+    """Whether the model's dropout layers are on. By default they are, except in a `recovery`."""
     mixup: float = Field(default=0, ge=0, le=100)
     """The alpha of mixup's Beta distribution; 0 is off."""
     label_smoothing: float = Field(default=0, ge=0, lt=1)
@@ -68,6 +73,8 @@ class Training(StepSpec):
     """
     precision: Precision | Literal["auto"] = "auto"
     """Of the forward pass; weights stay float32. `float16` comes with loss scaling."""
+    layout: Layout | Literal["auto"] = "auto"
+    """Of images in memory. `auto`, as for `precision`, finds the fastest by timing."""
 
     keep: Literal["best", "last"] = "best"
     """Which epoch to deliver. `best` is judged on the holdout."""
@@ -84,6 +91,12 @@ class Training(StepSpec):
                 and getattr(self, name) != Training.model_fields[name].default
             ):
                 raise ValueError(f'{name} belongs to the step schedule; add "schedule": "step"')
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.epochs and (self.minutes or self.steps):
+            raise ValueError("`minutes` and `steps` stand in place of `epochs`; leave one out")
         return self
 
     @property
@@ -126,6 +139,8 @@ class Distill(Training):
     temperature: float = Field(default=4, ge=0.01, le=1000)
     feature_weight: float = Field(default=80, ge=0, le=10_000)
     """Of a further term on the last feature map, where a classifier's resembles its teacher's."""
+    recovery: bool | None = None
+    """Train gently, as suits a compressed copy of the teacher. By default where it is one."""
 
     @property
     def relearns(self) -> bool:
@@ -173,3 +188,4 @@ class TrainResult(StepRecord):
     teacher: str | None = None
     """The name that was given, or `input`, `ancestor` or `itself`."""
     teacher_weight: float = 0.0
+    recovery: bool = False

@@ -33,6 +33,9 @@ class Hint:
     columns: Tensor
     """Along `axis`, the teacher's channel for each of the student's."""
     pooled: bool = False
+    """Whether the features are those that the head reads, and not the last map."""
+    coarser: bool = False
+    """Whether the student has fewer pixels or tokens."""
     gain: float = 1.0
     """What the student's features are multiplied by: a smaller map pools to other sizes."""
 
@@ -87,13 +90,22 @@ def expose(model: Model, pooled: bool) -> Model:
 
 @torch.no_grad()
 def find_hint(
-    student: Model, teacher: Model, weight: float, split: Split, seed: int, device: torch.device
+    student: Model,
+    teacher: Model,
+    weight: float,
+    split: Split,
+    seed: int,
+    device: torch.device,
+    *,
+    brief: bool = False,
 ) -> Hint | None:
+    """`brief` asks a sequence model for its pooled features, which are few enough to keep."""
     card, models = student.card, (student, teacher)
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
     if not (weight and alike and task_of(card).matches_features):
         return None
-    pooled = _has_other_positions(student, teacher)
+    coarser = _has_other_positions(student, teacher)
+    pooled = coarser or (brief and all(map(head_input, models)) and bool(card.dims))
     if not all(map(head_input if pooled else last_map, models)):
         return None
     count = max(2, min(_IMAGES, _PIXELS // positions(card)))
@@ -110,10 +122,10 @@ def find_hint(
     ours, theirs = (_by_channel(features, axis, batch) for features in (ours, theirs))
     columns = torch.cdist(ours, theirs).argmin(1) if narrowed else torch.arange(len(ours))
     variance = theirs[columns].var().item()
-    gain = ((ours * theirs[columns]).sum() / ours.square().sum()).item() if pooled else 1.0
+    gain = ((ours * theirs[columns]).sum() / ours.square().sum()).item() if coarser else 1.0
     if not (gain * ours - theirs[columns]).square().mean() < _MOST_ERROR * variance:
         return None
-    return Hint(weight / variance, axis, columns.cpu(), pooled, gain)
+    return Hint(weight / variance, axis, columns, pooled, coarser, gain)
 
 
 def _has_other_positions(student: Model, teacher: Model) -> bool:

@@ -16,16 +16,26 @@ from secateur.data.batch import Batch
 from secateur.evaluation.inference import in_float32
 from secateur.evaluation.teacher import Teacher
 from secateur.memory import is_out_of_memory
+from secateur.model.graph import leaves, map_leaves
 from secateur.model.inputs import channels_last
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.training import Layout, Precision
+from secateur.spec.training import Layout, Precision, Training
 from secateur.train.hints import Hint, HintingTeacher, expose
 from secateur.train.losses import JointLoss, MixedBatch
-from secateur.train.optimizer import build_optimizer, frozen_layers, frozen_norms, rate_factor
+from secateur.train.optimizer import (
+    build_optimizer,
+    frozen_layers,
+    frozen_norms,
+    layer_rates,
+    rate_factor,
+    steady_tensors,
+)
 from secateur.train.plan import TrainingPlan
 
 _SHUFFLE, _DROPOUT, _MIXUP = range(3)  # independent streams of the job's seed
+_MIXED_SHARE = 0.6  # of a recovery's batches
+_KEPT_BYTES = 2**28  # of the teacher's answers
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,14 @@ class Mode:
 
     layout: Layout = "contiguous"
     precision: Precision = "float32"
+
+    @classmethod
+    def of(cls, step: Training) -> "Mode":
+        """The step's own, with the plainest for what it leaves open."""
+        return cls(
+            "contiguous" if step.layout == "auto" else step.layout,
+            "float32" if step.precision == "auto" else step.precision,
+        )
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -106,7 +124,8 @@ class Learner:
             if plan.hint
             else Teacher(plan.teacher, plan.card, device)
         )
-        self._student: nn.Module = _Student(self.model, plan.loss, plan.hint)
+        hint = plan.hint and replace(plan.hint, columns=plan.hint.columns.to(device))
+        self._student: nn.Module = _Student(self.model, plan.loss, hint)
 
     def share(self) -> None:
         """Start averaging gradients with the other devices, which call this too."""
@@ -117,29 +136,28 @@ class Learner:
         shared.broadcast_buffers = False  # as an argument, its name depends on torch's version
         self._student = shared
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self, until: int | None = None) -> Iterator[Batch]:
         """This device's share of each step that remains."""
-        plan = self.plan
-        while self.iteration < plan.iterations:
+        plan, until = self.plan, until or self.plan.iterations
+        while self.iteration < until:
             epoch, start = divmod(self.iteration, plan.per_epoch)
             batches = plan.split.batches(
                 plan.step_size,
-                seed=self._seed(_SHUFFLE, epoch),
-                augment=plan.options.augment,
+                seed=self._seed(_SHUFFLE, epoch if plan.answers is None else 0),
+                augment=plan.augment,
                 start=start,
                 shard=(self._rank, self._world),
                 device=self.device,
             )
-            yield from islice(
-                batches, min(plan.per_epoch - start, plan.iterations - self.iteration)
-            )
+            yield from islice(batches, min(plan.per_epoch - start, until - self.iteration))
 
-    def step(self, batch: Batch) -> dict[str, float]:
-        """Learn from a batch, and say how it went."""
+    def step(self, batch: Batch) -> dict[str, Tensor | float]:
+        """Learn from a batch, and say how it went. Nothing here waits for a GPU."""
         plan = self.plan
         terms = self.backward(batch)
-        if self.mode.precision == "bfloat16" and not self.gradient_norm().isfinite():
-            # It has float32's range, so a faulty kernel is likelier than an overflow.
+        doubtful = self.mode.precision == "bfloat16" and self.device.type == "cpu"
+        if doubtful and not self.gradient_norm().isfinite():
+            # It has float32's range, so a faulty oneDNN kernel is likelier than an overflow.
             self.mode = replace(self.mode, precision="float32")
             terms = self.backward(batch)
         factor = rate_factor(plan.options, self.iteration, plan.iterations)
@@ -149,13 +167,21 @@ class Learner:
             plan.hook.after_step(self.model, self.optimizer, self.iteration / plan.iterations)
             for name, mask in self.model.masks.items():
                 self.model.tensor(name).masked_fill_(~mask, 0)
-        values = {"loss": plan.loss.combine(terms).item(), "lr": plan.lr * factor}
+        values = {"loss": plan.loss.combine(terms), "lr": plan.lr * factor, "grad_norm": norm}
         if 0 < plan.loss.teacher_weight < 1:
-            values |= {"label_loss": terms[0].item(), "teacher_loss": terms[1].item()}
-        # With loss scaling an overflow is routine: the step is skipped and the scale lowered.
-        if norm.isfinite() or not self._scaler.is_enabled():
-            values["grad_norm"] = norm.item()
-        return values | plan.hook.values()
+            values |= {"label_loss": terms[0], "teacher_loss": terms[1]}
+        return {**values, **plan.hook.values()}
+
+    @torch.no_grad()
+    def look(self, batch: Batch) -> Tensor:
+        """The loss on the next step's batch, which is passed over unlearnt."""
+        self._set_modes()
+        mixed = self._mix(batch)
+        parts = enumerate(mixed.parts(self.passes))
+        sums = [self._student(part, *self._taught(part, n), self.mode) for n, part in parts]
+        self.iteration += 1
+        totals = self.plan.loss.totals(mixed).clamp(min=1e-12)
+        return self.plan.loss.combine(torch.stack(sums).sum(0) / totals)
 
     def backward(self, batch: Batch) -> Tensor:
         """Fill the gradients, in more passes if memory runs out. Gives the loss's two terms."""
@@ -211,6 +237,10 @@ class Learner:
         if options.freeze and options.freeze.steps is None:
             for tensor in self._frozen:
                 tensor.requires_grad_(False)
+        asked = layer_rates(self.model, options)
+        for name in steady_tensors(self.model) if self.plan.recovery else ():
+            if name not in asked:
+                self.model.tensor(name).requires_grad_(False)
 
     def _quicken_norms(self) -> None:
         """A momentum meant for a long run would leave the statistics far behind in a short one."""
@@ -226,12 +256,14 @@ class Learner:
 
     def _set_modes(self) -> None:
         self.model.train()
+        recovery = self.plan.recovery
         for module in self._frozen_norms if self._freezing else ():
             module.eval()
         for module in self.model.modules() if self.plan.keeps_statistics else ():
             if isinstance(module, nn.modules.batchnorm._NormBase):
                 module.eval()
-        for module in () if self.plan.options.dropout else self.model.modules():
+        dropout = self.plan.options.dropout
+        for module in () if dropout or (dropout is None and not recovery) else self.model.modules():
             if isinstance(module, nn.modules.dropout._DropoutNd):
                 module.eval()
 
@@ -239,12 +271,15 @@ class Learner:
         return int(np.random.SeedSequence([self.plan.seed, *keys]).generate_state(1)[0])
 
     def _mix(self, batch: Batch) -> MixedBatch:
-        mix = 1.0
-        if alpha := self.plan.options.mixup:
-            mix = np.random.default_rng(self._seed(_MIXUP, self.iteration)).beta(alpha, alpha)
+        random = np.random.default_rng(self._seed(_MIXUP, self.iteration))
         if self.mode.layout == "channels_last":
             batch = replace(batch, inputs=channels_last(batch.inputs))
-        return MixedBatch.of(batch, mix)
+        if alpha := self.plan.options.mixup:
+            return MixedBatch.of(batch, random.beta(alpha, alpha))
+        chance, share, *place = random.random(4).tolist()
+        if self.plan.mixes and chance < _MIXED_SHARE / 2:
+            return MixedBatch.cut(batch, share, place)
+        return MixedBatch.of(batch, share if self.plan.mixes and chance < _MIXED_SHARE else 1)
 
     def _accumulate(self, mixed: MixedBatch, totals: Tensor) -> Tensor:
         seed = self._seed(_DROPOUT, self.iteration, self._rank)
@@ -254,13 +289,25 @@ class Learner:
         self.optimizer.zero_grad()
         *early, last = mixed.parts(self.passes)
         with getattr(self._student, "no_sync", nullcontext)():
-            sums = [self._pass(part, totals) for part in early]
-        return torch.stack([*sums, self._pass(last, totals)]).sum(0)
+            sums = [self._pass(part, place, totals) for place, part in enumerate(early)]
+        return torch.stack([*sums, self._pass(last, len(early), totals)]).sum(0)
 
-    def _pass(self, part: MixedBatch, totals: Tensor) -> Tensor:
+    def _taught(self, part: MixedBatch, place: int) -> tuple[Any, Tensor | None]:
+        """The teacher's outputs and features, which are kept where the batch will come again."""
+        kept = self.plan.answers
+        share = self._rank, self._world, self.passes, place
+        key = self.iteration % self.plan.per_epoch, share, self.mode
+        if kept is not None and key in kept:
+            return kept[key]
         with self.mode.autocast(self.device):
             taught = self._teacher.teach(part.batch) if self._teacher else (None, None)
-        sums = self._student(part, *taught, self.mode)
+        size = sum(tensor.nbytes for tensor in leaves(taught) if tensor is not None)
+        if kept is not None and len(kept) * size < _KEPT_BYTES:
+            kept[key] = map_leaves(lambda x: x if x is None else x.clone(), taught)
+        return taught
+
+    def _pass(self, part: MixedBatch, place: int, totals: Tensor) -> Tensor:
+        sums = self._student(part, *self._taught(part, place), self.mode)
         # DDP takes the mean over devices, and `totals` has divided by all of them already.
         loss = self.plan.loss.combine(sums / totals) * self._world
         try:

@@ -20,7 +20,6 @@ from secateur.train.learner import Learner, Mode
 from secateur.train.plan import TrainingPlan
 from secateur.train.replicas import replicas
 from secateur.train.series import Series
-from secateur.train.tuning import choose_mode
 
 
 @dataclass(frozen=True)
@@ -42,17 +41,15 @@ class Loop:
     """A run of training, from the start or from the reporter's snapshot."""
 
     def __init__(
-        self, model: Model, plan: TrainingPlan, holdout: Holdout, context: Context
+        self, model: Model, plan: TrainingPlan, mode: Mode, holdout: Holdout, context: Context
     ) -> None:
         self._start, self._plan, self._holdout = model, plan, holdout
         self._reporter, self._world = context.reporter, context.devices
         state = context.reporter.resumed()
-        if state is None:
-            mode = choose_mode(model, plan, context.device, Span(self._reporter, "timing"))
-        else:
+        if state is not None:
             mode = Mode(**state["mode"])
         self.learner = Learner(model, plan, mode, context.device, (0, context.devices))
-        self.series = Series(plan, context.reporter)
+        self.series = Series(plan, context.reporter, scaled=mode.precision == "float16")
         self.latest: Review | None = None
         self.best: Review | None = None
         self._best_weights: Weights | None = None
@@ -67,7 +64,7 @@ class Loop:
             return
         with replicas(self._start, self.learner, self._world):
             for batch in self.learner.batches():
-                self.series.add(self._step(batch))
+                self._step(batch)
                 self._after_step(batch)
                 self._reporter.progress("training", self._done)
                 self._reporter.snapshot(self.learner.iteration, self._state_dict)
@@ -100,9 +97,9 @@ class Loop:
     def _done(self) -> float:
         return self.learner.iteration / self._plan.iterations
 
-    def _step(self, batch: Batch) -> dict[str, float]:
+    def _step(self, batch: Batch) -> None:
         mode = self.learner.mode
-        values = self.learner.step(batch)
+        self.series.add(self.learner.step(batch))
         if self.learner.mode != mode:
             self._reporter.warn(
                 f"{mode.precision} gave a gradient that is not finite at step "
@@ -114,10 +111,14 @@ class Loop:
                 f"memory ran out, so each step's {self._plan.step_size} images are now taken "
                 f"in {self._passes} passes and their gradients added"
             )
-        for name, what in (("loss", "the loss"), ("grad_norm", "the gradient")):
-            if not math.isfinite(values.get(name, 0)):
-                self._diverge(what)
-        return values
+
+    def _check_steps(self) -> None:
+        """Wait for the steps since the last check, and stop if one of them was not finite."""
+        steps = self.series.read()
+        for iteration, values in enumerate(steps, self.learner.iteration - len(steps) + 1):
+            for name, what in (("loss", "the loss"), ("grad_norm", "the gradient")):
+                if not math.isfinite(values.get(name, 0)):
+                    self._diverge(what, iteration)
 
     def _after_step(self, batch: Batch) -> None:
         """Review, checkpoint and report, where each is due."""
@@ -125,6 +126,9 @@ class Loop:
         epoch_over = iteration % per_epoch == 0 or self._done == 1
         every = self._plan.options.checkpoint_every
         checkpoint = every is not None and iteration % max(1, round(every * per_epoch)) == 0
+        due = epoch_over or self.series.due(iteration)
+        if checkpoint or due or self.learner.device.type == "cpu":
+            self._check_steps()
         if checkpoint or epoch_over:
             # A step can ruin the weights although its own loss was finite.
             output = Predictor(self.learner.model, self.learner.device)(batch[:2])
@@ -134,7 +138,7 @@ class Loop:
         if checkpoint:
             self._reporter.checkpoint(iteration, self.model(best=False))
             self._checkpointed = True
-        if epoch_over or self.series.due(iteration):
+        if due:
             self.series.emit(iteration, review)
 
     def _review(self) -> Review | None:
@@ -152,7 +156,7 @@ class Loop:
                 self.best, self._best_weights = review, Weights.of(self.learner.model)
         return review
 
-    def _diverge(self, what: str) -> NoReturn:
+    def _diverge(self, what: str, at: int | None = None) -> NoReturn:
         kept = "the checkpoints saved before it are kept"
         if not self._checkpointed:
             iteration = 0 if self.best is None else self.best.iteration
@@ -161,13 +165,15 @@ class Loop:
             )
             kept = f"the weights of step {iteration} are kept as a checkpoint"
         raise DivergedError(
-            f"{what} is not finite at optimiser step {self.learner.iteration} of "
+            f"{what} is not finite at optimiser step {at or self.learner.iteration} of "
             f"{self._plan.iterations} in `{self._plan.options.type}`; {kept}. Lower `lr` "
             f"from {self._plan.lr:g}, or set `clip_grad_norm`"
         )
 
     def _state_dict(self) -> dict[str, Any]:
+        self._check_steps()
         return {
+            "options": self._plan.options.plain(),
             "mode": asdict(self.learner.mode),
             "learner": self.learner.state_dict(),
             "series": self.series.state_dict(),

@@ -4,7 +4,7 @@ Each term is summed over a part of a batch and divided by a total for the whole 
 gradient is then the same however the batch is split, among passes or among devices.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,24 @@ class MixedBatch:
         """Keep the share `mix` of each sample, and take the rest from its neighbour."""
         if mix == 1:
             return cls(((1.0, batch),))
-        batch = replace(batch, inputs=tuple(x.roll(1, 0).lerp(x, mix) for x in batch.inputs))
+        inputs = tuple(x.roll(1, 0).lerp(x, mix) for x in batch.inputs)
+        return cls._with_labels(replace(batch, inputs=inputs), mix)
+
+    @classmethod
+    def cut(cls, batch: Batch, area: float, place: Sequence[float]) -> "MixedBatch":
+        """CutMix (Yun et al., 2019): a box of about this `area` comes from the neighbour."""
+        images, box = batch.images.clone(), []
+        for length, at in zip(images.shape[2:], place, strict=True):
+            side = round(length * area**0.5)
+            box.append(slice(start := round(at * (length - side)), start + side))
+        patch = images[..., *box].roll(1, 0)
+        images[..., *box] = patch
+        return cls._with_labels(
+            replace(batch, inputs=(images,)), 1 - patch.numel() / images.numel()
+        )
+
+    @classmethod
+    def _with_labels(cls, batch: Batch, mix: float) -> "MixedBatch":
         if batch.labels is None:
             return cls(((1.0, batch),))
         return cls(((mix, batch), (1 - mix, replace(batch, labels=batch.labels.roll(1, 0)))))
@@ -54,8 +71,8 @@ class JointLoss:
     def totals(self, mixed: MixedBatch) -> Tensor:
         """(2,): what the summed label term and teacher term of this batch are to be divided by."""
         batch = mixed.batch  # mixup's second labels are the same ones in another order
-        weights = torch.ones(len(batch)) if self.own else self.task.loss_weights(batch)
         counts = self.task.counts(self._for_task(batch))
+        weights = counts.new_ones(len(batch)) if self.own else self.task.loss_weights(batch)
         return torch.stack([weights.sum().to(counts), counts.sum()])
 
     def sums(self, output: Any, reference: Any, mixed: MixedBatch) -> Tensor:

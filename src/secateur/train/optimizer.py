@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 
+from secateur.model.graph import Stored
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.patterns import select
@@ -48,6 +49,19 @@ def frozen_norms(model: Model, frozen: list[str]) -> list[nn.Module]:
     ]
 
 
+def steady_tensors(model: Model) -> list[str]:
+    """What a recovery leaves as it is: the head, and embedding tables.
+
+    A few samples show only a few classes and words, and what they do not show would be forgotten.
+    """
+    graph = model.graph
+    nodes = [node for node in graph.nodes if node.kind == "embedding"]
+    head = graph.by_name.get(graph.outputs[0].name)
+    if head and head.kind == "linear" and len(model.layers()) > len(nodes) + 1:
+        nodes.append(head)
+    return [ref.name for node in nodes for ref in node.operands if isinstance(ref, Stored)]
+
+
 def layer_rates(model: Model, step: Training) -> dict[str, float]:
     """The peak rates that `layer_lr` gives, by parameter."""
     layers = model.layers()
@@ -76,4 +90,4 @@ def build_optimizer(
     if step.optimizer == "sgd":
         return torch.optim.SGD(groups, lr, step.momentum, foreach=True)
     kind = torch.optim.AdamW if step.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, lr, (step.momentum, 0.999), foreach=True)
+    return kind(groups, lr, (step.momentum, 0.999), fused=True)

@@ -7,17 +7,22 @@ from typing import Any
 import torch
 
 from secateur.context import Context
+from secateur.data.frame import SMALL
 from secateur.data.split import Split
+from secateur.data.stream_split import StreamSplit
 from secateur.evaluation.inference import positions
 from secateur.model.module import Model
+from secateur.spec.datasets import Augmentation
+from secateur.spec.distortions import Augment
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
 from secateur.spec.training import Distill, Train, Training
 from secateur.tasks import task_of
-from secateur.train.hints import Hint, find_hint
+from secateur.train.hints import Hint
 from secateur.train.losses import JointLoss
 
-_POOLED_STEPS = 128
+_RECOVERY_BATCH, _RECOVERY_STEPS = 32, 128  # its batch shrinks, down to 8, to get so many steps
+_RECOVERY_AREA, _RECOVERY_COLOR = 0.08, 0.3
 
 
 class Hook:
@@ -67,6 +72,13 @@ class TrainingPlan:
     iterations: int
     lr: float
     weight_decay: float
+    augment: Augment
+    recovery: bool
+    """Whether the norms' statistics, the head and embedding tables stay, and dropout is off."""
+    mixes: bool
+    """Whether most batches are blended, by CutMix or mixup."""
+    answers: dict[Any, Any] | None = None
+    """The teacher's, by batch. Where there is this table, every epoch has the same batches."""
 
     @property
     def per_epoch(self) -> int:
@@ -74,9 +86,13 @@ class TrainingPlan:
         return len(self.split) // self.step_size
 
     @property
+    def batch_size(self) -> int:
+        return math.ceil(self.step_size / self.passes)
+
+    @property
     def keeps_statistics(self) -> bool:
-        """New batch-norm statistics do a model with fewer pixels more harm than good."""
-        return self.hint is not None and self.hint.pooled
+        """Statistics of a few augmented images do a sound model more harm than good."""
+        return self.recovery or (self.hint is not None and self.hint.coarser)
 
 
 def plan_training(
@@ -88,6 +104,7 @@ def plan_training(
     teacher_weight: float,
     hook: Hook,
     damage: float | None,
+    hint: Hint | None = None,
 ) -> TrainingPlan:
     """Fill in the defaults.
 
@@ -100,19 +117,24 @@ def plan_training(
     loss = JointLoss(
         task_of(feed.card).for_training(step, split), teacher_weight, feed.objective.loss
     )
-    hint = None
-    # A method that takes weights away must be free to give up features.
-    hinted = teacher_weight and teacher is not model and type(hook) is Hook
-    if isinstance(step, Distill) and teacher and hinted:
-        hint = find_hint(model, teacher, step.feature_weight, split, context.seed, context.device)
-    if hint and hint.pooled:
+    recovery = isinstance(step, Distill) and bool(step.recovery)
+    if hint and hint.coarser:
         damage = damage and 0.0  # its weights are sound, and no rate brings back lost pixels
+    if (recovery or (hint and hint.coarser)) and not step.batch_size:
         # With no batch statistics to estimate, a short run gains from more and smaller steps.
-        small = max(8, 2 * context.devices, int(epochs * len(split)) // _POOLED_STEPS)
-        batch_size = step.batch_size or min(batch_size, small)
+        views = step.steps * _RECOVERY_BATCH if step.steps else int(epochs * len(split))
+        small = max(8, 2 * context.devices, min(_RECOVERY_BATCH, views // _RECOVERY_STEPS))
+        batch_size = min(batch_size, small)
     step_size = min(batch_size * step.accumulate, len(split))
-    iterations = max(1, round(epochs * (len(split) // step_size)))
+    iterations = step.steps or max(1, round(epochs * (len(split) // step_size)))
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
+    varied = recovery and step.augment is True and _labels_survive(split, loss)
+    streamed = isinstance(split, StreamSplit)  # its own transforms may change a sample each time
+    augmented = streamed or step.mixup or (split.has_images and step.augment is not False)
+    answers = None
+    if recovery and not augmented:
+        key = "answers", teacher, len(split), step_size, hint and hint.pooled
+        answers = context.cache.memo(key)
     return TrainingPlan(
         options=step,
         split=split,
@@ -126,8 +148,25 @@ def plan_training(
         passes=math.ceil(step_size / batch_size),
         iterations=iterations,
         lr=step.lr or _rate(model, step, step_size, damage, iterations if hint else 0),
-        weight_decay=decay if step.weight_decay is None else step.weight_decay,
+        weight_decay=decay * (not recovery) if step.weight_decay is None else step.weight_decay,
+        augment=_stronger(feed.card) if varied else step.augment,
+        recovery=recovery,
+        mixes=varied and not step.mixup and len(feed.card.signature) == 1,
+        answers=answers,
     )
+
+
+def _labels_survive(split: Split, loss: JointLoss) -> bool:
+    """Whether these are images that may be cropped hard and blended."""
+    info = split.card.task_info
+    numbers = info.numeric and info.learns and split.labelled
+    return split.has_images and not (info.dense or numbers or loss.own)
+
+
+def _stronger(card: Card) -> Augmentation:
+    """A teacher can label any view, so a few images are made to go far (Beyer et al., 2022)."""
+    area = _RECOVERY_AREA if positions(card) > SMALL else None
+    return Augmentation(area=area, color=_RECOVERY_COLOR)
 
 
 def _rate(model: Model, step: Training, step_size: int, damage: float | None, hinted: int) -> float:

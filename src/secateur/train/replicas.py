@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -72,9 +72,9 @@ def replicas(model: Model, learner: Learner, world: int) -> Iterator[None]:
         _rehearse(learner)
         torch.save(learner.state_dict(), saved := io.BytesIO())
         state = saved.getvalue()
-        orders = Orders(
-            model, learner.plan, learner.mode, state, learner.device, world, threads, meeting
-        )
+        # Kept answers are on this device, and of its share of each batch.
+        plan = replace(learner.plan, answers=learner.plan.answers and {})
+        orders = Orders(model, plan, learner.mode, state, learner.device, world, threads, meeting)
         stack.callback(_leave)  # after the replicas have ended, or they would report the loss
         processes = [stack.enter_context(_started(rank)) for rank in range(1, world)]
         for process in processes:

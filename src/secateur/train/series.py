@@ -1,8 +1,12 @@
 """A run's series, at iterations that depend on nothing but its length."""
 
+import math
 import time
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
+
+from torch import Tensor
 
 from secateur.spec.events import Reporter
 from secateur.spec.training import Review
@@ -14,10 +18,11 @@ _POINTS, _LONGEST_GAP = 200, 50
 class Series:
     """Averages each step's values until the next point is due."""
 
-    def __init__(self, plan: TrainingPlan, reporter: Reporter) -> None:
-        self._plan, self._reporter = plan, reporter
+    def __init__(self, plan: TrainingPlan, reporter: Reporter, *, scaled: bool) -> None:
+        self._plan, self._reporter, self._scaled = plan, reporter, scaled
         self._gap = max(1, min(_LONGEST_GAP, plan.iterations // _POINTS))
         self._pending: list[dict[str, float]] = []
+        self._unread: list[dict[str, Tensor | float]] = []
         self._since = time.perf_counter()
         self.loss = 0.0
         """The loss at the latest point."""
@@ -25,8 +30,21 @@ class Series:
     def start_clock(self) -> None:
         self._since = time.perf_counter()
 
-    def add(self, values: dict[str, float]) -> None:
-        self._pending.append({**values, "seconds": time.perf_counter() - self._since})
+    def add(self, values: Mapping[str, Tensor | float]) -> None:
+        self._unread.append({**values, "seconds": time.perf_counter() - self._since})
+
+    def read(self) -> list[dict[str, float]]:
+        """The values of the steps since the last call, for which it waits for the device."""
+        self.start_clock()
+        steps = [{name: float(value) for name, value in each.items()} for each in self._unread]
+        if steps:
+            steps[-1]["seconds"] += time.perf_counter() - self._since
+        for values in steps if self._scaled else ():
+            # With loss scaling an overflow is routine: the step is skipped and the scale lowered.
+            if not math.isfinite(values["grad_norm"]):
+                del values["grad_norm"]
+        self._pending, self._unread = self._pending + steps, []
+        return steps
 
     def due(self, iteration: int) -> bool:
         return iteration % self._gap == 0

@@ -1,6 +1,9 @@
 """The `train` and `distill` steps: choosing the teacher and the holdout, then running the loop."""
 
+import time
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,10 +16,14 @@ from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import MismatchError
-from secateur.spec.training import Distill, Review, Train, TrainResult
+from secateur.spec.training import Distill, Review, Train, Training, TrainResult
+from secateur.train.hints import Hint, find_hint
+from secateur.train.learner import Mode
 from secateur.train.loop import Loop
 from secateur.train.plan import Hook, TrainingPlan, plan_training
+from secateur.train.settling import settle
 
+_RECOVERABLE = 0.5  # a student with more of its answers wrong has to learn anew
 _SATURATED = 0.97  # a holdout score that suggests images which the model was trained on
 
 
@@ -43,7 +50,7 @@ def fit(
     model: Model, step: Train | Distill, context: Context, hook: Hook | None = None
 ) -> tuple[Model, TrainResult]:
     """Run a training step, with a method's `hook` after each optimiser step."""
-    gpus = [context.device.index or 0] if context.device.type == "cuda" else []
+    began, gpus = time.perf_counter(), [context.device.index or 0] * (context.device.type == "cuda")
     with torch.random.fork_rng(gpus, device_type="cuda"), torch.enable_grad(), reusing_memory():
         untrained = is_untrained(model, context)
         # A hook is about to damage the model, which can then learn from what it was.
@@ -52,19 +59,46 @@ def fit(
         guide = None if untrained and not teaching.weight else _guide(student, teaching, context)
         holdout = Holdout(context, guide=guide, augment=guide is not None or not untrained)
         start = holdout.review(model, 0, Span(context.reporter, "checking"))
-        plan = plan_training(
+        damage = None if untrained else _damage(start) if hook is None else 1.0
+        # A method that takes weights away must be free to give up features.
+        taught = bool(teaching.weight) and teaching.model is not model and hook is None
+        if state := context.reporter.resumed():
+            step = step.parse(state["options"]) if "options" in state else step
+        elif isinstance(step, Distill) and step.recovery is None:
+            sound = taught and damage is not None and damage < _RECOVERABLE
+            step = step.model_copy(update={"recovery": sound})
+        planned = partial(
+            plan_training,
             model,
-            step,
-            context,
+            context=context,
             teacher=teaching.model,
             teacher_weight=teaching.weight,
             hook=hook or Hook(),
-            damage=None if untrained else _damage(start) if hook is None else 1.0,
+            damage=damage,
+            hint=_hint(model, teaching.model, step, context) if taught else None,
         )
-        loop = Loop(model, plan, holdout, context)
+        if not state:
+            step = settle(model, step, planned, context, began, holdout.seconds)
+        plan = planned(step)
+        loop = Loop(model, plan, Mode.of(step), holdout, context)
         _announce(plan, loop, context)
         loop.run()
     return _deliver(loop, plan, teaching, start, holdout, context)
+
+
+def settled(step: Training | None, result: TrainResult | None) -> dict[str, Any] | None:
+    """A training step as a plan holds it: with all that was timed or tried written out."""
+    if step is None or result is None:
+        return None
+    return result.plan[0] if result.plan else step.plain()
+
+
+def _hint(model: Model, teacher: Model | None, step: Training, context: Context) -> Hint | None:
+    if not (isinstance(step, Distill) and teacher):
+        return None
+    split = context.data.train.subset(step.images or len(context.data.train), context.seed)
+    weight, brief = step.feature_weight, bool(step.recovery)
+    return find_hint(model, teacher, weight, split, context.seed, context.device, brief=brief)
 
 
 def _teaching(
@@ -185,6 +219,8 @@ def _deliver(
         layout=learner.mode.layout,
         teacher=teaching.name,
         teacher_weight=teaching.weight,
+        recovery=plan.recovery,
+        plan=(plan.options.plain(),),
     )
 
 

@@ -38,7 +38,7 @@ def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, span: Sp
         size = min(size, max(2, 2**18 // positions(plan.card)))
     if len(modes) == 1 or plan.iterations * plan.step_size < _LEAST_BATCHES * size:
         return modes[0]
-    plan = replace(plan, step_size=size, passes=1)
+    plan = replace(plan, step_size=size, passes=1, answers=None)
     path = read_settings().cache_root / "modes" / f"{_key(model, plan, modes, device)}.json"
     if stored := _read(path, modes):
         return stored
@@ -51,7 +51,9 @@ def choose_mode(model: Model, plan: TrainingPlan, device: torch.device, span: Sp
 def _candidates(plan: TrainingPlan, device: torch.device) -> list[Mode]:
     """From the plainest to the most exotic."""
     layouts: list[Layout] = ["contiguous"]
-    if len(plan.card.input_size) == 3:
+    if plan.options.layout != "auto":
+        layouts = [plan.options.layout]
+    elif len(plan.card.input_size) == 3:
         layouts.append("channels_last")
     precisions: list[Precision] = ["float32"]
     if plan.options.precision != "auto":

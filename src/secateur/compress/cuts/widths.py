@@ -48,14 +48,14 @@ class ChannelCut(Cut):
         return cut(channels, removed)
 
     def build(self, level: float) -> Model:
-        return self._pruner.apply(*self._choose(level))
+        return self._pruner.narrow(self._pruner.widths(*self._choose(level)), last=False)
 
     def smallest(self) -> Model:
         removed = self._pruner.choose_most()
         return cut(self._pruner.channels, removed)
 
     def describe(self, level: float) -> str:
-        widths = self._pruner.describe(*self._choose(level)).widths
+        widths = self._pruner.describe(self._pruner.widths(*self._choose(level))).widths
         lost = [width.before - width.after for width in widths if width.after < width.before]
         return f"{len(lost)} of {len(widths)} layers lose {sum(lost)} channels in all"
 

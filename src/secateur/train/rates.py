@@ -1,0 +1,49 @@
+"""Finding a recovery's learning rate by trying a few, since one that is too high is ruinous."""
+
+from dataclasses import replace
+from itertools import islice
+from math import inf
+
+import torch
+
+from secateur.model.module import Model
+from secateur.span import Span
+from secateur.train.learner import Learner, Mode
+from secateur.train.plan import TrainingPlan
+
+_FEWEST_STEPS, _MOST_STEPS, _STEPS_SHARE = 4, 32, 0.04  # of one trial
+_JUDGED_BATCHES = 2
+_RATIO, _RATES = 2.5, 4
+_CLEARLY = 0.93  # a short trial flatters a low rate, so that has to win by this factor
+
+
+def find_rate(
+    model: Model, plan: TrainingPlan, mode: Mode, device: torch.device, span: Span
+) -> float:
+    """From the plan's rate downward, until the next lower one is not clearly better.
+
+    Each trial is a whole schedule in small, on the same batches, and is judged on the next ones.
+    """
+    steps = min(_MOST_STEPS, max(_FEWEST_STEPS, round(_STEPS_SHARE * plan.iterations)))
+    if plan.iterations < 6 * steps:
+        return plan.lr  # the trials would take longer than the run
+    answers = {} if plan.answers is None else plan.answers  # the teacher runs once for all
+
+    def loss_after(rate: float) -> float:
+        trial = replace(plan, lr=rate, iterations=steps, answers=answers)
+        learner = Learner(model, trial, mode, device)
+        batches = learner.batches(until=steps + _JUDGED_BATCHES)
+        for batch in islice(batches, steps):
+            span.report(0)
+            learner.step(batch)
+        loss = float(torch.stack([learner.look(batch) for batch in batches]).mean())
+        span.log(f"a rate of {rate:g} gives a loss of {loss:.4g} after {steps} steps")
+        return loss if loss < inf else inf
+
+    rate, loss = plan.lr, loss_after(plan.lr)
+    for _ in range(_RATES - 1):
+        lower = float(f"{rate / _RATIO:.1e}")
+        if not (found := loss_after(lower)) <= _CLEARLY * loss:
+            break
+        rate, loss = lower, found
+    return rate
