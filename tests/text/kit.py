@@ -6,6 +6,9 @@ import numpy as np
 import torch
 import transformers
 
+from secateur.loading import huggingface
+from secateur.spec.models import ModelOptions
+
 GOOD = ["fine", "great", "lovely", "superb"]
 BAD = ["awful", "dull", "poor", "weak"]
 PLAIN = ["the", "film", "was", "a", "and", "plot", "cast", "very", ",", '"', "."]
@@ -40,6 +43,22 @@ def save(network, folder, **options):
     network.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def built(path, **options):
+    """The network and its card before capture, which is the slow part and the same for all."""
+    network, _, card = huggingface.from_saved(path, ModelOptions.parse(options))
+    return network, card
+
+
+def adapted(network, config):
+    """With a PEFT adapter whose weights have moved, as if by training."""
+    import peft
+
+    tuned, generator = peft.get_peft_model(network, config), torch.Generator().manual_seed(0)
+    for parameter in filter(lambda p: p.requires_grad, tuned.parameters()):
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return tuned.eval()
 
 
 def write(path, content):

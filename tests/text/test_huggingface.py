@@ -6,6 +6,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import peft
 import pytest
 import torch
 import transformers
@@ -20,12 +21,7 @@ from secateur.spec.models import ModelOptions
 from secateur_app.cli.plan import sources
 from secateur_app.cli.recipes import Inputs
 from tests.text import kit
-
-
-def built(path, **options):
-    """The network and its card before capture, which is the slow part and the same for all."""
-    network, _, card = huggingface.from_saved(path, ModelOptions.parse(options))
-    return network, card
+from tests.text.kit import built
 
 
 def answers(network):
@@ -225,6 +221,42 @@ def test_a_download_that_fails_says_why(monkeypatch, name, message):
     monkeypatch.setenv("SECATEUR_MAX_DOWNLOAD_SECONDS", "2" if name == "slow" else "60")
     with pytest.raises(InvalidModelError, match=f"^hf:org/{name}: .*{message}"):
         secateur.load_model(architecture=f"hf:org/{name}", pretrained=True)
+
+
+@pytest.mark.usefixtures("hub")
+def test_a_download_past_the_limit_is_never_started(monkeypatch, tmp_path):
+    monkeypatch.setenv("SECATEUR_MAX_DOWNLOAD_BYTES", "20kB")
+    with pytest.raises(InvalidModelError, match=r"model.safetensors.*SECATEUR_MAX_DOWNLOAD_BYTES"):
+        secateur.load_model(architecture="hf:org/moods", pretrained=True)
+    assert sum(path.stat().st_size for path in tmp_path.glob("cache/*/blobs/*")) < 20_000
+
+
+@pytest.mark.usefixtures("hub")
+def test_offline_a_file_that_the_cache_knows_nothing_of_is_not_taken_as_absent(
+    folder, tmp_path, monkeypatch
+):
+    kit.save(kit.encoder(kind=transformers.AutoModel), folder)
+    options = ModelOptions(architecture="hf:org/moods", pretrained=True)
+    online = huggingface.from_hub(options, None)[2]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert huggingface.from_hub(options, None)[2] == online
+    next(tmp_path.glob("cache/*/.no_exist/*/modules.json")).unlink()
+    with pytest.raises(InvalidModelError, match=r"offline, the cache .* modules.json"):
+        huggingface.from_hub(options, None)
+
+
+@pytest.mark.usefixtures("hub")
+def test_an_adapter_alone_is_merged_into_the_base_that_the_user_names(folder, tmp_path):
+    kit.save((source := kit.encoder(num_labels=3)).bert, folder)
+    tuned = kit.adapted(source, peft.LoraConfig(task_type="SEQ_CLS"))
+    tuned.save_pretrained(adapter := tmp_path / "adapter")
+    with pytest.raises(InvalidModelError, match=r"only a PEFT adapter.*architecture='hf:ORG/NAME'"):
+        built(adapter)
+    with pytest.raises(InvalidModelError, match="`classes` if it brings a head"):
+        built(adapter, architecture="hf:org/moods")
+    network, card = built(adapter, architecture="hf:org/moods", classes=["a", "b", "c"])
+    torch.testing.assert_close(answers(network)["logits"], answers(tuned).logits)
+    assert card.notes == ("Merged its PEFT adapter into the weights.",)
 
 
 def test_the_command_line_takes_a_hub_name_or_says_how_to():

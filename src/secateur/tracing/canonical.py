@@ -40,11 +40,18 @@ _ZEROED = {
 }
 
 
-def canonicalise(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> Graph:
+def canonicalise(
+    graph: Graph,
+    tensors: Mapping[str, Tensor],
+    inputs: Inputs,
+    *,
+    fixed_batch: bool = False,
+    shorter: Inputs | None = None,
+) -> Graph:
     """The canonical form of a raw graph that runs on `inputs`. Unused tensors leave its `roles`."""
     nodes = tuple(_respell(node) for node in graph.nodes if not node.kind.startswith(_CHECKS))
     graph = drop_dead_nodes(replace(graph, nodes=nodes))
-    graph = fold_sizes(graph, tensors, inputs)
+    graph = fold_sizes(graph, tensors, inputs, fixed_batch=fixed_batch, shorter=shorter)
     if any(node.kind == "squeeze" for node in graph.nodes):
         shapes = infer_shapes(graph, tensors, inputs)
         graph = replace(graph, nodes=tuple(_pin_squeeze(node, shapes) for node in graph.nodes))

@@ -55,15 +55,27 @@ class _Ratio:
         return term if isinstance(term, _Ratio) else cls(term)
 
 
-def fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> Graph:
-    """Replace the nodes that compute sizes by numbers and `Size` expressions."""
+def fold_sizes(
+    graph: Graph,
+    tensors: Mapping[str, Tensor],
+    inputs: Inputs,
+    *,
+    fixed_batch: bool,
+    shorter: Inputs | None,
+) -> Graph:
+    """Replace the nodes that compute sizes by numbers and `Size` expressions.
+
+    A graph whose batch was fixed midway through its export runs only at that of `inputs`. `shorter`
+    are those inputs at another length, if that is free.
+    """
     if not any(map(computes_size, graph.nodes)):
         return graph
     runs = [
         infer_shapes(graph, tensors, with_batch(inputs, batch), _call_or_measure).values
-        for batch in _BATCHES
+        for batch in ([len(inputs[0])] * len(_BATCHES) if fixed_batch else _BATCHES)
     ]
     sizes: dict[str, int | Size | _Ratio] = {}
+    fitted = _by_length(graph, tensors, inputs, shorter, runs[0]) if shorter else {}
 
     def fold(leaf: Any) -> Any:
         return sizes.get(leaf.name, leaf) if isinstance(leaf, Value) else leaf
@@ -72,7 +84,9 @@ def fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> G
     for raw in graph.nodes:
         node = replace(raw, args=map_leaves(fold, dict(raw.args)))
         if computes_size(node):
-            sizes[node.name] = _express(graph, node, [run[node.name] for run in runs])
+            seen = [run[node.name] for run in runs]
+            steady = len({*seen}) == 1 and fitted.get(node.name)
+            sizes[node.name] = steady or _express(graph, node, seen)
         elif any(isinstance(leaf, _Ratio) for leaf in leaves(node.args)):
             raise _refusal(node, "and gives a fraction to")
         else:
@@ -81,6 +95,29 @@ def fold_sizes(graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs) -> G
     if not all(leaf is None or isinstance(leaf, Value) for leaf in leaves(output)):
         raise InvalidModelError("the model returns a size; return only tensors")
     return replace(graph, nodes=tuple(nodes), output=output)
+
+
+def _by_length(
+    graph: Graph, tensors: Mapping[str, Tensor], inputs: Inputs, shorter: Inputs, seen: Any
+) -> dict[str, Size]:
+    """The sizes that export reads off inner tensors, each fitted as `a * length + b`."""
+    inner = [
+        node.name
+        for node in graph.nodes
+        if node.kind == "sym_size" and node.operand.name not in graph.inputs
+    ]
+    if not inner:
+        return {}
+    place = next(n for n, x in enumerate(inputs) if x.shape != shorter[n].shape)
+    here, there = inputs[place].shape[1], shorter[place].shape[1]
+    other = infer_shapes(graph, tensors, shorter, _call_or_measure).values
+    length = Size("dim", (graph.inputs[place], 1))
+    slopes = {name: (seen[name] - other[name]) // (here - there) for name in inner}
+    return {
+        name: Size("add", (length.scaled(slope), seen[name] - slope * here))
+        for name, slope in slopes.items()
+        if slope
+    }
 
 
 def _express(graph: Graph, node: Node, seen: list[Any]) -> int | Size | _Ratio:

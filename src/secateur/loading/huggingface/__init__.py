@@ -16,8 +16,15 @@ from secateur.formats.checkpoints import Checkpoint
 from secateur.loading.huggingface import text, vision
 from secateur.loading.huggingface.kept import kept_from_files
 from secateur.loading.huggingface.networks import build_network, read_blueprint
-from secateur.loading.huggingface.repository import HubRepository, Repository, is_saved_model, saved
-from secateur.loading.huggingface.weights import State, read_checkpoint, read_weights
+from secateur.loading.huggingface.repository import (
+    ADAPTER_CONFIG,
+    AdapterRepository,
+    HubRepository,
+    Repository,
+    is_saved_model,
+    saved,
+)
+from secateur.loading.huggingface.weights import State, has_weights, read_checkpoint, read_weights
 from secateur.spec.errors import InvalidModelError, SecateurError
 from secateur.spec.models import Card, ModelOptions
 from secateur.tracing.signature import Example
@@ -32,7 +39,9 @@ Built = tuple[nn.Module, Example, Card]
 def from_saved(path: Path, options: ModelOptions) -> Built:
     """The model in a folder, a zip or a tar."""
     with saved(path) as repository:
-        return _build(repository, options, partial(read_weights, repository))
+        if repository.find(ADAPTER_CONFIG) and not has_weights(repository):
+            repository = _over_its_base(repository, options)
+        return _build(repository, options, partial(read_weights, repository), adapted=True)
 
 
 def from_hub(options: ModelOptions, checkpoint: Checkpoint | None) -> Built:
@@ -45,20 +54,39 @@ def from_hub(options: ModelOptions, checkpoint: Checkpoint | None) -> Built:
         )
     weights = partial(read_weights, repository) if options.pretrained else None
     try:
-        return _build(repository, options, weights)
+        return _build(repository, options, weights, adapted=options.pretrained)
     except InvalidModelError as error:
         raise InvalidModelError(f"{options.architecture}: {error}") from error.__cause__
 
 
+def _over_its_base(adapter: Repository, options: ModelOptions) -> Repository:
+    """The user names the base, since an uploaded file must not choose what is downloaded."""
+    if not (options.architecture or "").startswith(PREFIX):
+        settings = adapter.json(ADAPTER_CONFIG)
+        base = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+        raise InvalidModelError(
+            f"it holds only a PEFT adapter, and not the weights of its base ({base!s:.100}); name "
+            "that too, as architecture='hf:ORG/NAME', or merge the two with peft's "
+            "merge_and_unload() and save that with save_pretrained"
+        )
+    return AdapterRepository(adapter, HubRepository(str(options.architecture).removeprefix(PREFIX)))
+
+
 def _build(
-    repository: Repository, options: ModelOptions, weights: Callable[[], State] | None
+    repository: Repository,
+    options: ModelOptions,
+    weights: Callable[[], State] | None,
+    *,
+    adapted: bool = False,
 ) -> Built:
+    """With `adapted`, an adapter in the repository belongs to the weights."""
     with calling_transformers():
         # The small files come first, so that a refusal never waits for the weights' download.
         blueprint = read_blueprint(repository, options)
         modality = text.TextModel if blueprint.takes_text else vision.VisionModel
         interface = modality(repository, blueprint, options)
-        network, notes = build_network(blueprint, weights and weights())
+        adapter = repository if adapted and repository.find(ADAPTER_CONFIG) else None
+        network, notes = build_network(blueprint, weights and weights(), adapter)
         inputs, card = interface.attach(network)
         kept = kept_from_files(repository, network)
     card = card.with_notes(notes).model_copy(

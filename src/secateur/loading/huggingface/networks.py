@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from secateur.architectures.catalog import limited_parameters
 from secateur.formats.weights import listing
+from secateur.loading.huggingface.adapters import merge_adapter
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.loading.huggingface.weights import State
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
@@ -96,21 +97,22 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     config = _parse_config(given)
     saved_as = str((config.architectures or [""])[0])
     saved_kind = getattr(transformers, saved_as, None) if saved_as.isidentifier() else None
-    embeds = repository.find("modules.json") is not None
-    if not embeds and getattr(saved_kind, "can_generate", bool)():
+    embeds = len(repository.json("modules.json") or ()) > 1
+    width = options.num_classes or len(options.classes or ()) + (options.class_offset or 0)
+    width = width or _DEFAULT_WIDTHS.get(options.task or "", 0)
+    if not (embeds or width) and getattr(saved_kind, "can_generate", bool)():
+        repository.decisive_json("modules.json")
         raise InvalidModelError(
-            f"it is a generative model ({saved_as}), and those are not supported; give an encoder, "
-            "such as a classifier, a reranker or a sentence embedder"
+            f"it is a generative model ({saved_as}), and generation is not supported; give "
+            "`classes` to put a new head on it, or give a classifier, a reranker or an embedder"
         )
     if saved_kind is None and given.get("auto_map"):
         raise InvalidModelError(f"{saved_as} needs remote code, which is never run here; {_LIVE}")
-    head = next((head for head in _HEADS if f"For{head}" in saved_as), None)
+    head = next((head for head in _HEADS if f"For{head}" in saved_as and not embeds), None)
     kind = saved_kind if head and saved_kind else _auto_class(config, head)
     if kind.main_input_name not in _POOLED_HEADS or hasattr(config, "text_config"):
         raise InvalidModelError(f"{kind.__name__} takes other inputs than text or images; {_LIVE}")
 
-    width = options.num_classes or len(options.classes or ()) + (options.class_offset or 0)
-    width = width or _DEFAULT_WIDTHS.get(options.task or "", 0)
     if head is None and (width or (options.task and TASKS[options.task].learns)):
         if not width:
             raise InvalidRequestError(
@@ -125,12 +127,19 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     return Blueprint(config, kind, head, new_head=True)
 
 
-def build_network(blueprint: Blueprint, state: State | None) -> tuple[Any, list[str]]:
+def build_network(
+    blueprint: Blueprint, state: State | None, adapter: Repository | None
+) -> tuple[Any, list[str]]:
     """The network in eval mode, with these weights or random ones, and what to note of it."""
     with limited_parameters(), torch.device("cpu" if state is None else "meta"):
         network = blueprint.kind(blueprint.config)
     if state is None:
         return network.eval(), []
+    if any(".lora_" in key for key in state):
+        raise InvalidModelError(
+            "its weights hold an adapter that is not merged; give the adapter's whole folder, or "
+            "merge it with peft's merge_and_unload() and save that with save_pretrained"
+        )
     base = f"{network.base_model_prefix}."
     network, report = blueprint.kind.from_pretrained(
         None,
@@ -144,19 +153,23 @@ def build_network(blueprint: Blueprint, state: State | None) -> tuple[Any, list[
     if blueprint.head is None and any(key.startswith("pooler.") for key in unfilled):
         network.pooler = None  # it was saved from under a head, which has no use for one
         unfilled = {key for key in unfilled if not key.startswith("pooler.")}
-    if blueprint.new_head:
+    notes = []
+    if adapter:
+        network, replaced = merge_adapter(network, adapter)
+        unfilled -= replaced
+        notes.append("Merged its PEFT adapter into the weights.")
+    if blueprint.new_head and unfilled:
+        notes.append(
+            f"The head for {blueprint.config.num_labels} outputs is new; train it before use."
+        )
         unfilled = {key for key in unfilled if key.startswith(base) and ".pooler." not in key}
     if unfilled:
         raise InvalidModelError(
             f"its weights lack {listing(sorted(unfilled))}, or have them in other shapes than "
             f"{CONFIG} gives; save both together with save_pretrained"
         )
-    notes = []
     if surplus := sorted(key for key in report["unexpected_keys"] if not key.endswith(_COUNTER)):
-        notes.append(f"Ignored weights that {type(network).__name__} lacks: {listing(surplus)}.")
-    if blueprint.new_head:
-        width = blueprint.config.num_labels
-        notes.append(f"The head for {width} outputs is new; train it before use.")
+        notes.insert(0, f"Ignored weights that {type(network).__name__} lacks: {listing(surplus)}.")
     return network.eval(), notes
 
 
@@ -214,6 +227,9 @@ def _auto_class(config: Any, head: str | None) -> Any:
     import transformers
 
     auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
+    encoders = transformers.AutoModelForTextEncoding
+    if head is None and type(config) in encoders._model_mapping:  # T5 without its decoder
+        auto = encoders
     if type(config) not in auto._model_mapping:
         raise InvalidModelError(f"transformers has no {auto.__name__} for {config.model_type}")
     found = auto._model_mapping[type(config)]

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from secateur.data.frame import Frame, normalize
-from secateur.data.image_processors import frame_batch, framing_settings, inert_settings, process
+from secateur.data.image_processors import framing_settings, inert_settings, process
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.model.limits import check_limit
 from secateur.spec.errors import InvalidModelError
@@ -37,7 +37,7 @@ def image_card(repository: Repository, config: Any, options: ModelOptions, *, de
     side = getattr(config, "image_size", None) or _DEFAULT_SIDE
     size = (getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side))
     card = Card(input_size=size, resize="stretch" if dense else None)
-    if (processor := _read_processor(repository, config)) is None:
+    if (processor := _read_processor(repository, config, options)) is None:
         return card
     try:
         card = _with_values(processor, card)
@@ -53,12 +53,13 @@ def image_card(repository: Repository, config: Any, options: ModelOptions, *, de
         ) from error
 
 
-def _read_processor(repository: Repository, config: Any) -> Any:
+def _read_processor(repository: Repository, config: Any, options: ModelOptions) -> Any:
     """Through its class, whose defaults fill what the file leaves out."""
     from transformers import AutoImageProcessor
 
     nested = (repository.json("processor_config.json") or {}).get("image_processor")
-    if (given := nested or repository.json(_SETTINGS)) is None:
+    read = repository.json if options.mean else repository.decisive_json
+    if (given := nested or read(_SETTINGS)) is None:
         return None
     with TemporaryDirectory() as folder:
         Path(folder, _SETTINGS).write_text(json.dumps(inert_settings(given)))
@@ -152,10 +153,9 @@ def _kept_share(processor: Any, card: Card) -> float:
 
 
 def _error(card: Card, pairs: list[tuple[Tensor, Tensor]]) -> float:
-    frame, errors = Frame.of(card, crop=card.processor is None), []
+    frame, errors = Frame.of(card, crop=True), []
     for picture, theirs in pairs:
-        pixels = frame_batch(card.processor, picture) if card.processor else picture
-        ours = normalize(frame.fit_batch(pixels / 255), card)
+        ours = normalize(frame.fit_batch(picture / 255), card)
         errors.append(((ours - theirs).square().mean() / theirs.var((2, 3)).mean()).sqrt())
     return float(max(errors))
 

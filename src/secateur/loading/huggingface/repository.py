@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from threading import Thread
@@ -22,6 +23,7 @@ from secateur.settings import read_settings
 from secateur.spec.errors import InvalidDatasetError, InvalidModelError, InvalidRequestError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 _FILE_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?", re.ASCII)
@@ -45,14 +47,18 @@ class Repository(ABC):
         except (ValueError, RecursionError) as error:
             raise InvalidModelError(f"{name} is not valid JSON ({error}); copy it again") from None
 
+    def decisive_json(self, name: str) -> Any:
+        """As `json`, for a file whose absence changes the model, and so must be certain."""
+        return self.json(name)
+
     @abstractmethod
     def _find(self, name: str) -> Path | None: ...
 
 
 class FolderRepository(Repository):
     def __init__(self, folder: Path) -> None:
-        configs = [folder / CONFIG] if (folder / CONFIG).exists() else folder.glob(f"*/{CONFIG}")
-        self.root = folder / _root(path.relative_to(folder).as_posix() for path in configs)
+        files = [*folder.glob("*.json"), *folder.glob("*/*.json")]
+        self.root = folder / _root(path.relative_to(folder).as_posix() for path in files)
 
     def _find(self, name: str) -> Path | None:
         return path if (path := self.root / name).is_file() else None
@@ -73,6 +79,17 @@ class ArchiveRepository(Repository):
         return path
 
 
+class AdapterRepository(Repository):
+    """An adapter's files, over those of its base."""
+
+    def __init__(self, adapter: Repository, base: Repository) -> None:
+        self.adapter, self.base = adapter, base
+        base.find(CONFIG)  # which settles the commit that the others come from
+
+    def _find(self, name: str) -> Path | None:
+        return self.adapter.find(name) or self.base.find(name)
+
+
 class HubRepository(Repository):
     """Downloads the files that are asked for into the Hub's cache, all from one commit."""
 
@@ -85,6 +102,18 @@ class HubRepository(Repository):
         self.name, _, revision = name.partition("@")
         self.revision = revision or None
         self.seconds_left = read_settings().max_download_seconds
+        self.bytes_left = int(read_settings().max_download_bytes)
+        self.unknown: set[str] = set()
+        """Offline, the files of which the cache cannot say whether the Hub has them."""
+
+    def decisive_json(self, name: str) -> Any:
+        content = self.json(name)
+        if name in self.unknown:
+            raise InvalidModelError(
+                f"offline, the cache does not say whether it has a {name}, which changes its "
+                "outputs; load it once without HF_HUB_OFFLINE, or give the path of a whole copy"
+            )
+        return content
 
     def _find(self, name: str) -> Path | None:
         import huggingface_hub as hub
@@ -95,13 +124,12 @@ class HubRepository(Repository):
             if cached is not None:
                 return Path(cached) if isinstance(cached, str) else None
         try:
-            path = Path(
-                self._in_time(lambda: hub.hf_hub_download(self.name, name, revision=self.revision))
-            )
+            path = Path(self._in_time(partial(self._download, name)))
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
             response = getattr(error, "response", getattr(error.__cause__, "response", None))
             status = getattr(response, "status_code", None)
             if name != CONFIG and (status == 404 or hub.is_offline_mode()):
+                self.unknown.update([name] * (status != 404))
                 return None
             raise InvalidModelError(_explain(error, status)) from error
         except errors.HFValidationError as error:
@@ -109,6 +137,19 @@ class HubRepository(Repository):
         if name == CONFIG:
             self.revision = path.parent.name  # the cache keeps files in snapshots/COMMIT/
         return path
+
+    def _download(self, name: str) -> str:
+        import huggingface_hub as hub
+
+        fetch = partial(hub.hf_hub_download, self.name, name, revision=self.revision)
+        plan: Any = fetch(dry_run=True)
+        self.bytes_left -= plan.file_size if plan.will_download else 0
+        if self.bytes_left < 0:
+            limit = read_settings().max_download_bytes.human_readable()
+            raise InvalidModelError(
+                f"with {name}, its download would pass {limit}; raise SECATEUR_MAX_DOWNLOAD_BYTES"
+            )
+        return str(fetch())
 
     def _in_time(self, download: Callable[[], str]) -> str:
         """The Hub's client limits each read, not the whole, and cannot be interrupted."""
@@ -168,12 +209,16 @@ def _is_export(names: list[str]) -> bool:
 
 def _configs(names: Iterable[str]) -> list[PurePosixPath]:
     paths = (PurePosixPath(name) for name in names)
-    return [path for path in paths if path.name == CONFIG and not is_clutter(str(path))]
+    return [
+        path
+        for path in paths
+        if path.name in (CONFIG, ADAPTER_CONFIG) and not is_clutter(str(path))
+    ]
 
 
 def _root(names: Iterable[str]) -> PurePosixPath:
     """The folder of the outermost configuration. Those of checkpoints and pooling lie deeper."""
-    folders = [path.parent for path in _configs(names)]
+    folders = {path.parent for path in _configs(names)}
     if not folders:
         raise InvalidModelError(
             f"it is a folder with no {CONFIG}; give the path of one model file, {_SEND_FOLDER}"
@@ -185,15 +230,20 @@ def _root(names: Iterable[str]) -> PurePosixPath:
 
 
 def _explain(error: Exception, status: int | None) -> str:
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):
         return f"it is gated; accept its terms on the Hub and set HF_TOKEN, {_SEND_FOLDER}"
     if isinstance(error, errors.RemoteEntryNotFoundError):
-        return f"it has no {CONFIG}, so it is no model of transformers; send its weights as a file"
+        return (
+            f"it has no {CONFIG}, so it is no whole model of transformers; send its weights as a "
+            "file, or an adapter's folder with its base as the `architecture`"
+        )
     if status in (401, 403, 404):
         return (
             "the Hub has no such model or revision, or it is private; check the name, set "
             f"HF_TOKEN, {_SEND_FOLDER}"
         )
+    if constants.is_offline_mode():
+        return f"it is not in the cache; load it once without HF_HUB_OFFLINE, {_SEND_FOLDER}"
     return f"the Hub cannot be reached; try again, {_SEND_FOLDER}"

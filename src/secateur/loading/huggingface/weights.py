@@ -23,9 +23,15 @@ State = dict[str, Tensor]
 _FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def read_weights(repository: Repository, folder: str = "") -> State:
+def has_weights(repository: Repository) -> bool:
+    return any(repository.find(name + end) for name in _FILES for end in ("", ".index.json"))
+
+
+def read_weights(
+    repository: Repository, folder: str = "", files: tuple[str, ...] = _FILES
+) -> State:
     """The weights of the model, or of the module whose folder, with its slash, is given."""
-    for name in (folder + file for file in _FILES):
+    for name in (folder + file for file in files):
         if repository.find(name):
             return _read_file(repository, name)
         if index := repository.json(f"{name}.index.json"):
@@ -36,7 +42,7 @@ def read_weights(repository: Repository, folder: str = "") -> State:
                 check_limit("bytes of tensors", total, MAX_TENSOR_BYTES)
             return state
     raise InvalidModelError(
-        f"it has no {folder}{' or '.join(_FILES)}; save the PyTorch model with save_pretrained"
+        f"it has no {folder}{' or '.join(files)}; save the PyTorch model with save_pretrained"
     )
 
 
