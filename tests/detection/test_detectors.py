@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import transformers
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch.testing import assert_close
@@ -14,11 +15,12 @@ from torchvision.models import detection
 
 import secateur
 from secateur.data.batch import Batch
+from secateur.data.boxes import CROWD, DIFFICULT
 from secateur.data.feed import Feed
 from secateur.report.usage import usages
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.tasks import task_of
-from secateur.tasks.detection.layouts import detect
+from secateur.tasks.detection.layouts import detect, tensors_of
 from tests.detection import scenes
 from tests.detection.nets import NETS, SIDE, as_xyxy, yolov8
 from tests.onnx.exports import export
@@ -119,6 +121,15 @@ def test_ap_is_pycocotools_with_crowds_and_in_any_resample(tmp_path):
         expected = coco_scores(truth, detections).stats[:2]
         assert expected[0] > 0.05
         assert [metric.score_of(drawn) for metric in metrics] == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(("flag", "score"), [(CROWD, 1), (DIFFICULT, 0.5)])
+def test_a_small_box_is_forgiven_inside_a_crowd_but_not_inside_a_difficult_object(flag, score):
+    labels = torch.tensor([[[0.0, 0, 20, 20, 0, flag], [22, 22, 30, 30, 0, 0]]])
+    boxes = torch.tensor([[[0.0, 0, 20, 20], [2, 2, 6, 6], [22, 22, 30, 30]]])
+    metric = task_of(captured("xyxy").card).metric()
+    metric.add((boxes, torch.tensor([[[0.9], [0.8], [0.7]]])), Batch((X[:1],), labels))
+    assert metric.score == pytest.approx(score)
 
 
 def test_evaluate_gives_each_class_its_ap(tmp_path):
@@ -243,3 +254,69 @@ def test_a_two_stage_detector_is_refused():
     net = detection.FasterRCNN(Backbone(torch.nn.Conv2d(3, 32, 1)), 2, rpn_anchor_generator=anchors)
     with pytest.raises(InvalidModelError, match=r"two-stage.*backbone"):
         secateur.capture(net, X)
+
+
+@pytest.mark.parametrize("layout", ["yolo_end2end", "detr_sigmoid"])
+def test_candidates_that_a_graph_ranks_are_compared_in_any_order(layout):
+    model, batch = captured(layout), Batch((X,))
+    task, reference = task_of(model.card), tensors_of(model(X))
+    assert task.divergence([x.flip(1) for x in reference], reference, batch).abs().max() < 1e-7
+    assert (task.divergence([x.roll(1, 0) for x in reference], reference, batch) > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "layout"),
+    [
+        ([16, 16, 8, 8, 0.9, 0.99], {}, "yolov5"),
+        ([16, 16, 8, 8, 0.9, 1.0], {}, "yolov5"),
+        ([12, 12, 20, 20, 0.9, 0], {"classes": ["cat"]}, "yolo_end2end"),
+    ],
+)
+def test_a_detector_of_one_class_that_finds_its_object_scores_one(row, options, layout, tmp_path):
+    rows = torch.tensor([row, [4, 4, 4, 4, 0, row[5]]])
+    net = Net(lambda s, x: rows + 0 * x.mean((1, 2, 3))[:, None, None])
+    model = secateur.capture(net, X, task="detection", **options)
+    assert (model.card.detections, model.card.num_classes) == (layout, 1)
+    scenes.write(tmp_path / "images/val/a.png", (SIDE, SIDE))
+    scenes.write(tmp_path / "labels/val/a.txt", "0 0.5 0.5 0.25 0.25")
+    scenes.write(tmp_path / "classes.txt", "cat")
+    data = secateur.load_dataset(tmp_path)
+    assert secateur.run([{"type": "evaluate"}], model=model, dataset=data).after.score == 1
+
+
+@pytest.mark.parametrize(
+    ("logits", "layout"), [([-3, -4, 5], "detr"), ([-3, -4, -5], "detr_sigmoid"), ([3, 1, 2], None)]
+)
+def test_a_detr_with_no_names_is_told_by_how_it_says_no_object(logits, layout):
+    def forward(s, x):
+        zero = 0 * x.mean((1, 2, 3))[:, None, None]
+        return zero + torch.tensor(logits), zero + torch.full((4,), 0.5)
+
+    if layout:
+        assert secateur.capture(Net(forward), X).card.detections == layout
+    else:
+        with pytest.raises(InvalidRequestError, match="could be detr or detr_sigmoid; state which"):
+            secateur.capture(Net(forward), X, task="detection")
+
+
+def test_rt_detr_finds_what_transformers_finds(tmp_path):
+    torch.manual_seed(0)
+    backbone = transformers.RTDetrResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic", out_indices=[2]
+    )
+    config = transformers.RTDetrConfig(
+        backbone_config=backbone, encoder_in_channels=[8], feat_strides=[8], encode_proj_layers=[0],
+        encoder_hidden_dim=32, encoder_ffn_dim=8, d_model=32, decoder_in_channels=[32],
+        num_feature_levels=1, decoder_ffn_dim=8, decoder_layers=1, num_queries=6, num_labels=3,
+    )  # fmt: skip
+    net = transformers.RTDetrForObjectDetection(config)
+    with torch.no_grad():
+        for _ in range(30):  # settled batch norms keep the choice of queries clear of ties
+            net.train()(X)
+    processor = transformers.RTDetrImageProcessor(size={"height": SIDE, "width": SIDE})
+    for part in (net.eval(), processor):
+        part.save_pretrained(tmp_path)
+    model = secateur.load_model(tmp_path)
+    expected = processor.post_process_object_detection(net(X), 0, [(SIDE, SIDE)] * 3)
+    for ours, theirs in zip(detect(model(X), model.card), expected, strict=True):
+        assert_close([x[:6] for x in ours], [theirs[key] for key in ("boxes", "scores", "labels")])

@@ -16,6 +16,7 @@ from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
 from secateur.data.batch import Batch
+from secateur.data.boxes import CROWD
 from secateur.spec.detection import MOST_BOXES
 from secateur.spec.evaluation import ClassScore
 from secateur.spec.models import Card
@@ -112,11 +113,13 @@ def _match(found: Found, labels: Rows, overlaps: Rows) -> _Matches:
     for kind in np.intersect1d(classes, labels[:, 4]).tolist():
         (own,) = (classes == kind).nonzero()
         coco._gts[0, kind] = [
-            _annotation(place, row[:4], iscrowd=int(row[5]), ignore=int(row[5]))
+            _annotation(place, row[:4], iscrowd=int(row[5] == CROWD), ignore=int(row[5] > 0))
             for place, row in enumerate(labels[labels[:, 4] == kind])
         ]
         coco._dts[0, kind] = [_annotation(i, boxes[i], score=scores[i]) for i in own.tolist()]
         coco.ious[0, kind] = coco.computeIoU(0, kind)
+        for label in coco._gts[0, kind]:  # VOC forgives any number of boxes on a difficult object
+            label["iscrowd"] = label["ignore"]
         result = coco.evaluateImg(0, kind, _ANY_AREA, MOST_BOXES)
         places = np.array(result["dtIds"]) - 1
         counted[places] = ~result["dtIgnore"].T
