@@ -123,6 +123,18 @@ def test_a_model_that_cannot_be_freed_is_refused_with_the_reason(forward, reason
         secateur.capture(Net(forward), inputs(2, SIZE), free_size=True)
 
 
+def test_one_side_may_be_free_alone():
+    net = Net(
+        lambda net, x: net.head(net.a(x).flatten(1, 2).mT), a=conv(3, 2), head=nn.Linear(32, 5)
+    )
+    model = secateur.capture(net, inputs(2, SIZE), free_size=True)
+    assert (model.card.dims, model.card.notes[0]) == (
+        {"width": 16},
+        "Its layers fix the height at 16.",
+    )
+    assert_same(model, net, (3, 16, 41))
+
+
 def test_what_has_no_size_to_free(tmp_path):
     with pytest.raises(InvalidRequestError, match=r"free_size: .* no input of shape"):
         secateur.capture(nn.Linear(4, 2), torch.ones(2, 4), free_size=True)

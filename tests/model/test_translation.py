@@ -65,6 +65,8 @@ NETS = {
         lambda x: (x > 0).cumsum(1).clamp(1, 2) * x.masked_fill((x <= 1) & ~(x != x.abs()), 3),
         lambda x: torch.where(x.long() == 0, torch.arange(x.shape[0])[:, None, None, None], x),
         lambda x: x[torch.arange(x.shape[0])[:, None], (x[:, 0, 0] > 0).long()],
+        lambda x: x.argmax(1) - x.argmin(-3, keepdim=True)[:, 0],
+        lambda x: torch.mul(*x.max(2)) + torch.add(*x.min(-2)),
         lambda x: x.gather(2, (x > 0).long()).repeat(2, 1, 1, 1, 2).amax(0),
         lambda x: torch.stack([F.normalize(x, dim=1), torch.full_like(x, 2).minimum(x) ** 2], 1),
         lambda x: F.scaled_dot_product_attention(x, x, x, (x > 0) | torch.eye(8).bool()),

@@ -6,11 +6,12 @@ from collections import Counter
 import onnx
 import pytest
 import torch
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 from torch.testing import assert_close
 
 import secateur
-from secateur.spec.errors import InvalidRequestError
+from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from tests.onnx.exports import export, run
 from tests.prune.kit import RGB, Kit, Net
 from tests.prune.pieces import PIECES, A
@@ -140,6 +141,52 @@ def test_free_sides_need_a_size_and_half_precision_is_widened(tmp_path):
     model = secateur.load_model(path, input_size=[3, 9, 7])
     assert_close(model(x), net.float()(x))
     assert any("float32" in note for note in model.card.notes)
+
+
+def line_reader(s, x):
+    maps = s.conv(x)
+    return s.head(maps.reshape(maps.shape[0], 8, maps.shape[3]).transpose(1, 2))
+
+
+def fitting_itself(s, x):
+    maps = s.conv(x)
+    return nn.functional.interpolate(s.conv(x[:, :, ::2, ::2]), size=maps.shape[2:]) + maps
+
+
+@pytest.mark.parametrize(
+    ("forward", "free", "dims", "step", "other"),
+    [
+        (line_reader, {3: "w"}, {"width": 16}, 1, (4, 37)),
+        (line_reader, {0: "n", 2: "h", 3: "w"}, {"width": 16}, 1, (4, 37)),
+        (fitting_itself, {0: "n", 2: "h", 3: "w"}, {"height": 4, "width": 16}, 2, (10, 6)),
+    ],
+)
+def test_free_size_keeps_the_sides_that_the_file_leaves_free(
+    forward, free, dims, step, other, tmp_path
+):
+    net = Net(forward, conv=nn.Conv2d(3, 4, 3, 2, 1), head=nn.Linear(8, 5))
+    path = export(net, torch.rand(1, 3, 4, 16), tmp_path / "net.onnx", free)
+    model = secateur.load_model(path, input_size=[3, 4, 16], free_size=True)
+    assert (model.card.dims, model.card.size_step) == (dims, step)
+    x, delivered = torch.rand(3, 3, *other), model.save(tmp_path / "out.onnx")
+    assert_close(run(delivered, images=x), [net(x)])
+    assert_close(secateur.load_model(delivered)(x), net(x))
+
+
+def test_free_size_refuses_a_file_of_one_size(tmp_path):
+    path = export(nn.Conv2d(3, 4, 3), torch.rand(1, 3, 4, 4), tmp_path / "net.onnx")
+    with pytest.raises(InvalidModelError, match="holds its one size"):
+        secateur.load_model(path, free_size=True)
+
+
+def test_nodes_may_come_in_any_order(tmp_path):
+    net, x = layered(), torch.randn(2, 3, 6, 6)
+    proto = onnx.load(path := export(net, x, tmp_path / "net.onnx"))
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), tmp_path / "half.onnx")
+    assert_close(secateur.load_model(tmp_path / "half.onnx")(x), net(x), atol=0.02, rtol=0.02)
+    proto.graph.node.reverse()
+    onnx.save(proto, path)
+    assert_close(secateur.load_model(path)(x), net(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_batch_that_is_only_declared_free_is_freed(tmp_path):

@@ -15,7 +15,7 @@ from torch import Tensor
 from secateur.formats.archives import DAMAGED, Archive, StoredTensor, open_archive
 from secateur.formats.serialised import DTYPES, read_nodes, read_output
 from secateur.model.graph import Graph, Node, Role, Stored, Value
-from secateur.model.inputs import SIDES, placeholders
+from secateur.model.inputs import placeholders
 from secateur.model.limits import MAX_TENSOR_BYTES, MAX_TENSORS, check_limit
 from secateur.model.module import Model
 from secateur.model.origin import Origin
@@ -30,7 +30,7 @@ from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import CARD_FILE, INPUT, MAX_INPUT_VALUES, MAX_INPUTS, Card
 from secateur.tracing.canonical import canonicalise
 from secateur.tracing.free_batch import free_batch
-from secateur.tracing.free_size import image_axes, with_size_step
+from secateur.tracing.free_size import free_sides, image_axes, with_size_step
 from secateur.tracing.recomposition import recompose
 from secateur.tracing.signature import describe_inputs, sequence_axes, with_vocabularies
 
@@ -60,7 +60,10 @@ def read_program(
         check_limit("bytes of tensors", sum(stored[k].nbytes for k in raw.roles), MAX_TENSOR_BYTES)
         tensors = {key: _as_float32(stored[key].read()) for key in raw.roles}
 
-        graph = canonicalise(recompose(raw, tensors), tensors, placeholders(card, fixed_batch or 2))
+        inputs = placeholders(card, fixed_batch or 2)
+        graph = canonicalise(
+            recompose(raw, tensors), tensors, inputs, fixed_batch=bool(fixed_batch)
+        )
         if fixed_batch:
             graph = _freed(graph, tensors, card, fixed_batch)
             card = card.with_notes([f"Freed the fixed batch size of {fixed_batch}."])
@@ -73,7 +76,7 @@ def read_program(
         card = card.model_copy(update={"inputs": with_vocabularies(card.inputs, graph, tensors)})
         model = Model(graph, tensors, card, origin=Origin(graph, dropped))
         check_activations(model.graph, model.shapes)
-        if free_size and card.dims.keys() >= {*SIDES}:
+        if free_size and free_sides(card):
             model.card = with_size_step(model, None)
     return model
 

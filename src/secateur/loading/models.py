@@ -26,12 +26,12 @@ from secateur.loading.heads import keep_classes
 from secateur.loading.onnx import read_onnx
 from secateur.memory import is_out_of_memory
 from secateur.model.comparison import difference, outputs
-from secateur.model.inputs import SIDES, examples, trials, with_batch
+from secateur.model.inputs import examples, trials, with_batch
 from secateur.model.module import Model
 from secateur.model.validation import check_activations, check_graph, check_values, malformed
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import Card, ModelOptions
-from secateur.tracing.free_size import cannot_free, with_size_step
+from secateur.tracing.free_size import cannot_free, free_sides, with_size_step
 from secateur.tracing.signature import Example, main_size
 from secateur.tracing.trace import evaluation_copy, trace, unwrapped
 
@@ -209,10 +209,10 @@ def _check_capture(call: Callable[..., Any], model: Model, example: Example) -> 
 
 
 def _finish(model: Model, options: ModelOptions) -> Model:
-    if options.free_size and not model.card.dims.keys() >= {*SIDES}:
+    if options.free_size and not free_sides(model.card):
         raise cannot_free(
             "this model's graph holds its one size; capture the module with free_size=True, or "
-            "export it with torch.export.Dim.AUTO for the height and the width"
+            "export it with a dynamic height or width"
         )
     model.card = cards.complete(model, options)
     return keep_classes(model, options.keep_classes) if options.keep_classes else model

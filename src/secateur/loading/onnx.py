@@ -1,6 +1,6 @@
 """A model from an ONNX file, accepted only once it gives what ONNX Runtime gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,13 +16,14 @@ from secateur.formats.onnx.files import read_proto
 from secateur.formats.onnx.screening import OLDEST_OPSET, opset_of, screen
 from secateur.model.comparison import difference, outputs
 from secateur.model.graph import Graph
-from secateur.model.inputs import examples, placeholders
+from secateur.model.inputs import SIDES, examples, placeholders
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.model.validation import check_activations, check_graph, check_values, malformed
 from secateur.runtimes.ort import feeds, open_session
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.models import Card, ModelOptions
 from secateur.tracing.free_batch import free_batch
+from secateur.tracing.free_size import free_sides, with_size_step
 from secateur.tracing.signature import with_vocabularies
 
 _IR_VERSION = 10
@@ -33,34 +34,47 @@ def read_onnx(path: Path, options: ModelOptions) -> Model:
     """From a file, or from a folder or zip that also holds its external data."""
     with malformed("ONNX graph"):
         proto, notes = screen(read_proto(path))
-        card = describe(proto, options.input_size).with_notes(notes)
-        *hopeful, last = _attempts(card, declared_batch(proto))
+        card = describe(proto, options.input_size, free_size=options.free_size).with_notes(notes)
+        *hopeful, last = _attempts(card, declared_batch(proto), options.free_size)
         for attempt in hopeful:
             with suppress(InvalidModelError):
                 return _checked(proto, *attempt)
         return _checked(proto, *last)
 
 
-def _attempts(card: Card, batch: int | None) -> Iterator[tuple[Card, int | None]]:
+def _attempts(card: Card, batch: int | None, free_size: bool) -> list[tuple[Card, int | None]]:
     """A file may declare a size free and yet have it written in. So each is given up in turn."""
-    yield card, batch
-    if card.dims:
-        inputs = tuple(
-            each.model_copy(update={"shape": (each.shape[0], *card.shape_of(each, 1)[1:])})
-            for each in card.inputs
-        )
-        note = f"Fixed the length at {max(card.dims.values())}, since no other could be checked."
-        card = card.model_copy(update={"inputs": inputs, "dims": {}}).with_notes([note])
-        yield card, batch
-    if batch is None:
-        yield card, 1
+    cards = [card]
+    if card.dims.keys() >= {*SIDES}:
+        cards += [_fixed(card, [side]) for side in SIDES]
+    if card.dims and not (free_size and free_sides(card)):
+        cards.append(_fixed(card, [*card.dims]))
+    batches = [batch] if batch else [None, 1]
+    return [(each, size) for size in batches for each in cards]
+
+
+def _fixed(card: Card, dims: list[str]) -> Card:
+    """The card with these free dimensions at their reference sizes."""
+    sizes: dict[int | str, int] = {dim: card.dims[dim] for dim in dims}
+    inputs = tuple(
+        each.model_copy(update={"shape": tuple(sizes.get(size, size) for size in each.shape)})
+        for each in card.inputs
+    )
+    free = {dim: size for dim, size in card.dims.items() if dim not in dims}
+    return card.model_copy(update={"inputs": inputs, "dims": free}).with_notes(
+        f"Fixed the {dim if dim in SIDES else 'length'} at {size}, since no other could be checked."
+        for dim, size in sizes.items()
+    )
 
 
 def _checked(proto: onnx.ModelProto, card: Card, batch: int | None) -> Model:
     """The model, read at a fixed `batch` or with a free one."""
     first = batch or SHAPE_BATCH
     probes = [placeholders(card, first), *[placeholders(card, first + 1)] * (batch is None)]
-    probes += [placeholders(card, first, **{dim: size - 1}) for dim, size in card.dims.items()]
+    probes += [  # a side must change by a multiple of every stride
+        placeholders(card, first, **{dim: 2 * size if dim in SIDES else size - 1})
+        for dim, size in card.dims.items()
+    ]
     graph, tensors = convert(proto, [each.name for each in card.signature], probes)
     check_graph(graph)
     check_values(tensors, graph)
@@ -72,7 +86,8 @@ def _checked(proto: onnx.ModelProto, card: Card, batch: int | None) -> Model:
     check_activations(model.graph, model.shapes)
 
     reference = _reference(proto)
-    shorter = {dim: max(size - 3, 2) for dim, size in card.dims.items()}  # no probe had these
+    # No probe had these lengths.
+    shorter = {dim: max(size - 3, 2) for dim, size in card.dims.items() if dim not in SIDES}
     checks = [examples(card, batch or 1), examples(card, batch or 4, **shorter)]
     for inputs in checks[: 1 if batch and not shorter else 2]:
         if problem := difference(reference(*inputs), outputs(model, inputs)):
@@ -80,6 +95,8 @@ def _checked(proto: onnx.ModelProto, card: Card, batch: int | None) -> Model:
                 f"as read, it differs from ONNX Runtime: {problem}; give its PyTorch module to "
                 "secateur.capture instead"
             )
+    if free_sides(card):
+        model.card = with_size_step(model, reference, batch=batch or 1, fitted=True)
     return model
 
 

@@ -7,11 +7,12 @@ import onnx
 import torch
 from torch.export import ExportedProgram
 
+from secateur.formats.onnx.metadata import fixed_batch, rewritten
 from secateur.model.graph import leaves
 from secateur.model.module import Model
 from secateur.runtimes.pytorch import quiet
 from secateur.runtimes.translation import OPSET, translate
-from secateur.spec.models import CARD_FILE
+from secateur.spec.models import BATCH, CARD_FILE, Card
 
 
 def translate_onnx(model: Model) -> onnx.ModelProto:
@@ -45,9 +46,22 @@ def serialise(proto: onnx.ModelProto, model: Model) -> bytes:
     """The file's bytes, with the card, and with an ONNX source's own names and metadata."""
     metadata = {CARD_FILE: model.card.model_dump_json()}
     if source := model.card.onnx:
-        metadata = source.metadata | metadata
+        metadata = rewritten(model.card) | metadata
         _rename_ends(proto.graph, [*source.input_names, *source.output_names])
     onnx.helper.set_model_props(proto, metadata)
+    return proto.SerializeToString()
+
+
+def with_fixed_batch(file: bytes, card: Card) -> bytes:
+    """Jobs run a file at any batch size. It leaves with a fixed one where its source needs that."""
+    if (batch := fixed_batch(card)) is None:
+        return file
+    proto = onnx.ModelProto.FromString(file)
+    del proto.graph.value_info[:]
+    for value in (*proto.graph.input, *proto.graph.output):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param == BATCH:
+                dim.dim_value = batch
     return proto.SerializeToString()
 
 

@@ -5,7 +5,6 @@ the graph. So the graph is tried at other sizes.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from math import gcd
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from secateur.model.comparison import difference, outputs
 from secateur.model.execution import infer_shapes
-from secateur.model.inputs import SIDES, examples, placeholders, resized
+from secateur.model.inputs import SIDES, Inputs, examples, placeholders, resized
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import Card
@@ -41,39 +40,54 @@ def cannot_free(reason: str) -> InvalidModelError:
     )
 
 
-def with_size_step(model: Model, source: Callable[..., Any] | None) -> Card:
-    """The card with the least step in which the model runs, once it agrees with its `source`."""
+def free_sides(card: Card) -> list[str]:
+    return [side for side in SIDES if side in card.dims]
+
+
+def with_size_step(
+    model: Model, source: Callable[..., Any] | None, *, batch: int = 1, fitted: bool = False
+) -> Card:
+    """The card with the least step in which the model runs, once it agrees with its `source`.
+
+    Sizes that were `fitted` to two probes round as the source's do only in larger steps.
+    """
     cards = (model.card.model_copy(update={"size_step": step}) for step in _steps(model.card))
     failure = None
     for card in cards:
         try:
             # A few pixels more may vanish in the strides, so it is also tried at about double.
-            double = [-(-card.dims[side] // card.size_step) for side in SIDES]
+            double = [-(-card.dims.get(side, 0) // card.size_step) for side in SIDES]
             for move in (*_MOVES, double):
                 sides = resized(card, *move)
                 infer_shapes(model.graph, model.tensors(), placeholders(card, 2, **sides))
         except InvalidModelError as error:
-            failure = failure or error
+            failure = failure or str(error)
             continue
-        if source is not None:
-            for move in _MOVES:
-                _compare(model, source, resized(card, *move))
-        return card
+        # One step short of a multiple of every stride, rounding up and down always differ.
+        moves = (*_MOVES, *[[n - 1 for n in double]] * fitted) if source else ()
+        problems = (
+            _mismatch(model, source, examples(card, batch, **resized(card, *move)), fitted)
+            for move in moves
+        )
+        if (problem := next(filter(None, problems), None)) is None:
+            return card
+        if not fitted:
+            raise cannot_free(f"{problem}; keep the forward free of branches on the size")
+        failure = failure or problem
     raise cannot_free(str(failure))
 
 
 def _steps(card: Card) -> Iterator[int]:
     """Strides are powers of two, and a patch divides the image."""
-    common = gcd(*(card.dims[side] for side in SIDES))
+    common = gcd(*(card.dims[side] for side in free_sides(card)))
     return (n for n in range(1, _LARGEST_STEP + 1) if common % n == 0 or n.bit_count() == 1)
 
 
-def _compare(model: Model, source: Callable[..., Any], sides: dict[str, int]) -> None:
-    inputs, expected = examples(model.card, 1, **sides), None
-    with suppress(Exception):  # it may insist on sizes that its layers do not need
+def _mismatch(model: Model, source: Any, inputs: Inputs, must_run: bool) -> str | None:
+    size = "x".join(map(str, inputs[model.card.main_input].shape[2:]))
+    try:
         expected = outputs(source, inputs)
-    if expected and (problem := difference(expected, outputs(model, inputs))):
-        raise cannot_free(
-            "at {height}x{width} the graph is not the module".format(**sides)
-            + f" ({problem}); keep the forward free of branches on the size"
-        )
+    except Exception:  # a module may insist on sizes that its layers do not need
+        return f"it does not run at {size}" if must_run else None
+    problem = difference(expected, outputs(model, inputs))
+    return problem and f"at {size} the graph is not the module ({problem})"

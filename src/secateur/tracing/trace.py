@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from secateur.model import operators
 from secateur.model.execution import spell_shapes
 from secateur.model.graph import Device, Graph, Node, Role, Stored, Value, map_leaves
-from secateur.model.inputs import Inputs, with_batch
+from secateur.model.inputs import Inputs, placeholders, with_batch
 from secateur.model.origin import Origin
 from secateur.model.validation import with_safe_scopes
 from secateur.spec.errors import InvalidModelError
@@ -59,25 +59,34 @@ def trace(module: nn.Module, example: Example, card: Card, *, free_size: bool = 
         for name, fake in zip(names, fakes, strict=True)
     }
     for name, fake in zip(names, fakes, strict=True):
-        for axis, side in images.get(name, {}).items():
+        sides = images.get(name, {})
+        for axis, side in (free[name] if sides and free[name] else sides).items():  # one will do
             _check_side(fake, axis, side)
+        card = card.with_notes(
+            f"Its layers fix the {side} at {fake.shape[axis]}."
+            for axis, side in sides.items()
+            if axis not in free[name]
+        )
     card = card.model_copy(update=describe_inputs(example.tensors, free, keywords=example.keywords))
 
     tensors, roles, aliases = _collect_tensors(module, program)
     args, kwargs = example.call_with([*map(Value, names)])
     arguments = iter([*args, *kwargs.values()])
-    placeholders = [
+    operands = [
         next(arguments)
         if spec.kind == InputKind.USER_INPUT
         else Stored(aliases.get(str(spec.target), str(spec.target)))
         for spec in program.graph_signature.input_specs
     ]
     nodes: list[Node] = []
-    results = _translate(program.graph_module, placeholders, nodes, prefix="")
+    results = _translate(program.graph_module, operands, nodes, prefix="")
     output = _unflatten(iter(results), program.call_spec.out_spec)
     raw = with_safe_scopes(Graph(tuple(nodes), output, roles, aliases, names))
-    graph = canonicalise(raw, tensors, inputs)
-    if not _is_free(fakes[0], 0):
+    fixed_batch = not _is_free(fakes[0], 0)
+    length = card.dims.get("sequence", 0)  # `trials` checks the result at one token fewer
+    shorter = placeholders(card, 2, sequence=length - 2) if length > 3 else None
+    graph = canonicalise(raw, tensors, inputs, fixed_batch=fixed_batch, shorter=shorter)
+    if fixed_batch:
         graph = _freed(graph, tensors, card)
     card = card.model_copy(update={"inputs": with_vocabularies(card.inputs, graph, tensors)})
 

@@ -1,8 +1,6 @@
 """The card of an ONNX model: its inputs, and what its metadata says."""
 
-import ast
 import re
-from contextlib import suppress
 from keyword import iskeyword
 from math import prod
 from typing import Any
@@ -14,20 +12,23 @@ from torch import Tensor
 
 from secateur.formats.onnx.builder import DTYPES
 from secateur.formats.onnx.conversion import real_inputs
+from secateur.formats.onnx.metadata import class_names, image_size
 from secateur.model.limits import check_limit
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
 from secateur.spec.models import CARD_FILE, INPUT, MAX_INPUT_VALUES, MAX_INPUTS, Card
 from secateur.spec.onnx_source import OnnxSource
+from secateur.tracing.free_size import cannot_free, image_axes
 from secateur.tracing.signature import describe_inputs, sequence_axes
 
 _SEQUENCE_LENGTH = 64
 """The reference size of a free length, unless `input_size` gives another."""
 _INPUT_TYPES = (TensorProto.FLOAT, TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
-_CLASS_KEYS = ("names", "classes", "class_names", "labels", "id2label")
 _MAX_METADATA_BYTES = 2**22
 
 
-def describe(model: onnx.ModelProto, input_size: tuple[int, ...] | None) -> Card:
+def describe(
+    model: onnx.ModelProto, input_size: tuple[int, ...] | None, *, free_size: bool
+) -> Card:
     """`input_size` chooses a size for the axes that the file leaves free."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     length = sum(len(key) + len(value) for key, value in metadata.items())
@@ -38,9 +39,9 @@ def describe(model: onnx.ModelProto, input_size: tuple[int, ...] | None) -> Card
         fields = dict(Card.model_validate_json(metadata.pop(CARD_FILE)))
         input_size = input_size or fields["input_size"]
     else:
-        fields = {"classes": _classes(metadata)}
+        fields = {"classes": class_names(metadata)}
     if not fields.get("inputs"):
-        fields |= _inputs(given, input_size or _image_size(metadata))
+        fields |= _inputs(given, input_size or image_size(metadata), free_size)
     fields["onnx"] = OnnxSource(
         input_names=tuple(value.name for value in given),
         output_names=tuple(value.name for value in model.graph.output),
@@ -78,17 +79,27 @@ def _shape(value: onnx.ValueInfoProto) -> list[int | None]:
     ]
 
 
-def _inputs(given: list[onnx.ValueInfoProto], wanted: tuple[int, ...] | None) -> dict[str, Any]:
+def _inputs(
+    given: list[onnx.ValueInfoProto], wanted: tuple[int, ...] | None, free_size: bool
+) -> dict[str, Any]:
     names = [_identifier(value.name) for value in given] if given[1:] else [INPUT]
     declared = dict(zip(names, given, strict=True))
     if len(declared) < len(given):
         raise InvalidModelError("its inputs' names differ only in punctuation; rename them")
     examples = {name: _example(value, wanted) for name, value in declared.items()}
+    tried = sequence_axes(examples) | (image_axes(examples) if free_size else {})
     free = {
         name: {axis: dim for axis, dim in axes.items() if _shape(declared[name])[axis] is None}
-        for name, axes in sequence_axes(examples).items()
+        for name, axes in tried.items()
     }
-    return describe_inputs(examples, free, keywords=False)
+    fields = describe_inputs(examples, free, keywords=False)
+    images = [_shape(value) for value in given if len(_shape(value)) == 4]
+    if free_size and images[0][1] is None and images[0][3] is not None:
+        raise cannot_free("its images have their channels last; export it with them first")
+    if not free_size and any(None in shape[1:] for shape in images):
+        size = list(fields["input_size"])
+        fields["notes"] = [f"Fixed the input's size at {size}; `free_size` keeps it free."]
+    return fields
 
 
 def _example(value: onnx.ValueInfoProto, wanted: tuple[int, ...] | None) -> Tensor:
@@ -115,29 +126,3 @@ def _identifier(name: str) -> str:
     plain = re.sub(r"\W", "_", name, flags=re.ASCII)[:100]
     usable = plain[:1].isalpha() and not iskeyword(plain) and plain != "self"
     return plain if usable else f"input_{plain}"
-
-
-def _literal(text: str) -> Any:
-    """Exporters write lists and dicts as Python or as JSON. Nothing in them is run."""
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return ast.literal_eval(text)
-    return None
-
-
-def _classes(metadata: dict[str, str]) -> list[str] | None:
-    for key in _CLASS_KEYS:
-        names = _literal(metadata.get(key, ""))
-        if isinstance(names, dict):
-            by_index = {str(index): name for index, name in names.items()}
-            names = [by_index.get(str(index)) for index in range(len(names))]
-        if names and isinstance(names, list | tuple) and all(isinstance(n, str) for n in names):
-            return list(names)
-    return None
-
-
-def _image_size(metadata: dict[str, str]) -> tuple[int, ...] | None:
-    """Ultralytics records it, also where it leaves the height and the width free."""
-    match _literal(metadata.get("imgsz", "")):
-        case [int(height), int(width)] if min(height, width) > 0:
-            return 3, height, width
-    return None

@@ -1,8 +1,10 @@
 """Refusing the ONNX files that cannot be read, and bringing the rest to one plain form."""
 
+import heapq
 import re
 from collections.abc import Iterable
 from functools import cache
+from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 import onnx
@@ -55,6 +57,7 @@ def screen(model: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     ):
         raise InvalidModelError("it holds sparse tensors or subgraphs; export it with dense ones")
     model.ClearField("functions")
+    _sort_nodes(model.graph)
     model.graph.ClearField("value_info")  # often stale, and shapes are inferred anew
     halved = any(_type_of(each) in _OTHER_FLOATS for each in model.graph.input)
     _to_float32(model)
@@ -89,6 +92,29 @@ def _check_operators(nodes: Iterable[onnx.NodeProto]) -> None:
             "its post-processing and before any runtime's optimiser, or give its PyTorch module "
             "to secateur.capture"
         )
+
+
+def _sort_nodes(graph: onnx.GraphProto) -> None:
+    """Each after those that it reads, and otherwise as they were. Converters append their casts."""
+    nodes = list(graph.node)
+    makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
+    reads = {
+        place: [makers[name] for name in node.input if name in makers]
+        for place, node in enumerate(nodes)
+    }
+    sorter, ready, order = TopologicalSorter(reads), list[int](), []
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise InvalidModelError("its nodes form a cycle; export it again") from error
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        order.append(place := heapq.heappop(ready))
+        sorter.done(place)
+    if order != sorted(order):
+        graph.node.extend([nodes[place] for place in order])
+        del graph.node[: len(nodes)]
 
 
 def _inlined_length(model: onnx.ModelProto) -> int:

@@ -51,7 +51,10 @@ def _divide(out: Writer, node: Node) -> str:
     return out.emit("Floor", quotient) if rounding == "floor" else quotient
 
 
-def _extreme(op: str, out: Writer, node: Node) -> str:
+def _extreme(op: str, out: Writer, node: Node) -> str | list[str]:
+    if node.op.endswith(".dim"):
+        values = out.emit(f"Reduce{op}", node.operand, [node["dim"]], keepdims=node["keepdim"])
+        return [values, _position(f"Arg{op}", out, node)]
     require("other" in node.args)  # the other overloads reduce
     return _numeric(op, 2, out, node)
 
@@ -89,6 +92,11 @@ def _reduce(op: str, out: Writer, node: Node) -> str:
     require(node.args.get("dim") and out.dtype(node) != torch.bool)
     operand = out.typed(node.operand, out.dtype(node))
     return out.emit(op, operand, node["dim"], keepdims=node["keepdim"])
+
+
+def _position(op: str, out: Writer, node: Node) -> str:
+    require(node["dim"] is not None)
+    return out.emit(op, node.operand, axis=node["dim"], keepdims=node["keepdim"])
 
 
 def _norm(out: Writer, node: Node) -> str:
@@ -146,6 +154,8 @@ RULES: dict[str, Rule] = {
     "mean": partial(_reduce, "ReduceMean"),
     "sum": partial(_reduce, "ReduceSum"),
     "amax": partial(_reduce, "ReduceMax"),
+    "argmax": partial(_position, "ArgMax"),
+    "argmin": partial(_position, "ArgMin"),
     "linalg_vector_norm": _norm,
     "cumsum": _running_sum,
     "topk": _top,

@@ -37,6 +37,10 @@ def reshape(g: Builder, op: Op) -> Any:
     if 0 in sizes and not op["allowzero"]:
         own = g.sizes(op.x)
         sizes = [own[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    # A side behind a stride is fitted to round down. Left for the reshape to find, it is exact.
+    rounded = [isinstance(size, Size) and size.op == "floordiv" for size in sizes]
+    if sum(rounded) == 1 and -1 not in sizes:
+        sizes[rounded.index(True)] = -1
     return g.call("reshape", op.x, sizes)
 
 

@@ -24,22 +24,25 @@ def resize(g: Builder, op: Op) -> Any:
     old = g.shape(op.x)
     new, scales = list(old), [1.0] * len(old)
     axes, sizes, own = op["axes"] or range(len(old)), g.numbers(op["sizes"]), g.sizes(op.x)
+    free = list(own)  # the new shape for any input, where `new` is that of the first probe
     for axis, given in zip(axes, sizes or g.fixed(op["scales"]), strict=True):
         if not sizes:
             new[axis], scales[axis] = floor(old[axis] * given), given
         elif given != own[axis]:
-            require(not isinstance(given, Size), "a size that follows the input's")
-            new[axis], scales[axis] = given, given / old[axis]
+            free[axis] = given
+            new[axis] = given.at(g.shapes.input_shapes) if isinstance(given, Size) else given
+            scales[axis] = new[axis] / old[axis]
 
     spatial = scales[:2] == [1, 1] and len(old) - 2 in _LINEAR
     if spatial and (native := _native(op, new, scales)):
         name, *corners = native
-        size, factors = (new[2:], None) if sizes else (None, scales[2:])
+        size, factors = (free[2:], None) if sizes else (None, scales[2:])
         return g.call(f"{name}.vec", op.x, size, *corners, factors)
     require(op["mode"] != "cubic", "a cubic filter other than torch's")
     x = op.x
     for axis, scale in enumerate(scales):
         if scale != 1:
+            require(not isinstance(free[axis], Size), "a size that follows the input's")
             g.spend(32 * new[axis])
             x = _resample(g, op, x, axis, _sources(op, old[axis], new[axis], scale))
     return x
