@@ -21,6 +21,12 @@ STEPS: dict[str, tuple[str, list[dict[str, Any]]]] = {
         [{"type": "project", "keep": {"*": 0.5}}],
     ),
     "decompose": ("Factor layers", [{"type": "decompose", "budget": {"macs": 0.7}}]),
+    "resize": ("Compute on smaller images", [{"type": "resize", "size": 24}]),
+    "drop_blocks": (
+        "Leave out a residual block",
+        [{"type": "drop_blocks", "blocks": ["layer2.1"]}],
+    ),
+    "merge_tokens": ("Merge a ViT's similar tokens", [{"type": "merge_tokens", "keep": 0.6}]),
     "quantize": ("Add an int8 file", [{"type": "quantize"}]),
     "profile": ("Fit a model of latency", [{"type": "profile", "samples": 8}]),
     "condense": (

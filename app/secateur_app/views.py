@@ -8,6 +8,9 @@ from secateur.store.database import moment
 
 View = dict[str, Any]
 
+_ADDED_FIELDS = {"metric": None, "require": None}
+"""What the requests that earlier releases stored may lack."""
+
 
 def asset(row: Row[Any]) -> View:
     files = {
@@ -33,7 +36,7 @@ def job(row: Row[Any], waits: dict[str, str]) -> View:
         "id": row.id,
         "status": row.status,
         "waiting_for": waits.get(row.id),
-        "metric": None,  # a request that an earlier release stored has none
+        **_ADDED_FIELDS,
         **row.request,
         "attempt": max(row.attempt, 1),
         "resumed_from": row.resumed_from,

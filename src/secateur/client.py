@@ -139,7 +139,7 @@ class Client:
         dataset: Ref | None = None,
         **fields: Any,
     ) -> JobInfo:
-        """Queue a job. `fields` are `seed`, `device`, `devices`, `target`, `metric` and `name`."""
+        """Queue a job. `fields` are its others, such as `target`, `require` and `name`."""
         inputs = {"model": model and _id(model), "dataset": dataset and _id(dataset)}
         return self._post(JobInfo, "/jobs", {"steps": steps, **inputs, **fields})
 
@@ -202,6 +202,10 @@ class Client:
         with _replacing(target) as file:
             file.write(page.content)
         return target
+
+    def summary(self, job: Ref) -> str:
+        """A job's verdict in Markdown, for a pull request."""
+        return self._retry(lambda: _checked(self._http.get(_path(job, "job") + "/summary.md"))).text
 
     def model(self, model: Ref) -> ModelInfo:
         return self._get(ModelInfo, _path(model, "model"))

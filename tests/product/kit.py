@@ -51,6 +51,8 @@ def shortened(step):
     """A step from the manual, with less time to spend."""
     if "latency" in step.get("budget", ()):  # which a busy machine may be too noisy to decide
         step = {**step, "budget": {"macs": step["budget"]["latency"]}}
+    if step["type"] == "resize":  # the project's images have 12 pixels a side
+        return {**step, "size": 8}
     if step["type"] == "compress":
         return {**step, "minutes": 0.01, "epochs": 0, "images": 32}
     if step["type"] in ("prune", "decompose", "quantize"):

@@ -11,7 +11,7 @@ import pytest
 
 from secateur.client import Client, FailedError
 from secateur.spec.events import Point
-from secateur.spec.service import DatasetUpload, ModelUpload
+from secateur.spec.service import DatasetUpload, JobRequest, ModelUpload
 from secateur.store import journal, previews
 from secateur_app import examples
 from tests.product.kit import NAME, PRUNE, ROOT, shortened
@@ -25,9 +25,12 @@ def examples_of(service, path):
     return {name: example["value"] for name, example in listed.items()}
 
 
-@pytest.mark.parametrize("step", examples.STEPS)
+@pytest.mark.parametrize("step", [step for step in examples.STEPS if step != "merge_tokens"])
 def test_the_example_of_each_step_runs_and_has_a_report(service, uploads, step):
     body = examples_of(service, "/v1/jobs")[step]
+    if step == "drop_blocks":
+        resnet = {"architecture": "cifar_resnet20", "num_classes": 4, "input_size": [3, 12, 12]}
+        uploads = {**uploads, "model": service.client.add_model(**resnet)}
     job = service.client.submit(list(map(shortened, body["steps"])), **uploads)
     assert service.client.wait(job).steps[-1].type == step
     report = service.http.get(f"/v1/jobs/{job.id}/report")
@@ -39,8 +42,9 @@ def test_the_example_of_each_step_runs_and_has_a_report(service, uploads, step):
     assert f'<section id="{section}">' in report.text
 
 
-def test_the_examples_of_uploads_are_valid(service):
-    """They are not all sent, since some would download."""
+def test_the_other_examples_are_valid(service):
+    """They are not sent, since some would download, and one needs a ViT."""
+    JobRequest.parse(examples_of(service, "/v1/jobs")["merge_tokens"])
     for options in examples_of(service, "/v1/datasets").values():
         DatasetUpload.parse(options).check_source(has_file=False)
     for options in examples_of(service, "/v1/models").values():

@@ -16,7 +16,8 @@ from secateur_app.cli.terminal import plain
 from tests.product.kit import NAME, PRUNE
 from tests.service.deployment import SECATEUR
 
-FILES = {"model.onnx", "model.pt2", "model.safetensors", "masked.pt", "result.json", "report.html"}
+FILES = {"model.onnx", "model.pt2", "model.safetensors", "masked.pt", "plan.json"}
+FILES |= {"result.json", "summary.md", "report.html"}
 ENDLESS = "steps=[{type: train, epochs: 100000}]"
 
 
@@ -91,6 +92,8 @@ def test_a_bad_recipe_is_explained(secateur, inputs, tmp_path, recipe, words):
         ([], 2, "give a goal"),
         (["--speedup", "0.5"], 2, "above 1"),
         (["--speedup", "2", "--max-drop", "0.01"], 2, "goal of its own"),
+        (["--speedup", "2", "--require", "0.01"], 2, "max_drop=0.01"),
+        (["--speedup", "2", "--require", "max_dorp=0.01"], 2, "did you mean 'max_drop'"),
         (["--budget", "0.5"], 2, "macs=0.5"),
         (["--budget", "macs=50"], 2, "0.5 for 50%"),
         (["--speedup", "2", "--set", "steps.1.minutes=1"], 2, "counts from 0"),

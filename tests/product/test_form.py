@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.product.browsing import fits, press, visiting
+from tests.product.browsing import fits, press, saved, visiting
 from tests.product.kit import PRUNE
 
 
@@ -173,3 +173,20 @@ def test_a_model_that_was_deleted_meanwhile_is_named_plainly(page):
     page.goto(f"/#/?model=model_{'0' * 26}")
     expect(page.locator("#model").get_by_role("alert")).to_contain_text("has been deleted")
     expect(refusal(page)).to_contain_text("There is no model yet")
+
+
+def test_limits_are_sent_and_the_decision_is_shown(page, service, uploads):
+    open_form(page, uploads)
+    page.get_by_role("radio", name="My own steps").check()
+    page.get_by_label("Steps, as JSON").fill(json.dumps([PRUNE]))
+    page.get_by_text("Accept the result only within limits").click()
+    page.get_by_label("Largest file, in MB").fill("0.000001")
+    assert request_of(page)["require"] == {"size_mb": 1e-6}
+    press(page, "Start")
+    expect(page.locator(".gate")).to_contain_text("not acceptedsize_mb: 1e-06 is required")
+    assert saved(page, "Save a summary").startswith(b"### Not accepted")
+    assert json.loads(saved(page, "Download plan.json"))[0]["type"] == "prune"
+    page.get_by_role("link", name="Start another job").click()
+    expect(page.get_by_label("Largest file, in MB")).to_have_value("0.000001")
+    page.goto("/#/jobs")
+    expect(page.locator(".listing tbody tr").first).to_contain_text("not accepted")

@@ -12,7 +12,7 @@ def work(_shared_service):
 
 
 def test_each_point_of_a_frontier_is_a_model(work):
-    step = {"type": "compress", "budget": {"macs": 0.6}, "decompose": False, "epochs": 0}
+    step = {"type": "compress", "budget": {"macs": 0.6}, "cuts": ["channels"], "epochs": 0}
     frontier = work.run([step]).steps[0].frontier
     for point in frontier:
         model = work.client.model(point.model)

@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Point
 from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
-from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, tables
+from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, stored_requests, tables
 from secateur.store.backends import Store
 from secateur.store.errors import (
     InUseError,
@@ -125,6 +125,42 @@ def test_a_request_repeated_across_an_upgrade_makes_one_job(store):
         assert jobs.submit(db, admission, request).id == first.id
         with pytest.raises(KeyReusedError):
             jobs.submit(db, admission, request.model_copy(update={"seed": 1}))
+
+
+@pytest.mark.parametrize(
+    ("options", "cuts"),
+    [
+        ({"decompose": True}, None),
+        ({"decompose": False}, ("channels", "blocks", "resolution", "tokens")),
+        ({"decompose": False, "cuts": ["ranks", "blocks"]}, ("blocks",)),
+    ],
+)
+def test_a_stored_search_keeps_the_meaning_of_an_option_that_is_gone(options, cuts):
+    stored = {"steps": [{"type": "compress", "max_drop": 0.01, **options}]}
+    assert stored_requests.load(stored).steps[0].cuts == cuts
+
+
+def test_a_search_is_kept_for_a_job_that_goes_on_with_it(store):
+    made, step = add_model(store), {"type": "compress", "budget": {"macs": 0.5}}
+    with store.write() as db:
+        assets.add(db, "p", "dataset", data := tables.new_id("dataset"), {})
+    search = submit(store, step=step, dataset=data)
+    with store.write() as db:
+        jobs.end(db, jobs.get(db, "p", search), "succeeded", "", result={"model": made})
+    step["continue_from"] = search
+    more = submit(store, step=step, dataset=data)
+    with pytest.raises(InUseError, match=more), store.write() as db:
+        jobs.delete(db, "p", search)
+    with pytest.raises(InUseError, match=more), store.write() as db:
+        assets.delete(db, "p", "model", made)
+    with pytest.raises(NotFoundError, match="continue_from"), store.write() as db:
+        assets.add(db, "other", "model", model := tables.new_id("model"), {})
+        assets.add(db, "other", "dataset", data := tables.new_id("dataset"), {})
+        request = JobRequest(model=model, dataset=data, steps=[step])
+        jobs.submit(db, jobs.Admission("other", max_queued=1), request)
+    with store.write() as db:
+        jobs.cancel(db, "p", more)
+        jobs.delete(db, "p", search)
 
 
 def test_several_processes_may_migrate_at_once(tmp_path, backing):

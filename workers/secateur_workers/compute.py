@@ -1,5 +1,6 @@
 """The job process: the only part of the service that reads uploads or runs torch."""
 
+import json
 import os
 import signal
 import socket
@@ -11,6 +12,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from secateur.context import EarlierJob
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.loading import load_dataset
 from secateur.data.saving import deliver_dataset, write_splits
@@ -25,12 +27,13 @@ from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Progress, Savable
-from secateur.spec.jobs import Job
-from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
+from secateur.spec.jobs import Job, Outcome
+from secateur.spec.service import MODEL_FILE, PLAN_FILE, SPLITS_FILE, Failure
 from secateur.store import space
 from secateur_workers import hub, scratch, threads
 from secateur_workers.messages import (
     Check,
+    Continued,
     Died,
     Ending,
     Failed,
@@ -91,6 +94,7 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
         dataset=load_dataset(run.dataset.path, **run.dataset.options) if run.dataset else None,
         teachers={name: _model(source) for name, source in run.teachers.items()},
         ancestor=_model(run.ancestor) if run.ancestor else None,
+        earlier={name: _earlier(continued) for name, continued in run.earlier.items()},
         on_event=relay,
         resume=run.resume,
     )
@@ -104,7 +108,14 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
     for note in delivery.notes:
         relay.send(Log(None, note, "warning"))
     outcome["notes"] += delivery.notes
-    return Succeeded(Product(_details(result.model), dict(delivery.files)), outcome, shown, dataset)
+    files = {**delivery.files, PLAN_FILE: folder / "delivery" / PLAN_FILE}
+    files[PLAN_FILE].write_text(json.dumps(result.outcome.plan, indent=2), "utf-8")
+    return Succeeded(Product(_details(result.model), files), outcome, shown, dataset)
+
+
+def _earlier(continued: Continued) -> EarlierJob:
+    models = [_model(continued.model)] if continued.model else []
+    return EarlierJob(Outcome.model_validate(continued.outcome), models)
 
 
 def _condensed(result: Result, folder: Path) -> Product | None:

@@ -7,12 +7,12 @@ from sqlalchemy import Row
 
 from secateur.spec.jobs import Job
 from secateur.spec.service import MODEL_FILE, SPLITS_FILE
-from secateur.store import assets, leases
+from secateur.store import assets, jobs, leases, stored_requests
 from secateur.store.backends import Store
 from secateur.store.leases import FencedError
 from secateur_workers import hub
 from secateur_workers.disk import Cache
-from secateur_workers.messages import Check, Run, Source
+from secateur_workers.messages import Check, Continued, Run, Source
 
 
 class Inputs:
@@ -20,6 +20,8 @@ class Inputs:
         self._job, self._settings = job, store.settings
         with store.read() as db:
             self._assets = leases.inputs(db, job)
+            continued = stored_requests.load(job.request).continued if job.kind == "job" else ()
+            self._earlier = {row.id: row.result for row in jobs.of_any_project(db, continued)}
         if not self._assets:  # they are let go only when the job has ended
             raise FencedError(job.id)
 
@@ -37,19 +39,26 @@ class Inputs:
         return hub.access(options.get("architecture"), self._job.project, self._settings.hub_names)
 
     def stage(self, cache: Cache, folder: Path) -> Check | Run:
-        def source(asset_id: str) -> Source:
+        def held(asset_id: str) -> Source:
             return self._source(self._assets[asset_id], cache, folder / asset_id)
 
+        def source(asset_id: str | None) -> Source | None:
+            return held(asset_id) if asset_id and asset_id in self._assets else None
+
         if self._job.kind == "check":
-            return Check(self._assets[self._job.id].kind, source(self._job.id))
-        request, snapshot = self._job.request, self._job.snapshot
-        fields = {name: value for name, value in request.items() if name in Job.model_fields}
+            return Check(self._assets[self._job.id].kind, held(self._job.id))
+        request, snapshot = stored_requests.load(self._job.request), self._job.snapshot
+        fields = stored_requests.dump(request)
         return Run(
-            job=fields,
-            model=request["model"] and source(request["model"]),
-            dataset=request["dataset"] and source(request["dataset"]),
-            teachers={name: source(name) for name in Job.parse(fields).teachers},
-            ancestor=source(self.ancestor) if self.ancestor in self._assets else None,
+            job={name: fields[name] for name in Job.model_fields},
+            model=source(request.model),
+            dataset=source(request.dataset),
+            teachers={name: held(name) for name in request.teachers},
+            ancestor=source(self.ancestor),
+            earlier={
+                name: Continued(result, source(result["model"]))
+                for name, result in self._earlier.items()
+            },
             resume=snapshot and cache.fetch(snapshot["blob"], folder / "resume", keep=False),
         )
 

@@ -30,6 +30,14 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Continued:
+    """The job that a step's `continue_from` names."""
+
+    outcome: dict[str, Any]
+    model: Source | None
+
+
+@dataclass(frozen=True)
 class Run:
     """Run a job's steps."""
 
@@ -38,6 +46,7 @@ class Run:
     dataset: Source | None
     teachers: dict[str, Source]
     ancestor: Source | None
+    earlier: dict[str, Continued]
     resume: Path | None
 
 

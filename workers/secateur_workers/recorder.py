@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import Connection, Row
 
 from secateur.spec.events import Log, Point, Progress
-from secateur.spec.jobs import Job, Outcome
+from secateur.spec.jobs import Outcome
 from secateur.spec.service import Failure, Lineage
-from secateur.store import assets, jobs, journal, leases, previews
+from secateur.store import assets, jobs, journal, leases, previews, stored_requests
 from secateur.store.blob_gc import Blob
 from secateur.store.logs import printable
 from secateur.store.tables import new_id
@@ -137,9 +137,7 @@ class Recorder:
 
     def _lineage(self, step: int | None = None, iteration: int | None = None) -> Lineage:
         request = self._job.request
-        taken = Job.parse({"steps": request["steps"], "target": request["target"]}).steps[
-            : None if step is None else step + 1
-        ]
+        taken = stored_requests.load(request).steps[: None if step is None else step + 1]
         compressed = any(spec.compresses for spec in taken)
         return Lineage(
             job=self._job.id,

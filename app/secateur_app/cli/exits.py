@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from secateur.spec.errors import SecateurError
 
-FAILED, BAD_INPUT, OUT_OF_REACH, NO_SERVER, INTERRUPTED = 1, 2, 3, 4, 130
+FAILED, BAD_INPUT, OUT_OF_REACH, NO_SERVER, NOT_ACCEPTED, INTERRUPTED = 1, 2, 3, 4, 5, 130
 
 _STATUSES = {
     BAD_INPUT: ("invalid_request", "invalid_model", "invalid_dataset", "mismatch", "not_found"),

@@ -65,9 +65,17 @@ Budget = Annotated[
         rich_help_panel=_GOAL,
     ),
 ]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=LIMIT",
+        help="Accept the result only within max_drop=0.01, speedup=1.5 or size_mb=20. Repeatable.",
+        rich_help_panel=_GOAL,
+    ),
+]
 Recipe = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Steps and options, in YAML or JSON.", rich_help_panel=_GOAL),
+    typer.Option(metavar="FILE", help="Steps and options, or a plan.json.", rich_help_panel=_GOAL),
 ]
 Settings = Annotated[
     list[str] | None,

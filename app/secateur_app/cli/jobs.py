@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from secateur.spec.errors import InvalidRequestError
 from secateur_app.cli import flags
 from secateur_app.cli.terminal import show, show_json
 
 if TYPE_CHECKING:
-    from secateur_app.cli.plan import Plan
+    from secateur_app.cli.plan import Invocation
 
 
 def run(
@@ -28,6 +29,7 @@ def run(
     ] = None,
     as_json: flags.Json = False,
     metric: flags.Metric = None,
+    require: flags.Require = None,
 ) -> None:
     """Take a model, data and a goal, and leave the new model and its report in a folder.
 
@@ -35,23 +37,26 @@ def run(
     """
     from secateur_app.cli import local, remote
     from secateur_app.cli.plan import output_folder
-    from secateur_app.cli.summary import show_folder, show_verdict
+    from secateur_app.cli.summary import pass_gate, show_folder, show_verdict
 
-    settings = [*(settings or ()), *[f"metric={metric}"] * bool(metric)]
-    plan = _plan(model, architecture, dataset, speedup, max_drop, budget, recipe, settings)
+    settings = _as_settings(settings, metric, require)
+    invocation = _invocation(
+        model, architecture, dataset, speedup, max_drop, budget, recipe, settings
+    )
     with output_folder(out) as folder:
         if server is None:
-            outcome = local.run(plan, folder)
+            outcome = local.run(invocation, folder)
         else:
             with remote.connect(server) as client:
-                job = remote.submit(client, plan)
+                job = remote.submit(client, invocation)
                 outcome = remote.watch(client, job)
                 remote.download_job(client, client.job(job), folder)
     if as_json:
         show_json({"folder": folder, "result": outcome})
     else:
-        show_verdict(outcome, changed=plan.recipe.changes_model)
+        show_verdict(outcome, changed=invocation.recipe.changes_model)
         show_folder(folder)
+    pass_gate(outcome)
 
 
 def submit(
@@ -66,26 +71,30 @@ def submit(
     server: flags.Server = None,
     as_json: flags.Json = False,
     metric: flags.Metric = None,
+    require: flags.Require = None,
 ) -> None:
     """Queue a job, uploading any files that it names, and print its id."""
     from secateur_app.cli import remote
 
-    settings = [*(settings or ()), *[f"metric={metric}"] * bool(metric)]
-    plan = _plan(model, architecture, dataset, speedup, max_drop, budget, recipe, settings)
+    settings = _as_settings(settings, metric, require)
+    invocation = _invocation(
+        model, architecture, dataset, speedup, max_drop, budget, recipe, settings
+    )
     with remote.connect(server) as client:
-        job = remote.submit(client, plan)
+        job = remote.submit(client, invocation)
     show_json(job) if as_json else show(job.id)
 
 
 def watch(job: flags.JobId, server: flags.Server = None, as_json: flags.Json = False) -> None:
     """Follow a job to its end, and print its verdict."""
     from secateur_app.cli import remote
-    from secateur_app.cli.summary import show_verdict
+    from secateur_app.cli.summary import pass_gate, show_verdict
 
     with remote.connect(server) as client:
         result = remote.watch(client, client.job(job))
         info = client.job(job)
     show_json(info) if as_json else show_verdict(result, changed=result.model != info.model)
+    pass_gate(result)
 
 
 def cancel(job: flags.JobId, server: flags.Server = None, as_json: flags.Json = False) -> None:
@@ -102,7 +111,17 @@ def with_architecture(architecture: str | None, settings: list[str] | None) -> l
     return [*(settings or ()), *named]
 
 
-def _plan(
+def _as_settings(
+    settings: list[str] | None, metric: str | None, require: list[str] | None
+) -> list[str]:
+    for limit in require or ():
+        if "=" not in limit:
+            raise InvalidRequestError(f"--require {limit}: write NAME=LIMIT, such as max_drop=0.01")
+    limits = [f"require.{limit}" for limit in require or ()]
+    return [*(settings or ()), *[f"metric={metric}"] * bool(metric), *limits]
+
+
+def _invocation(
     model: str | None,
     architecture: str | None,
     dataset: str | None,
@@ -111,11 +130,11 @@ def _plan(
     budget: list[str] | None,
     file: Path | None,
     settings: list[str] | None,
-) -> "Plan":
-    from secateur_app.cli.plan import Plan, sources
+) -> "Invocation":
+    from secateur_app.cli.plan import Invocation, sources
     from secateur_app.cli.recipes import compose, goal_of
 
     goal = goal_of(speedup, max_drop, budget or ())
     settings = with_architecture(architecture, settings)
     recipe = compose(file, goal, settings, has_dataset=dataset is not None)
-    return Plan(recipe, *sources(model, dataset, recipe))
+    return Invocation(recipe, *sources(model, dataset, recipe))

@@ -1,21 +1,22 @@
-"""Running a plan in this process. Only here does a command load torch."""
+"""Running a job in this process. Only here does a command load torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import secateur
+from secateur.report.summary import SUMMARY_FILE, summarise
 from secateur.spec.errors import Interrupted, InvalidRequestError
 from secateur.spec.events import Event, Log, Progress
 from secateur.spec.jobs import Outcome
 from secateur_app.cli.exits import InterruptedCommandError, interruptible
-from secateur_app.cli.plan import Plan
+from secateur_app.cli.plan import Invocation
 from secateur_app.cli.progress import Bar, describe
 from secateur_app.cli.terminal import say
 
 
-def run(plan: Plan, folder: Path) -> Outcome:
-    model, dataset, request = plan.model, plan.dataset, plan.recipe.request()
+def run(invocation: Invocation, folder: Path) -> Outcome:
+    model, dataset, request = invocation.model, invocation.dataset, invocation.recipe.request()
     if stored := next((source.id for source in (model, dataset) if source and source.id), None):
         raise InvalidRequestError(f"{stored} is on a server; add --server URL to run the job there")
     request.pop("name", None)
@@ -28,7 +29,7 @@ def run(plan: Plan, folder: Path) -> Outcome:
                 say(f"warning: {event.message}")
 
     fate = "The job ran in this process, and has ended with it. Nothing was saved."
-    with Bar(plan.title) as bar:
+    with Bar(invocation.title) as bar:
         with interruptible(fate), _saving_the_best(folder, bar):
             bar.show(0, "reading the inputs")
             result = secateur.run(
@@ -39,7 +40,10 @@ def run(plan: Plan, folder: Path) -> Outcome:
             )
         with interruptible(f"The job had finished, but {folder} lacks some of its files."):
             bar.show(0.99, "writing and checking the files")
-            result.save(folder, title=plan.title)
+            result.save(folder, title=invocation.title)
+            changed = invocation.recipe.changes_model
+            summary = summarise(result.outcome, changed=changed, title=invocation.title)
+            (folder / SUMMARY_FILE).write_text(summary, "utf-8")
         bar.show(1, "succeeded")
     return result.outcome
 

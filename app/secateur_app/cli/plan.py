@@ -9,9 +9,10 @@ from tempfile import TemporaryFile
 from typing import Any
 
 from secateur.report.folder import REPORT_FILE, RESULT_FILE
+from secateur.report.summary import SUMMARY_FILE
 from secateur.spec.base import Spec
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.service import MODEL_FILE
+from secateur.spec.service import MODEL_FILE, PLAN_FILE
 from secateur_app.cli.recipes import Inputs, Recipe
 
 _HUBS = ("timm:", "torchvision:", "hf:")
@@ -19,6 +20,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RESULT = (
     REPORT_FILE,
     RESULT_FILE,
+    SUMMARY_FILE,
+    PLAN_FILE,
     MODEL_FILE,
     "model.pt2",
     "model.onnx",
@@ -45,7 +48,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Invocation:
     recipe: Recipe
     model: Source | None
     dataset: Source | None

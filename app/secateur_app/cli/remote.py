@@ -6,10 +6,11 @@ from pathlib import Path
 
 from secateur.client import Client, ServiceError
 from secateur.report.folder import RESULT_FILE
+from secateur.report.summary import SUMMARY_FILE
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import AssetInfo, JobInfo, JobResult
 from secateur_app.cli.exits import interruptible
-from secateur_app.cli.plan import Plan, Source
+from secateur_app.cli.plan import Invocation, Source
 from secateur_app.cli.progress import Bar, follow
 from secateur_app.cli.terminal import say
 
@@ -40,10 +41,10 @@ def upload(client: Client, kind: str, source: Source, *, checked: bool = False) 
     return info
 
 
-def submit(client: Client, plan: Plan) -> JobInfo:
-    request = plan.recipe.request()
+def submit(client: Client, invocation: Invocation) -> JobInfo:
+    request = invocation.recipe.request()
     with interruptible("No job was submitted."):
-        for kind, source in (("model", plan.model), ("dataset", plan.dataset)):
+        for kind, source in (("model", invocation.model), ("dataset", invocation.dataset)):
             request[kind] = source and (source.id or upload(client, kind, source).id)
     with interruptible("The job may have been submitted; `secateur list` will show."):
         return client.submit(**request)
@@ -72,7 +73,8 @@ def download_job(client: Client, job: JobInfo, folder: Path) -> list[Path]:
         if job.result.dataset:
             paths += download_files(client, client.dataset(job.result.dataset), folder)
         (folder / RESULT_FILE).write_text(job.result.model_dump_json(indent=2), "utf-8")
-        return [*paths, folder / RESULT_FILE, client.report(job, folder)]
+        (folder / SUMMARY_FILE).write_text(client.summary(job), "utf-8")
+        return [*paths, folder / RESULT_FILE, folder / SUMMARY_FILE, client.report(job, folder)]
 
 
 def download_files(

@@ -1,4 +1,4 @@
-"""A job's HTML report, and its series as CSV."""
+"""A job's HTML report, its summary in Markdown, and its series as CSV."""
 
 import csv
 import io
@@ -11,12 +11,12 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from sqlalchemy import Connection, Row
 
 from secateur.report.page import Report, policy, render
+from secateur.report.summary import summarise
 from secateur.report.verdict import Verdict
 from secateur.spec.events import Point
 from secateur.spec.jobs import Outcome
 from secateur.spec.previews import Previews
-from secateur.spec.service import JobRequest
-from secateur.store import assets, jobs, journal, previews
+from secateur.store import assets, jobs, journal, previews, stored_requests
 from secateur.store.backends import Store
 from secateur.store.database import moment
 from secateur.store.errors import NotFoundError
@@ -44,13 +44,13 @@ def get_report(caller: Caller, id: str) -> Response:
         inputs, outputs = _cited(db, job, job.request), _cited(db, job, job.result or {})
     made = [row for row in outputs if row.lineage and row.lineage["job"] == job.id]
     report = Report(
-        job=JobRequest.parse(job.request),
+        job=stored_requests.load(job.request),
         outcome=Outcome.model_validate(job.result) if job.result else _status_verdict(job),
         previews=Previews.model_validate(shown),
         points=_points(caller.store, job.id),
         files={name: blob["size"] for row in made for name, blob in row.files.items()},
         date=moment(job.finished_at or job.created_at),
-        title=job.request["name"] or " on ".join(filter(None, map(_name, inputs))),
+        title=_title(job, inputs),
     )
     headers = {
         "Content-Disposition": f'inline; filename="{job.id}.html"',
@@ -58,6 +58,22 @@ def get_report(caller: Caller, id: str) -> Response:
         "Cache-Control": "private, no-cache",
     }
     return HTMLResponse(render(report), headers=headers)
+
+
+@router.get(
+    "/{id}/summary.md", response_class=Response, responses={200: {"content": {"text/markdown": {}}}}
+)
+def get_summary(caller: Caller, id: str) -> Response:
+    """The verdict of a job that has succeeded, for a pull request."""
+    with caller.store.read() as db:
+        job = jobs.get(db, caller.project, id)
+        title = _title(job, _cited(db, job, job.request))
+    if not job.result:
+        raise NotFoundError(f"{id} has no result to summarise; its status is {job.status}")
+    changed = stored_requests.load(job.request).changes_model
+    summary = summarise(Outcome.model_validate(job.result), changed=changed, title=title)
+    headers = {"X-Content-Type-Options": "nosniff"}
+    return Response(summary, headers=headers, media_type="text/markdown")
 
 
 @router.get(
@@ -80,6 +96,10 @@ def _cited(db: Connection, job: Row[Any], record: dict[str, Any]) -> list[Row[An
         with suppress(NotFoundError):
             found.append(assets.get(db, job.project, kind, record.get(kind) or ""))
     return found
+
+
+def _title(job: Row[Any], inputs: list[Row[Any]]) -> str:
+    return job.request["name"] or " on ".join(filter(None, map(_name, inputs)))
 
 
 def _name(asset: Row[Any]) -> str | None:

@@ -15,8 +15,8 @@ from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card
 from secateur.spec.pairing import check_pair
-from secateur.spec.service import JobRequest, JobResult
-from secateur.store import assets, jobs, lineage
+from secateur.spec.service import JobResult
+from secateur.store import assets, jobs, lineage, stored_requests
 from secateur.store.errors import NotFoundError
 from secateur_app.access import Caller, look_up, project_of
 from secateur_app.bodies import reply
@@ -133,7 +133,7 @@ def page_verdicts(
     verdicts = {}
     for job in (row for row in rows if row.result):
         result = JobResult.model_validate(job.result)
-        changed = JobRequest.parse(job.request).changes_model
+        changed = stored_requests.load(job.request).changes_model
         verdict = asdict(judge(result, changed=changed))
         verdicts[job.id] = {**verdict, "measures": measures(result, changed=changed)}
     return reply(verdicts)

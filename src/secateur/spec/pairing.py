@@ -48,6 +48,7 @@ def _check_inputs(card: Card, summary: DatasetSummary) -> None:
         return
     if len(shape) == len(wanted) == 3:  # images are resized, and grey and RGB convert
         fits = shape[0] == wanted[0] or {shape[0], wanted[0]} == {1, 3}
+        fits |= summary.layout == "arrays" and wanted == (*shape[1:], shape[0])  # channels last
     else:
         fits = prod(shape) == prod(wanted)
     if not fits:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import Field
 
+from secateur.spec.acceptance import Requirements
 from secateur.spec.base import Record, Spec
 from secateur.spec.datasets import DatasetOptions, DatasetSummary
 from secateur.spec.jobs import Job, Outcome, Target
@@ -16,6 +17,8 @@ UNFINISHED = ("queued", "running")
 
 MODEL_FILE = "model.safetensors"
 """The one file that every ready model has."""
+PLAN_FILE = "plan.json"
+"""The steps that made a job's result, as a recipe."""
 SPLITS_FILE = "splits.npz"
 """What jobs read of a dataset that a job made: its training images, and real ones to score on."""
 
@@ -142,6 +145,7 @@ class JobInfo(Record):
     devices: int
     target: Target
     metric: str | None = None
+    require: Requirements | None = None
     attempt: int
     resumed_from: int
     """Optimiser steps kept from earlier attempts."""

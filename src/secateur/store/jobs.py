@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, func, select
+from sqlalchemy import Connection, Row, Text, bindparam, cast, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, blob_gc, demands, fleet, journal, lineage, names
+from secateur.store import assets, blob_gc, demands, fleet, journal, lineage, names, stored_requests
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
@@ -68,7 +68,8 @@ class Admission:
         query = jobs.select().filter_by(project=self.project, idempotency_key=self.idempotency_key)
         row = db.execute(query).first()
         # A request that an earlier release stored lacks the fields that were added since.
-        same = row and row.kind == "job" and _stored(JobRequest.parse(row.request)) == content
+        is_job = row is not None and row.kind == "job"
+        same = row and is_job and stored_requests.dump(stored_requests.load(row.request)) == content
         if row and row.fingerprint != fingerprint and not same:
             raise KeyReusedError(
                 f"Idempotency-Key: this key made {row.id}, from a different request; use a new key"
@@ -80,7 +81,7 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     request.check_inputs(
         has_model=request.model is not None, has_dataset=request.dataset is not None
     )
-    stored = _stored(request)
+    stored = stored_requests.dump(request)
     fresh, name = new_id("job"), names.of_job(stored)
     job_id = admission.admit(
         db, stored, id=fresh, kind="job", request=stored, folded_name=name, **demands.of(request)
@@ -90,11 +91,6 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
         fleet.check_able(db, get(db, admission.project, job_id))
         journal.log(db, job_id, "Queued")
     return get(db, admission.project, job_id)
-
-
-def _stored(request: JobRequest) -> dict[str, Any]:
-    steps = [step.model_dump(mode="json", exclude_unset=True) for step in request.steps]
-    return {**request.model_dump(mode="json"), "steps": steps}
 
 
 def submit_check(
@@ -139,8 +135,26 @@ def _hold_inputs(db: Connection, project: str, job_id: str, request: JobRequest)
         if field == "model" and row.lineage and row.lineage["ancestor"] and _may_teach(request):
             with suppress(NotFoundError):  # deleted since: the job does without
                 held.add(assets.get(db, project, kind, row.lineage["ancestor"], lock="share").id)
+    for earlier in sorted(request.continued):
+        made = _finished_search(db, project, earlier).result["model"]
+        with suppress(NotFoundError):  # deleted since: the search builds it again
+            held.add(assets.get(db, project, "model", made, lock="share").id)
     if held:
         db.execute(needs.insert(), [{"job_id": job_id, "asset_id": asset} for asset in held])
+
+
+def _finished_search(db: Connection, project: str, job_id: str) -> Row[Any]:
+    """Lock the job that `continue_from` names, so that it is not deleted meanwhile."""
+    try:
+        job = get(db, project, job_id, lock=True)
+    except NotFoundError as error:
+        raise NotFoundError(f"continue_from: {error}") from None
+    if not job.result or all(step["type"] != "compress" for step in job.request["steps"]):
+        raise InvalidRequestError(
+            f"continue_from: {job_id} is no finished search; name a job with a compress step "
+            "that has succeeded"
+        )
+    return job
 
 
 def _may_teach(request: JobRequest) -> bool:
@@ -184,8 +198,17 @@ def delete(db: Connection, project: str, job_id: str) -> None:
     """Delete a job with its log and series. The models that it made stay."""
     if (job := get(db, project, job_id, lock=True)).status in UNFINISHED:
         raise InUseError(f"{job_id} has not finished; cancel it first")
+    if user := _continuing(db, job):
+        raise InUseError(f"{user} still needs this job; wait for that one, or cancel it")
     lineage.hand_down(db, job)
     db.execute(jobs.delete().filter_by(id=job_id))
+
+
+def _continuing(db: Connection, job: Row[Any]) -> str | None:
+    """An unfinished job that goes on with this one's search."""
+    unfinished = jobs.select().filter_by(project=job.project).where(jobs.c.status.in_(UNFINISHED))
+    citing = db.execute(unfinished.where(cast(jobs.c.request, Text).contains(job.id))).all()
+    return next((r.id for r in citing if job.id in stored_requests.load(r.request).continued), None)
 
 
 def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values: Any) -> None:

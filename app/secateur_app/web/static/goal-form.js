@@ -11,7 +11,12 @@ export function goalForm(schemaOf) {
   const options = (owner, wanted) => optionFields(schemaOf, owner, wanted);
   const job = options("JobRequest", { name: ["Name", "Optional"], metric: ["Score by"] });
   const time = options("Compress", { minutes: ["Minutes to search", MINUTES] });
-  const cuts = options("Compress", { cuts: ["What may be cut", "", "With none ticked, all that suit the model."] });
+  const cuts = options("Compress", { cuts: ["What may be cut", "", "With none ticked, all that suit the model."], crop: ["May crop images"] });
+  const gate = options("Requirements", {
+    max_drop: ["Largest loss", "e.g. 0.01", "Of the score: 0.01 is one point."],
+    speedup: ["Least speed-up", "e.g. 1.5"],
+    size_mb: ["Largest file, in MB", "e.g. 20"],
+  });
   const target = options("Target", {
     runtime: ["Runtime to time in"],
     device: ["Device to time on"],
@@ -41,6 +46,7 @@ export function goalForm(schemaOf) {
     ownField,
     h("div.fields", job.elements, time.elements),
     h("details", h("summary", "Runtime, batch size, cuts and more"), h("div.fields", target.elements, compute.elements), cuts.elements),
+    h("details", h("summary", "Accept the result only within limits"), h("div.fields", gate.elements)),
   ));
 
   return {
@@ -53,8 +59,8 @@ export function goalForm(schemaOf) {
       ownField.hidden = picked() !== goals.at(-1);
     },
     request({ model, dataset }) {
-      const timing = target.read();
-      return { ...job.read(), model, dataset, steps: picked().steps(dataset), ...(Object.keys(timing).length && { target: timing }), ...compute.read() };
+      const given = (part) => (Object.keys(part).length ? part : undefined);
+      return { ...job.read(), model, dataset, steps: picked().steps(dataset), target: given(target.read()), require: given(gate.read()), ...compute.read() };
     },
   };
 }

@@ -53,16 +53,17 @@ export function draftOf(job, schemaOf) {
     "dataset.without": job.dataset ? [] : ["yes"],
     ...values("JobRequest", { name, metric, seed, device, devices }),
     ...values("Target", job.target),
+    ...values("Requirements", job.require ?? {}),
     ...goalOf(job),
   };
 }
 
 function goalOf({ steps, dataset }) {
-  const [{ minutes, cuts, precision }] = steps;
+  const [{ minutes, cuts, crop, precision }] = steps;
   for (const [key, { aim, given }] of Object.entries(GOALS)) {
     const value = Number(Number(given(steps[0])).toPrecision(5));
-    if (same(steps, stepsOf(aim(value), { minutes, cuts }, dataset))) {
-      return { goal: key, [`goal.${key}`]: String(value), "Compress.minutes": minutes && String(minutes), "Compress.cuts": cuts };
+    if (same(steps, stepsOf(aim(value), { minutes, cuts, crop }, dataset))) {
+      return { goal: key, [`goal.${key}`]: String(value), "Compress.minutes": minutes && String(minutes), "Compress.cuts": cuts, "Compress.crop": crop ? "yes" : "" };
     }
   }
   if (same(steps, [{ type: "quantize", precision }])) return { goal: "quantize", "Quantize.precision": precision };

@@ -62,6 +62,7 @@ function header(job, model, dataset) {
     : [
         job.result && button("Open the report", () => openTab(`${path}/report`), ".primary"),
         job.result && button("Save the report", () => download(`${path}/report`, "report.html")),
+        job.result && button("Save a summary", () => download(`${path}/summary.md`, "summary.md")),
         deleteButton(job, "Its log and report go with it. The models that it made stay."),
       ];
   const seconds = job.started_at && job.finished_at && (new Date(job.finished_at) - new Date(job.started_at)) / 1000;

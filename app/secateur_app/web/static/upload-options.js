@@ -23,7 +23,7 @@ export const UPLOADS = {
   },
   dataset: {
     schema: "DatasetUpload",
-    formats: "Images with classes, masks or boxes, as a folder, a zip or a tar; an .npz; or a table of texts",
+    formats: "Images with classes, masks or boxes, as a folder, a zip or a tar; an .npz; or a table",
     summary: "Layout, classes, columns and more",
     example: 'e.g. {"mask_values": [0, 255]}',
     options: {
@@ -33,7 +33,9 @@ export const UPLOADS = {
       label_column: ["Label column"],
       text_columns: ["Text columns"],
       encoding: ["Encoding", "e.g. utf-8"],
-      ignore_label: ["Mask value to ignore", "e.g. 255"],
+      decimal: ["Decimal mark"],
+      pixel_max: ["Value of white", "e.g. 255", "For images that are arrays of floats."],
+      ignore_label: ["Label to ignore", "e.g. 255, or -1"],
     },
   },
 };

@@ -24,12 +24,18 @@ export function gist(job) {
   const verdict = verdictOf(job);
   if (!verdict) return job.error?.code.replaceAll("_", " ");
   const { warnings } = verdict;
-  return [warnings.length > 0 && h("span.badge.warned", { title: warnings.join(" ") }, "warning"), verdict.headline];
+  return [decision(job), warnings.length > 0 && h("span.badge.warned", { title: warnings.join(" ") }, "warning"), verdict.headline];
+}
+
+/** Whether the result meets the job's `require`, where it has one. */
+function decision({ result: { accepted } }) {
+  return accepted != null && h(`span.badge.decision.${accepted ? "succeeded" : "failed"}`, accepted ? "accepted" : "not accepted");
 }
 
 export function verdictCard(job) {
   const { warnings, headline, figures, basis } = verdictOf(job);
   return h("section.verdict",
+    decision(job) && h("p.gate", decision(job), job.result.unmet.join("; ")),
     warnings.length > 0 && h("div.warnings", notes(warnings)),
     h("h2", headline),
     h("dl.figures", figures.map(({ label, value, detail, tone }) => h("div", h("dt", label), h("dd.value", value), h(`dd.${tone}`, detail)))),
