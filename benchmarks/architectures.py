@@ -53,20 +53,25 @@ class Row:
     """Groups that the safety net had to freeze."""
 
 
-def build(name: str) -> tuple[nn.Module, Tensor]:
-    """With no tensor left constant: zero scales and fresh statistics would hide a wrong cut."""
+def build(name: str, side: int | None = None) -> tuple[nn.Module, Tensor]:
+    """With no tensor left constant: zero scales and fresh statistics would hide a wrong cut.
+
+    `side` is for the inputs, unless the architecture takes one size only.
+    """
     torch.manual_seed(0)
     source, _, name = name.partition(":")
     if source == "timm":
         module = timm.create_model(name)
         size = module.pretrained_cfg["input_size"]
+        fixed = module.pretrained_cfg["fixed_input_size"]
     else:
         segments = name in torchvision.models.list_models(torchvision.models.segmentation)
         options = {"weights_backbone": None} if segments else {}
         options |= {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
         module = torchvision.models.get_model(name, **options)
         size = (3, 299, 299) if name == "inception_v3" else (3, 224, 224)
-    inputs = torch.randn(3, *size)
+        fixed = name.startswith(("inception", "vit", "maxvit"))
+    inputs = torch.randn(3, *(size if fixed or side is None else (size[0], side, side)))
     with torch.no_grad():
         for parameter in module.parameters():
             if parameter.min() == parameter.max():

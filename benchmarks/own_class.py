@@ -21,11 +21,12 @@ from benchmarks.architectures import BUDGET, LISTED, UNLISTED, assert_same, buil
 from secateur.spec.errors import BudgetError, ExportError
 
 ROUNDS_OF_ADVICE = 3
+SIDE = 64
 
 
 def check(name: str) -> tuple[int | None, str]:
     """How often the advice had to be followed, or None if it did not help; and the first error."""
-    net, inputs = build(name)
+    net, inputs = build(name, SIDE)
     model, exclude, errors = secateur.capture(net, inputs[:1]), [], []
     for followed in range(ROUNDS_OF_ADVICE + 1):
         step = {"type": "prune", "budget": {"macs": BUDGET}, "exclude": exclude}

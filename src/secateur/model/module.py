@@ -106,6 +106,12 @@ class Model(FixedChildren):
 
         return apply_to(self, net, fixed)
 
+    def save_pretrained(self, folder: str | Path) -> Path:
+        """For a model from Hugging Face, write a folder that its own libraries load, checked."""
+        from secateur.native.hub_folder import save_pretrained
+
+        return save_pretrained(self, Path(folder))
+
     @property
     def quantization(self) -> Quantization | None:
         """What a `quantize` step made of these weights. None once they have changed."""
