@@ -7,17 +7,23 @@ from pydantic import Field
 from secateur.spec.base import Record
 from secateur.spec.evaluation import Measures
 
+ENCODER_FILES = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+"""sentence-transformers' settings of an encoder. Its early releases named them by family."""
 SETTINGS_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
-    "sentence_bert_config.json",
+    *ENCODER_FILES,
     "config_sentence_transformers.json",
 )
 """Kept beside `config.json`, and that of each module in `modules.json`."""
 
-SettingsName = Annotated[str, Field(pattern=r"^([A-Za-z0-9_][\w.-]{0,99}/)?\w{1,99}\.json$")]
+SettingsName = Annotated[str, Field(pattern=r"^([A-Za-z0-9_][\w.-]{0,99}/)?\w[\w-]{0,99}\.json$")]
 
 
 class Evidence(Record):
