@@ -129,3 +129,31 @@ def test_an_array_past_the_limit(tmp_path, monkeypatch):
 def test_samples_that_do_not_fit_the_model(shape, input_size, message):
     with pytest.raises(MismatchError, match=message):
         feed_of(load_dataset({"x": np.zeros((6, *shape)), "y": Y}), input_size)
+
+
+@pytest.mark.parametrize("top", [1.9, 5, 255, 4000])
+def test_floats_reach_the_model_as_given(top):
+    x = np.float32(X.transpose(0, 3, 1, 2) / 255 * top)
+    data = load_dataset({"x_test": x, "y_test": x[:, :, ::-1]})
+    images, targets = unpack(report(data))
+    np.testing.assert_array_equal(images, x)
+    np.testing.assert_array_equal(targets, x[:, :, ::-1])
+
+
+def test_floats_past_one_need_their_scale_for_a_mean_that_is_for_pixels():
+    x, fields = np.float32(X.transpose(0, 3, 1, 2)), {"mean": (0.5,) * 3, "std": (0.25,) * 3}
+    with pytest.raises(MismatchError, match=r"pixel_max=255.*normalized=True"):
+        report(load_dataset({"x_test": x}), **fields)
+    scaled = report(load_dataset({"x_test": x}, pixel_max=255), **fields)
+    np.testing.assert_allclose(scaled.images, (x / 255 - 0.5) / 0.25, atol=1e-6)
+    own = report(load_dataset({"x_test": x}), mean=(128,) * 3, std=(64,) * 3)
+    np.testing.assert_allclose(own.images, (x - 128) / 64)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_a_channels_last_model_gets_arrays_and_masks_unaugmented(axes):
+    x, masks = np.float32(X / 100), X[..., 0] % 3
+    feed = feed_of(load_dataset({"x_test": x.transpose(axes), "y_test": masks}), (8, 8, 3))
+    images, labels = unpack(whole(feed.report, augment=True))
+    np.testing.assert_array_equal(images, x)
+    np.testing.assert_array_equal(labels, masks)

@@ -139,3 +139,10 @@ def test_the_limit_on_pixels(tmp_path, monkeypatch):
     monkeypatch.setenv("SECATEUR_MAX_IMAGE_PIXELS", "63")
     with pytest.raises(InvalidDatasetError, match="SECATEUR_MAX_IMAGE_PIXELS"):
         load_dataset(zipped(tmp_path, {"a.png": flat(0, size=8)}))
+
+
+@pytest.mark.parametrize("values", [[0.5, 4.75], [-900, 40], [0, 3000]])
+def test_a_float_map_that_is_no_picture_is_not_squeezed_into_bytes(tmp_path, values):
+    files = {"depth.tif": encode(np.array([values], np.float32), "TIFF")}
+    with pytest.raises(InvalidDatasetError, match="save such maps as arrays"):
+        load_dataset(zipped(tmp_path, files))

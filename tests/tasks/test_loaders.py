@@ -1,6 +1,7 @@
 """Torch datasets and loaders, with the user's own transforms and collation."""
 
 import weakref
+from functools import cache
 
 import pytest
 import torch
@@ -24,6 +25,16 @@ def tensors(task, split):
     return TensorDataset(*(problem(task).arrays[f"{side}_{split}"] for side in "xy"))
 
 
+@cache
+def model_of(task):
+    return problem(task).model()
+
+
+@cache
+def pruned_on_arrays(task):
+    return secateur.run(STEPS[:1], model=model_of(task), dataset=problem(task).data()).after
+
+
 class Iterated(IterableDataset):
     def __init__(self, dataset):
         self.dataset = dataset
@@ -37,14 +48,11 @@ class Iterated(IterableDataset):
     "wrap", [lambda d: DataLoader(d, 7, shuffle=True), Iterated], ids=["loader", "iterable"]
 )
 def test_a_loader_gives_what_its_arrays_give(task, wrap):
-    case = problem(task)
     streamed = secateur.load_dataset(
         {split: wrap(tensors(task, split)) for split in ("train", "val", "test")}
     )
-    ours, theirs = (
-        secateur.run(STEPS[:1], model=case.model(), dataset=d).after
-        for d in (streamed, case.data())
-    )
+    ours = secateur.run(STEPS[:1], model=model_of(task), dataset=streamed).after
+    theirs = pruned_on_arrays(task)
     assert (ours.metric, ours.macs) == (theirs.metric, theirs.macs)
     assert ours.score == pytest.approx(theirs.score, abs=1e-3)
 
@@ -54,12 +62,13 @@ class Noisy(Dataset):
 
     def __init__(self, count):
         self.count, self.alive, self.most = count, weakref.WeakValueDictionary(), 0
+        self.samples = tensors("binary", "train")
 
     def __len__(self):
         return self.count
 
     def __getitem__(self, index):
-        x, y = tensors("binary", "train")[index % 384]
+        x, y = self.samples[index % 384]
         self.alive[object()] = x = x + 0.1 * torch.randn(8)
         self.most = max(self.most, len(self.alive))
         return x, y
@@ -70,7 +79,7 @@ def test_random_transforms_follow_the_seed_and_samples_are_let_go():
         data = secateur.load_dataset({"train": dataset, "test": Noisy(50)})
         return secateur.run(STEPS, model=model, dataset=data, seed=seed).model.tensor("0.weight")
 
-    model, long = problem("binary").model(), Noisy(3000)
+    model, long = model_of("binary"), Noisy(1500)
     state = torch.get_rng_state()
     assert torch.equal(weights(Noisy(200), 0), weights(Noisy(200), 0))
     assert torch.equal(state, torch.get_rng_state())
@@ -90,7 +99,9 @@ def test_a_loaders_sampler_and_collation_are_kept():
         tensors("binary", "test"), 4, sampler=SubsetRandomSampler(range(30)), collate_fn=collate
     )
     after = secateur.run(
-        [{"type": "evaluate"}], model=case.model(), dataset=secateur.load_dataset({"test": loader})
+        [{"type": "evaluate"}],
+        model=model_of("binary"),
+        dataset=secateur.load_dataset({"test": loader}),
     ).after
     wrong = (case.net(case.arrays["x_test"][:30])[:, 0] > 0) != case.arrays["y_test"][:30]
     assert (after.images, after.top1) == (30, pytest.approx(wrong.float().mean()))

@@ -5,10 +5,15 @@ import io
 import json
 
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 import secateur
 from secateur.report.previews import of_dataset
 from secateur.spec.errors import InvalidDatasetError
+from secateur.spec.models import Card
+from secateur.spec.text import TextCard
 
 ROWS = [
     ('"Fine", she said, twice', "good"),
@@ -143,3 +148,15 @@ def test_a_datasets_preview_shows_its_texts():
 def test_an_unclear_or_broken_table_gets_one_line(tmp_path, name, text, options, message):
     with pytest.raises(InvalidDatasetError, match=message):
         load(tmp_path, {name: text}, **options)
+
+
+@pytest.mark.parametrize("direction", ["left", "right"])
+def test_long_pairs_are_cut_as_the_tokenizer_cuts_them(direction):
+    tokenizer = Tokenizer(WordLevel({str(n): n for n in range(400)}, "0"))
+    tokenizer.pre_tokenizer = Whitespace()
+    tokenizer.enable_truncation(9, direction=direction)
+    text = lambda count: " ".join(map(str, range(count)))  # noqa: E731
+    pairs = [(text(a), text(b)) for a, b in [(300, 200), (200, 300), (99, 99), (3, 400), (30, 26)]]
+    card = Card(input_size=(9,), text=TextCard(max_length=9), tokenizer=tokenizer.to_str())
+    tokens = secateur.load_dataset({"test": pairs}).splits["test"].encoded(card)
+    assert tokens.named["input_ids"].tolist() == [tokenizer.encode(*pair).ids for pair in pairs]

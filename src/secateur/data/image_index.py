@@ -20,14 +20,15 @@ class ImageIndex:
 
     def __init__(self, images: Mapping[str, int]) -> None:
         self._parts = {file: _parts(name) for name, file in images.items()}
-        self._tails: dict[str | float | None, set[int]] = defaultdict(set)
+        self._tails: dict[str | float | None, set[int]] = {}
         self._within: dict[str, set[int]] = defaultdict(set)
         for file, parts in self._parts.items():
-            for tail in _tails(parts):
-                self._tails[tail].add(file)
-                self._tails[_stem(tail)].add(file)
-            if _stem(parts[-1]).isdecimal() and (value := _whole(_stem(parts[-1]))) is not None:
-                self._tails[value].add(file)  # a spreadsheet turns the name 007 into 7, or 7.0
+            alone, tails = {file}, _tails(parts)  # most names are one image's, and share this set
+            # A spreadsheet turns the name 007 into 7, or 7.0.
+            for key in {*tails, *map(_stem, tails), _whole(_stem(parts[-1]))} - {None}:
+                if (others := self._tails.setdefault(key, alone)) is not alone:
+                    self._tails[key] = others = others if len(others) > 1 else {*others}
+                    others.add(file)
             for word in _words(parts[:-1]):
                 self._within[word].add(file)
         wrapper = commonpath([name.rpartition("/")[0] for name in images] or [""])
@@ -72,10 +73,17 @@ class ImageIndex:
         for file, fit in fits:
             best[file] = max(best.get(file, fit), fit)
         exact = by_folder and any(fit[0] > 1 for _, fit in fits)
-        return [
-            None if fit < best[file] or (exact and fit[0] == 1 < len(_parts(name))) else file
-            for (file, fit), (name, _) in zip(fits, names, strict=True)
-        ]
+        found, owners = list[int | None](), dict[int, str]()
+        for (file, fit), (name, label_file) in zip(fits, names, strict=True):
+            if file is None or fit < best[file] or (exact and fit[0] == 1 < len(_parts(name))):
+                file = None
+            elif _parts(owner := owners.setdefault(file, name)) != _parts(name):
+                raise InvalidDatasetError(
+                    f"{name!r} in {label_file} fits the same image as {owner!r}; keep the images "
+                    "in the folders that their labels name"
+                )
+            found.append(file)
+        return found
 
     def _fit(self, name: str, label_file: str) -> tuple[int | None, tuple[int, ...]]:
         """An image, and how well it fits: by its path, its extension, and its label's folders."""

@@ -31,6 +31,8 @@ def probe(tree: Tree, file: int) -> tuple[int, int, int]:
             return channels, height, width
         image.draft(None, (1, 1))  # A JPEG is read to its end, at an eighth of its size.
         image.load()
+        if image.mode in ("I", "F"):
+            _to_eight_bits(image)
         if image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             return channels, width, height
         return channels, height, width
@@ -95,5 +97,14 @@ def _opened(tree: Tree, file: int) -> Iterator[tuple[Image.Image, bytes]]:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Rescale a 16-bit or float image. Pillow would clip at 255, which turns it white."""
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    white = 65535 if image.mode != "F" else 255 if values.max() > 1.25 else 1
+    if (
+        values.min() < -white / 4
+        or values.max() > 1.25 * white
+        or (white > 1 and (values % 1).any())
+    ):
+        raise ValueError(
+            f"its values run from {values.min():g} to {values.max():g}, and are no pixels; save "
+            "such maps as arrays in an .npz, which keeps them as they are"
+        )
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

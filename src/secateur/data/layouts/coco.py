@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
 
 from secateur.data.boxes import CROWD
 from secateur.data.dataset import Contents
@@ -18,7 +18,7 @@ _MOST_FILES = 64  # more JSON files than this are one for each image, and no COC
 
 
 class _Entry(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
 class _Image(_Entry):
@@ -37,7 +37,7 @@ class _Box(_Entry):
 
 class _Category(_Entry):
     id: int
-    name: str
+    name: str = Field(min_length=1)
     supercategory: str | None = None
 
 

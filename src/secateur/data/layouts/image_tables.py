@@ -46,12 +46,12 @@ def _read(names: list[str], survey: Survey) -> Contents | None:
     reader.entries = [found.get(file) or Entry((), split_of.get(file, "train")) for file in files]
     labels = reader.read()
     if not len(labels.values):
-        if not has_folders and any("label" in _stem(name) for name in names):
+        if not has_folders and any(map(_is_for_labels, names)):
             raise InvalidDatasetError(
                 f"{listed(names)} gives no image a label; it needs a column of file names such as "
                 f"{next(iter(survey.images))!r} and a column of labels, or else layout='unlabelled'"
             )
-        if unused := [name for name in names if not has_suffix(name, ".json")]:
+        if unused := [name for name in names if not (has_folders and has_suffix(name, ".json"))]:
             survey.remarks.notes.append(
                 f"No labels were taken from {listed(unused)}. If it has them, state `label_column`."
             )
@@ -76,7 +76,7 @@ def _entries(
     has_folders: bool,
 ) -> dict[int, Entry]:
     index, stated = ImageIndex(survey.images), columns.stated_labels(survey.options)
-    tables, wanted = list(_tables(names, survey, index)), {*map(heading, stated)}
+    tables, wanted = list(_tables(names, survey, index, has_folders)), {*map(heading, stated)}
     if tables and not any(wanted <= {*table.headings} for _, table, _ in tables):
         columns.named_columns(tables[0][1], stated)
     # An unknown heading is the label only where neither another nor class folders give one.
@@ -117,7 +117,7 @@ def _entries(
 
 
 def _tables(
-    names: list[str], survey: Survey, index: ImageIndex
+    names: list[str], survey: Survey, index: ImageIndex, has_folders: bool
 ) -> Iterator[tuple[str, Table, int]]:
     """Each table that names images, with its file and the column that does."""
     stated = {*map(heading, columns.stated_labels(survey.options))}
@@ -130,7 +130,7 @@ def _tables(
         try:
             tables = read_tables(name, survey, hints)
         except InvalidDatasetError:
-            if has_suffix(name, ".json") and "label" not in _stem(name):
+            if has_suffix(name, ".json") and (has_folders or not _is_for_labels(name)):
                 continue
             raise
         for table in tables:
@@ -162,12 +162,16 @@ def _label_columns(table: Table, taken: list[int | None], *, guess: bool) -> lis
         return columns.one_label(table, headed, by_heading=True)
     others = [n for n, name in enumerate(table.headings) if name and n not in taken]
     found = columns.spare_columns(table, taken) if others[1:] else others
-    found = [n for n in found if table.headings[n] not in ("text", "caption", "prompt")]
+    found = [n for n in found if not columns.is_about_rows(table, n)]
     return columns.one_label(table, found if guess else [], by_heading=False)
 
 
 def _folded(cells: Cells) -> list[str]:
     return [*map(fold, cells)]
+
+
+def _is_for_labels(name: str) -> bool:
+    return any(word in _stem(name) for word in ("label", "instances", "coco"))
 
 
 def _stem(name: str) -> str:

@@ -12,20 +12,21 @@ import numpy as np
 from secateur.data import images
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.layouts.paths import by_split, folders_of
-from secateur.data.splits import ORDER, split_of_table
+from secateur.data.splits import ORDER, split_named, split_of_table
 from secateur.data.survey import Survey
 from secateur.data.tables import columns
 from secateur.data.tables.files import KINDS, has_suffix, read_tables
 from secateur.data.tables.labels import Cells, Entry, LabelReader
 from secateur.data.tables.numbers import number
 from secateur.data.tables.records import from_value
-from secateur.data.tables.table import Hints, Table, heading
+from secateur.data.tables.table import NESTED, Hints, Table, heading
 from secateur.data.texts import Texts
 from secateur.settings import Settings
 from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
+_LIST = re.compile(r"""\[(["'].*["']|[\d, ]+)\]""")
 _TOTALS = "total", "grand total", "sum"
 _NOT_DATA = re.compile(r"readme|licen[cs]e|copying|notice|submission|(^|_)(info|dict|meta\w*)$")
 
@@ -81,9 +82,13 @@ def _data_files(survey: Survey) -> list[str]:
         names = [name for name in names if not _NOT_DATA.search(PurePosixPath(name).stem.lower())]
     found: list[str] = []
     for kind in KINDS:
-        lacking = {*ORDER} - {*map(split_of_table, found)}
-        own = [name for name in names if has_suffix(name, kind)]
-        found += [name for name in own if split_of_table(name) in lacking] if found else own
+        have, own = {*map(split_of_table, found)}, [n for n in names if has_suffix(n, kind)]
+        if found:
+            firsts = {name: re.split(r"[.-]", PurePosixPath(name).name)[0] for name in own}
+            own = [
+                n for n in own if None not in have and split_named(firsts[n]) not in {*have, None}
+            ]
+        found += own
     return found
 
 
@@ -146,7 +151,7 @@ def _label_columns(
     spare = columns.spare_columns(table, taken)
     if headed := [n for n in columns.headed(table, columns.LABEL) if n in spare]:
         return columns.one_label(table, headed, by_heading=True)
-    found = [n for n in spare if guess and columns.could_be_labels(table.columns[n])]
+    found = [n for n in spare if guess and columns.could_be_labels(table, n)]
     if len(found) == 1 and table.titles:
         remarks.notes.append(
             f"The column {table.titles[found[0]]!r} is taken for the labels. If it is not, state "
@@ -168,7 +173,7 @@ def _check_texts(table: Table, texts: list[int]) -> None:
             problem = f"has no texts: the column {title!r} is empty; state other `text_columns`"
         elif all(cell.lower().endswith(images.SUFFIXES) for cell in filled):
             problem = "names images, and there are none; add them"
-        elif all(re.fullmatch(r"""\[(["'].*["']|[\d, ]+)\]|\{".*\}""", cell) for cell in filled):
+        elif all(NESTED.fullmatch(cell) or _LIST.fullmatch(cell) for cell in filled):
             problem = f"has lists or objects in the column {title!r}; give plain texts"
         else:
             continue

@@ -65,7 +65,7 @@ def _label_paths(image: str) -> Iterator[str]:
 
 def _starts_with_a_box(survey: Survey, names: list[str]) -> bool:
     texts = (survey.read_text(name).strip() for name in names[:20])
-    return bool(re.match(r"\d+([ \t]+[01]?\.\d+){4}", next(filter(None, texts), "")))
+    return bool(re.match(r"\d[\d.]*([ \t]+[-\d.,eE]+){4}", next(filter(None, texts), "")))
 
 
 def _config(survey: Survey) -> dict[str, Any]:

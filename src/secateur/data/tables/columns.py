@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from secateur.data.splits import split_named
 from secateur.data.tables.labels import flag
 from secateur.data.tables.numbers import number
-from secateur.data.tables.table import Table, heading
+from secateur.data.tables.table import NESTED, Table, heading
 from secateur.spec.base import suggest
 from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
@@ -28,6 +28,7 @@ _PAIR = re.compile(
     r"|(query|question)/(sentence|answer|passage|document|context)"
 )
 _ROW_NAME = re.compile(r"|(.* )?(id|idx|index)|[a-z]?id\d?|unnamed \d+|index level \d+")
+_ABOUT = re.compile(r"title|source|author|user(name)?|url|date|time(stamp)?|caption|prompt|text")
 _SAMPLE = 1000
 _LONGEST_LABEL = 80  # characters, on average
 
@@ -86,6 +87,8 @@ def text_columns(table: Table, options: DatasetOptions, taken: Sequence[int | No
     wordy = [n for n in spare if _holds_words(table.columns[n])]
     found = [n for n in headed(table, TEXT) if n in wordy or not any(table.columns[n])]
     found = found or [n for n in wordy if not wordy[1:] or _holds_prose(table.columns[n])]
+    if not found and not table.titles:  # labels recur
+        found = [n for n in wordy if 2 * len({*table.columns[n]}) > len(table.lines)]
     for order in (found, found[::-1]):
         if len(found) == 1 or _PAIR.fullmatch("/".join(table.headings[n] for n in order)):
             return order
@@ -98,8 +101,16 @@ def text_columns(table: Table, options: DatasetOptions, taken: Sequence[int | No
     )
 
 
-def could_be_labels(cells: list[str]) -> bool:
-    """Neither prose, nor a number or a name for each row."""
+def is_about_rows(table: Table, column: int) -> bool:
+    """Whether its heading says that it describes the samples, and does not label them."""
+    return bool(_ABOUT.fullmatch(table.headings[column]))
+
+
+def could_be_labels(table: Table, column: int) -> bool:
+    """Neither prose nor objects, nor a number or a name for each row."""
+    cells = table.columns[column]
+    if is_about_rows(table, column) or any(map(NESTED.fullmatch, cells[:_SAMPLE])):
+        return False
     whole = all(cell.isdecimal() or number(cell) is None for cell in cells[:_SAMPLE])
     return not _holds_prose(cells) and not (whole and len({*cells}) == len(cells) > 3)
 

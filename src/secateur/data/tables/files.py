@@ -50,7 +50,7 @@ def read_tables(name: str, survey: Survey, hints: Hints) -> list[Table]:
         if found := _NOT_A_TABLE.match(text):
             raise InvalidDatasetError(
                 f"{name} starts with {found[1]!r}: it is a web page, markup or a Git LFS pointer, "
-                "and no table; download the data itself"
+                "and no table; save the data alone"
             )
         if has_suffix(name, (".json", ".jsonl", ".ndjson")):
             tables = from_json(name, text, hints)
@@ -62,7 +62,7 @@ def read_tables(name: str, survey: Survey, hints: Hints) -> list[Table]:
 def _from_workbook(name: str, data: bytes, hints: Hints) -> list[Table]:
     """The sheets that are named for splits, or else the one sheet that holds samples."""
     tables = [
-        replace(from_rows(f"{name}, sheet {title!r},", rows, hints), split=split_within(title))
+        replace(from_rows(f"{name}[{title}]", rows, hints), split=split_within(title))
         for title, rows in _sheets(name, data, hints).items()
     ]
     if names_image := hints.names_image:
@@ -70,7 +70,7 @@ def _from_workbook(name: str, data: bytes, hints: Hints) -> list[Table]:
     headed = [t for t in tables if any(hints.is_heading(heading(title)) for title in t.titles)]
     if len(tables := headed or tables) > 1 and not all(table.split for table in tables):
         raise InvalidDatasetError(
-            f"several sheets could be the data ({listed([t.name[:-1] for t in tables])}); keep "
+            f"several sheets could be the data ({listed([t.name for t in tables])}); keep "
             "one, or name them train, val and test"
         )
     return tables

@@ -12,13 +12,14 @@ from secateur.data.classes import no_label_number, unite
 from secateur.data.dataset import Remarks
 from secateur.data.samples import Array, Ints, Samples
 from secateur.data.tables.numbers import number, readings
-from secateur.data.tables.table import Table, heading
+from secateur.data.tables.table import NESTED, Table, heading
 from secateur.data.tables.tags import as_lists
 from secateur.spec.class_names import fold, listed, numbered
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
 _NO_LABEL = re.compile(r"[-?]|NA|<NA>|(?i:n/a|nan|null)|#N/A|#[A-Z/0]+[!?]")
+_STRAY = ".\u200b\u200e\u200f"
 _FLAGS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _MOST_NUMBERED_CLASSES = 32
 _MOST_FLAGS = 2**32  # samples times tags, a byte each
@@ -113,6 +114,11 @@ class LabelReader:
 
     def _of_column(self, counts: Counter[str]) -> tuple[list[Cells], Labels]:
         given, filled = self.options.classes, [cell for cell in counts if cell]
+        if nested := next(filter(NESTED.fullmatch, filled), None):
+            raise InvalidDatasetError(
+                f"{self._place(nested)} has the label {nested!r:.60}, which is no class, tags or "
+                "number; state another `label_column`, or layout='unlabelled'"
+            )
         lists = None
         if not {*filled} <= {*(given or ())}:
             lists = as_lists(filled, heading("".join(self.titles)), self.options.decimal)
@@ -232,18 +238,18 @@ def _class_name(cell: str, value: float | None) -> str:
     """A spreadsheet writes the class 3 as 3.0, 03 or 3,00."""
     if value is not None and abs(value) < 2**53 and (value.is_integer() or "," in cell):
         return str(int(value) if value.is_integer() else value)
-    return " ".join(cell.split())
+    return " ".join(cell.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'").split())
 
 
 def _classes(
     uses: Iterable[tuple[str, int]], given: Sequence[str] | None
 ) -> tuple[Cells, dict[str, int]]:
-    """Names that differ only in case take the commonest spelling. Single letters stay apart."""
+    """Names that differ in case or a last stop take the commonest form. Letters stay apart."""
     counts, usual = Counter[str](), dict[str, str]()
     for name, count in uses:
         counts[name] += count
     spelling = {
-        name: usual.setdefault(fold(name) if len(name) > 1 or name.isdecimal() else name, name)
+        name: usual.setdefault(fold(name.strip(_STRAY) or name) if len(name) > 1 else name, name)
         for name, _ in counts.most_common()
     }
     classes, position = unite([{*spelling.values()}], given) if counts else ((), {})

@@ -40,7 +40,7 @@ def from_value(name: str, value: Any, hints: Hints) -> list[Table]:
         return [
             replace(table, split=split)
             for key, split in splits.items()
-            for table in from_value(f"{name}, {key!r}", value[key], hints)
+            for table in from_value(f"{name}[{key}]", value[key], hints)
         ]
     parts, known = value.values(), any(hints.is_heading(heading(str(key))) for key in value)
     inside = [p for p in parts if isinstance(p, _LISTS) and len(p) and isinstance(p[0], Mapping)]
@@ -86,14 +86,11 @@ def from_records(
     objects = [(line, flat) for line, each in numbered for flat in _flattened(each)]
     titles = dict.fromkeys(key for _, each in objects for key in each)
     hints.check_cells(name, len(titles) * len(objects))
-    kept = [t for t in titles if not any(_is_nested(each.get(t)) for _, each in objects)]
-    if objects and not kept:
-        raise InvalidDatasetError(f"{name} holds only nested objects; give each text a plain key")
-    gaps = (next((line for line, each in objects if title not in each), 0) for title in kept)
+    gaps = (next((line for line, each in objects if title not in each), 0) for title in titles)
     return Table(
         name,
-        [*map(str, kept)],
-        [[as_cell(each.get(title)) for _, each in objects] for title in kept],
+        [*map(str, titles)],
+        [[as_cell(each.get(title)) for _, each in objects] for title in titles],
         [line for line, _ in objects],
         {column: line for column, line in enumerate(gaps) if line},
     )
@@ -105,8 +102,8 @@ def as_cell(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
     return "" if value is None or value != value else str(value)
 
 
@@ -119,8 +116,3 @@ def _flattened(record: Any) -> Iterator[Mapping[Any, Any]]:
             yield {name: record[name] for name in ("context",) if name in record} | dict(inner)
     else:
         yield record
-
-
-def _is_nested(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(value, Mapping) or isinstance(first, Mapping | list)

@@ -12,6 +12,8 @@ from secateur.data.tables.numbers import number
 from secateur.settings import Settings
 from secateur.spec.errors import InvalidDatasetError
 
+NESTED = re.compile(r"""\{(["'].*)?\}|\[[\[{].*\]""", re.DOTALL)
+"""A cell that holds an object, or a list of objects or of lists."""
 _TITLE_ROWS = 20  # how far down a header is looked for
 
 
