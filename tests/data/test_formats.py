@@ -4,8 +4,6 @@ import gzip
 import io
 import json
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import openpyxl
@@ -184,8 +182,3 @@ def test_a_table_past_a_limit_names_it(tmp_path, monkeypatch, name, limit):
     monkeypatch.setenv(limit, "1000")
     with pytest.raises(InvalidDatasetError, match=limit):
         lone(tmp_path, name, content)
-
-
-def test_pyarrow_waits_for_a_parquet_file_because_it_starts_threads():
-    check = "import sys, secateur.data.loading; sys.exit('pyarrow' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

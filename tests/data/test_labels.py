@@ -117,6 +117,6 @@ def test_labels_that_count_from_one(load):
 def test_a_datasets_notes_and_losses_reach_its_jobs(tmp_path):
     files = {f"test/{n}.png": flat(n) for n in range(3)} | {".DS_Store": b""}
     files["labels.csv"] = "file,label\n0.png,café\n1.png,thé\n".encode("cp1252")
-    *_, encoding, lost = Feed(load_dataset(zipped(tmp_path, files), test_share=1), card()).notes
+    *_, encoding, lost = Feed(load_dataset(zipped(tmp_path, files)), card()).notes
     assert "labels.csv was read as cp1252" in encoding
     assert lost == "Left out of the dataset: 1 images with no label."

@@ -63,7 +63,8 @@ def with_boxes(
     shapes, faults = survey.measure(files), Counter[str]()
     # Nothing says whether such boxes were drawn before the image was turned upright, or after.
     for file in labelled.keys() & shapes.keys():
-        if (size := labelled[file].size) == shapes[file][1:] and size[0] != size[1]:
+        _, height, width = shapes[file]
+        if labelled[file].size == (height, width) != (width, height):
             survey.remarks.skip("images whose labels have the width and the height swapped")
             del shapes[file]
     splits: dict[str, Samples] = {}

@@ -41,7 +41,7 @@ def _read(names: list[str], survey: Survey) -> Contents | None:
     has_folders = any(any(class_names(group).values()) for group in groups.values())
     split_of = {file: split for split, group in groups.items() for file in group}
     reader = LabelReader(survey.options, survey.remarks)
-    found = _entries(names, survey, reader, split_of if len(groups) > 1 else {}, has_folders)
+    found = _entries(names, survey, reader, split_of, has_folders)
     files = list(survey.images.values())
     reader.entries = [found.get(file) or Entry((), split_of.get(file, "train")) for file in files]
     labels = reader.read()
@@ -83,6 +83,7 @@ def _entries(
     guess = not any(columns.headed(table, columns.CLASS) for _, table, _ in tables)
     guess &= not has_folders or survey.options.layout == "csv"
     entries: dict[int, Entry] = {}
+    divided = len({*split_of.values()}) > 1  # one folder for all says less than a table's name
     for name, table, files in tables:
         own = columns.named_columns(table, stated) if wanted <= {*table.headings} else []
         split_column, splits = columns.row_splits(table, [files, *own])
@@ -100,7 +101,9 @@ def _entries(
                     missing.append(cell)  # any other last row is a footer
                 continue
             file = index.nearest(found, cell, f"{split}/{name}" if split else name)
-            entry = Entry(cells, split or split_of.get(file) or table.split or "train", name, line)
+            folder = split_of.get(file, "train")
+            split = split or (folder if divided and file in split_of else table.split) or folder
+            entry = Entry(cells, split, name, line)
             first = entries.setdefault(file, entry)
             if (_folded(first.cells), first.split) != (_folded(cells), entry.split):
                 both = (

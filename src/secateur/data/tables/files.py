@@ -102,6 +102,6 @@ def _sheets(name: str, data: bytes, hints: Hints) -> dict[str, list[Row]]:
     for rows in sheets.values():
         width = max(len(row.cells) for row in rows)
         hints.check_cells(name, width * len(rows))
-        for row in rows:
-            row.cells.extend([""] * (width - len(row.cells)))
+        for _, filled in rows:
+            filled.extend([""] * (width - len(filled)))
     return sheets

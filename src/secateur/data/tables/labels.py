@@ -212,7 +212,7 @@ class LabelReader:
                 f"{self._place(doubtful[0])} has {doubtful[0]!r}, which is {point:g} with "
                 f"decimal='.' and {comma:g} with decimal=','; state which"
             )
-        mark = self.options.decimal or min(marks, default=".")
+        mark: str = self.options.decimal or min(marks or ".")
         return {cell: each.get(mark, max(each.values())) for cell, each in found.items()}
 
     def _due(self, cell: str, numbers: Mapping[str, float], row: Cells = ()) -> float:

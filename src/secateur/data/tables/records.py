@@ -13,7 +13,7 @@ from secateur.data.tables.table import Hints, Row, Table, from_rows, heading
 from secateur.spec.errors import InvalidDatasetError
 
 _VALUE = re.compile(r"\S")
-_LISTS = list | tuple | np.ndarray
+_LISTS = list, tuple, np.ndarray
 
 
 def from_json(name: str, text: str, hints: Hints) -> list[Table]:
@@ -44,7 +44,7 @@ def from_value(name: str, value: Any, hints: Hints) -> list[Table]:
         ]
     parts, known = value.values(), any(hints.is_heading(heading(str(key))) for key in value)
     inside = [p for p in parts if isinstance(p, _LISTS) and len(p) and isinstance(p[0], Mapping)]
-    records: Sequence[Any]
+    records: Any
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         records = [dict(zip(value["columns"], row, strict=False)) for row in value["data"]]
     elif len(inside) == 1 and not known:
