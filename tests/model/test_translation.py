@@ -20,6 +20,17 @@ def branches(*functions):
     return Net(lambda net, x: tuple(function(x) for function in functions))
 
 
+def recurrent():
+    def forward(net, x):
+        y, (h, c) = net.lstm(x.mean(1)[:, :2])
+        z, last = net.gru(y.transpose(0, 1))
+        return net.plain(z)[0].transpose(0, 1), (h + 2 * c).transpose(0, 1), last[-1]
+
+    lstm = nn.LSTM(8, 3, 2, batch_first=True, bidirectional=True)
+    plain = nn.RNN(4, 2, nonlinearity="relu", bias=False, bidirectional=True)
+    return Net(forward, lstm=lstm, gru=nn.GRU(6, 4), plain=plain)
+
+
 NETS = {
     "convolutions": lambda: chain(
         nn.Conv2d(3, 6, (3, 1), stride=(2, 1), padding=(2, 0), dilation=(2, 1), groups=3),
@@ -71,6 +82,7 @@ NETS = {
         lambda x: torch.stack([F.normalize(x, dim=1), torch.full_like(x, 2).minimum(x) ** 2], 1),
         lambda x: F.scaled_dot_product_attention(x, x, x, (x > 0) | torch.eye(8).bool()),
     ),
+    "recurrent": recurrent,
     "transformer": transformer,
 }
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from secateur.channels.analysis import FIXED, Channels, Units, analyse
 from secateur.channels.weighted_layers import WeightedLayer
+from secateur.cost.macs import RECURRENT, recurrent_tensors
 from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Node, Stored, Value
 from secateur.model.module import Model
@@ -58,6 +60,8 @@ def unread(channels: Channels) -> Units:
     weights, read = weights_of(channels.model), np.zeros(channels.count)
     for reader in mixing_readers(channels):
         read += channels.total(reader.inputs, input_norms(reader, weights[reader.weight]).numpy())
+    for _, weight in recurrent_matrices(channels):
+        read += channels.total(channels.stored[weight.name][1], column_squares(weights[weight]))
     read[FIXED] = 1
     return read == 0
 
@@ -65,6 +69,22 @@ def unread(channels: Channels) -> Units:
 def mixing_readers(channels: Channels) -> list[WeightedLayer]:
     """The readers, other than depthwise ones, that read something which can be cut."""
     return [r for r in channels.readers if not r.depthwise and channels.unit[r.inputs].any()]
+
+
+def recurrent_matrices(channels: Channels) -> list[tuple[Node, Stored]]:
+    """The weights by which recurrent layers read something that can be cut, a column for each."""
+    return [
+        (node, ref)
+        for node in channels.model.graph.nodes
+        if node.kind in RECURRENT and node.name in channels.work
+        for ref in recurrent_tensors(node)
+        if isinstance(ref, Stored)
+        and any(channels.unit[c].any() for c in channels.stored[ref.name][1:])
+    ]
+
+
+def column_squares(matrix: Tensor) -> NDArray[np.float64]:
+    return matrix.detach().double().square().sum(0).cpu().numpy()
 
 
 def columns(channels: Channels) -> dict[str, Columns]:

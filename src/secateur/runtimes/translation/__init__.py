@@ -10,13 +10,13 @@ import onnx
 
 from secateur.model.graph import Value
 from secateur.model.module import Model
-from secateur.runtimes.translation import arithmetic, layers, movement
+from secateur.runtimes.translation import arithmetic, layers, movement, recurrent
 from secateur.runtimes.translation.unread import without_unread_positions
 from secateur.runtimes.translation.writer import OPSET, Writer
 
 __all__ = ["OPSET", "translate"]
 
-_RULES = layers.RULES | arithmetic.RULES | movement.RULES
+_RULES = layers.RULES | arithmetic.RULES | movement.RULES | recurrent.RULES
 
 
 def translate(model: Model, output_names: Sequence[str]) -> onnx.ModelProto:
