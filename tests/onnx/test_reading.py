@@ -6,6 +6,7 @@ from collections import Counter
 import onnx
 import pytest
 import torch
+import transformers
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
 from torch.testing import assert_close
@@ -209,6 +210,18 @@ def test_external_data_is_read_from_a_folder_or_a_zip(tmp_path):
             archive.write(file, f"export/{file.name}")
     for source in (path, folder, tmp_path / "net.zip"):
         assert_close(secateur.load_model(source)(x), net(x), atol=1e-4, rtol=1e-4)
+
+
+def test_the_files_that_hugging_faces_exporter_leaves_describe_the_model(tmp_path):
+    net = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    export(net, torch.rand(1, 3, 8, 8), tmp_path / "model.onnx", {0: "n", 1: "c", 2: "h", 3: "w"})
+    transformers.ResNetConfig(
+        architectures=["ResNetForImageClassification"], id2label={0: "cat", 1: "dog"}
+    ).save_pretrained(tmp_path)
+    transformers.ConvNextImageProcessor(size=32, crop_pct=0.8).save_pretrained(tmp_path)
+    card = secateur.load_model(tmp_path).card
+    assert (card.input_size, card.crop, card.mean) == ((3, 32, 32), 0.8, (0.5,) * 3)
+    assert (card.task, card.task_guessed, card.classes) == ("classification", False, ("cat", "dog"))
 
 
 def test_fastestdet_equals_onnx_runtime_at_any_batch(shared):

@@ -26,6 +26,10 @@ from secateur.spec.models import Card
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _TOO_LARGE = "bytes of tensors; use a smaller `input_size`, `num_classes` or architecture"
+_TRANSFORM_INPUT = (
+    "Taken as trained without `transform_input`. If it was fine-tuned from torchvision's weights, "
+    "which turn that on, give mean=[0.5] and std=[0.5]."
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Architecture:
     """Whether there are weights to download."""
     unused: tuple[str, ...] = ()
     """Prefixes of tensors that its checkpoints often hold, and that it never reads."""
+    doubt: str | None = None
+    """What its checkpoints leave open about their normalisation."""
 
     def build(self, variant: Variant) -> nn.Module:
         if len(variant.input_size) != 3:
@@ -232,13 +238,19 @@ def _torchvision(name: str, detail: str) -> Architecture:
         crop=min(side / preset.resize_size[0], 1.0),
         interpolation=preset.interpolation.value,
     )
-    construct = partial(_construct_torchvision, models.get_model_builder(base), weights)
-    return Architecture(card, construct, published=True)
+    builder = models.get_model_builder(base)
+    doubt = _TRANSFORM_INPUT if "transform_input" in _accepted(builder) else None
+    construct = partial(_construct_torchvision, builder, weights)
+    return Architecture(card, construct, published=True, doubt=doubt)
+
+
+def _accepted(builder: Any) -> set[str]:
+    """The arguments of a builder of torchvision's, and those that it hands on to its class."""
+    signature = inspect.signature(builder)
+    return {*signature.parameters, *inspect.signature(signature.return_annotation).parameters}
 
 
 def _construct_torchvision(builder: Any, weights: Any, variant: Variant) -> nn.Module:
-    signature = inspect.signature(builder)
-    accepted = {*signature.parameters, *inspect.signature(signature.return_annotation).parameters}
     arguments = {
         "weights_backbone": None,  # a segmenter would download these unasked
         "aux_loss": variant.auxiliary,
@@ -250,7 +262,7 @@ def _construct_torchvision(builder: Any, weights: Any, variant: Variant) -> nn.M
     }
     module = builder(
         num_classes=variant.num_classes,
-        **{key: value for key, value in arguments.items() if key in accepted},
+        **{key: value for key, value in arguments.items() if key in _accepted(builder)},
     )
     if variant.pretrained:
         state = builder(weights=weights, progress=False).state_dict()

@@ -132,6 +132,7 @@ def _build(options: ModelOptions, checkpoint: Checkpoint | None) -> Model:
     with _seeded():
         if checkpoint is not None:
             module, notes = fill(architecture, variant, checkpoint, options)
+            notes += [architecture.doubt] if architecture.doubt and not options.mean else []
         else:
             module, notes = architecture.build(variant), []
         example = torch.randn(2, *variant.input_size)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from zipfile import is_zipfile
 
 import onnx
 import onnxruntime
@@ -14,6 +15,7 @@ from secateur.formats.onnx.conversion import convert, real_inputs
 from secateur.formats.onnx.description import declared_batch, describe
 from secateur.formats.onnx.files import read_proto
 from secateur.formats.onnx.screening import OLDEST_OPSET, opset_of, screen
+from secateur.loading.huggingface import export_card
 from secateur.model.comparison import difference, outputs
 from secateur.model.graph import Graph
 from secateur.model.inputs import SIDES, examples, placeholders
@@ -28,13 +30,20 @@ from secateur.tracing.signature import with_vocabularies
 
 _IR_VERSION = 10
 """Later versions add only types that are refused, and every supported ONNX Runtime reads this."""
+_PREPROCESSING = ("mean", "std", "resize", "crop", "interpolation", "channel_order", "processor")
+_STATED_BESIDE = ("task", "classes", *_PREPROCESSING)
 
 
 def read_onnx(path: Path, options: ModelOptions) -> Model:
     """From a file, or from a folder or zip that also holds its external data."""
+    stated = export_card(path, options) if path.is_dir() or is_zipfile(path) else None
+    size = options.input_size or (stated.input_size if stated else None)
     with malformed("ONNX graph"):
         proto, notes = screen(read_proto(path))
-        card = describe(proto, options.input_size, free_size=options.free_size).with_notes(notes)
+        card = describe(proto, size, free_size=options.free_size).with_notes(notes)
+        if stated:
+            known = {name: value for name, value in stated if name in _STATED_BESIDE and value}
+            card = card.model_copy(update=known).with_notes(stated.notes)
         *hopeful, last = _attempts(card, declared_batch(proto), options.free_size)
         for attempt in hopeful:
             with suppress(InvalidModelError):

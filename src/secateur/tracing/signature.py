@@ -137,7 +137,10 @@ def _mask(name: str, example: Tensor) -> str | None:
     named = "mask" in name.lower() or example.dtype == torch.bool
     if not (named and example.ndim == 2 and ((example == 0) | (example == 1)).all()):
         return None
-    return "padding" if "pad" in name.lower() and not example[:, 0].all() else "real"
+    if "pad" in name.lower():
+        return "real" if example[:, 0].all() else "padding"
+    # Under any other name, a mask that marks no sample's first position marks the padding.
+    return "real" if example[:, 0].any() or "attention" in name.lower() else "padding"
 
 
 def _plain(value: Any) -> Any:

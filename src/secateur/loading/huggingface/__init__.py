@@ -5,7 +5,7 @@ that names no code, and weights go through our own readers.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,8 +16,10 @@ from secateur.formats.checkpoints import Checkpoint
 from secateur.loading.huggingface import text, vision
 from secateur.loading.huggingface.kept import kept_from_files
 from secateur.loading.huggingface.networks import build_network, read_blueprint
+from secateur.loading.huggingface.preprocessing import image_card
 from secateur.loading.huggingface.repository import (
     ADAPTER_CONFIG,
+    CONFIG,
     AdapterRepository,
     HubRepository,
     Repository,
@@ -29,7 +31,14 @@ from secateur.spec.errors import InvalidModelError, SecateurError
 from secateur.spec.models import Card, ModelOptions
 from secateur.tracing.signature import Example
 
-__all__ = ["PREFIX", "calling_transformers", "from_hub", "from_saved", "is_saved_model"]
+__all__ = [
+    "PREFIX",
+    "calling_transformers",
+    "export_card",
+    "from_hub",
+    "from_saved",
+    "is_saved_model",
+]
 
 PREFIX = "hf:"
 
@@ -57,6 +66,25 @@ def from_hub(options: ModelOptions, checkpoint: Checkpoint | None) -> Built:
         return _build(repository, options, weights, adapted=options.pretrained)
     except InvalidModelError as error:
         raise InvalidModelError(f"{options.architecture}: {error}") from error.__cause__
+
+
+def export_card(path: Path, options: ModelOptions) -> Card | None:
+    """What the files beside an image model's ONNX export, in its folder or zip, say of it."""
+    with ExitStack() as stack:
+        try:
+            repository = stack.enter_context(saved(path))
+            if not (repository.json(CONFIG) or {}).get("model_type"):
+                return None
+            stack.enter_context(calling_transformers())
+            blueprint = read_blueprint(repository, ModelOptions())
+        except InvalidModelError:  # an export needs none of these files
+            return None
+        if blueprint.takes_text:
+            return None
+        card = image_card(repository, blueprint.config, options, dense=blueprint.dense)
+    return card.model_copy(
+        update={"task": blueprint.head and blueprint.task, "classes": blueprint.classes}
+    )
 
 
 def _over_its_base(adapter: Repository, options: ModelOptions) -> Repository:

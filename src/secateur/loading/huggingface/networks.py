@@ -37,6 +37,8 @@ _HEADS = {
     "DepthEstimation": Head("outputs", ("predicted_depth",), dense=True),
     None: Head("embedding", ()),
 }
+# Heads that only served pretraining. Without them, the encoder is what people use.
+_PRETRAINING = re.compile(r"For(PreTraining|Masked\w+|NextSentencePrediction)$")
 _POOLED_HEADS = {"input_ids": "SequenceClassification", "pixel_values": "ImageClassification"}
 _PROBLEM_TYPES = {  # the task of one output, and that of several
     "multi_label_classification": ("binary", "multilabel"),
@@ -109,6 +111,14 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     if saved_kind is None and given.get("auto_map"):
         raise InvalidModelError(f"{saved_as} needs remote code, which is never run here; {_LIVE}")
     head = next((head for head in _HEADS if f"For{head}" in saved_as and not embeds), None)
+    unknown_head = (
+        not head and re.search(r"For[A-Z]", saved_as) and not _PRETRAINING.search(saved_as)
+    )
+    if unknown_head and not (embeds or width or options.task == "embedding"):
+        raise InvalidModelError(
+            f"the head of {saved_as} is not read; for its encoder alone give task='embedding', "
+            f"and for the whole model {_LIVE}"
+        )
     kind = saved_kind if head and saved_kind else _auto_class(config, head)
     if kind.main_input_name not in _POOLED_HEADS or hasattr(config, "text_config"):
         raise InvalidModelError(f"{kind.__name__} takes other inputs than text or images; {_LIVE}")
