@@ -74,7 +74,7 @@ def test_the_page_fetches_nothing_and_names_stay_text(cut):
     assert addresses and all(address.startswith("data:") for address in addresses)
     assert not [key for _, attributes in page.tags for key in attributes if key.startswith("on")]
     assert {NAME, *CLASSES} <= set(page.texts["bdi"])
-    assert page.sections == ["widths", "training", "classes", "changes", "files", "steps"]
+    assert page.sections == ["widths", "training", "classes", "changes", "files", "steps", "plan"]
 
 
 def test_widths_are_those_of_the_layers(cut):
@@ -125,7 +125,7 @@ def test_a_segmenter_gets_overlays(tmp_path):
     model = secateur.capture(nn.Conv2d(3, 2, 1), torch.zeros(2, 3, 16, 16))
     result = secateur.run([{"type": "mask", "sparsity": 0.5}], model=model, dataset=data)
     page = Page(result.save(tmp_path).read_text("utf-8"))
-    assert page.sections == ["training", "classes", "masks", "files", "steps"]
+    assert page.sections == ["training", "classes", "masks", "files", "steps", "plan"]
     assert page.texts["figcaption"] == ["Image", "Label", "Before", "After"] * 3
     assert "mIoU" in page.texts["h1"][0]
     scene = result._report.previews.overlays[0]

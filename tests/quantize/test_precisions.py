@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import secateur
 from secateur.cost.bench import Bench
 from secateur.quantize.quantizer import Quantizer
 from secateur.quantize.sizes import file_size, quantize_within, size_limit, size_plans
@@ -49,6 +50,36 @@ def test_fp16_needs_no_data_and_a_gpu_computes_in_it():
     convolutions = [types[node.output[0]] for node in graph.node if node.op_type == "Conv"]
     assert convolutions == [onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16]
     assert error(answers(file, x), net(x)) < 5e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("with_data", [True, False])
+def test_fp16_keeps_in_float_what_leaves_its_range(with_data, device):
+    """Two inputs in large units have tiny weights. A dead channel's are harmless."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 32)).requires_grad_(False)
+    units = torch.tensor([1e8] * 2 + [1.0] * 14)
+    net[0].weight /= units
+    net[2].weight[:, 0] *= 1e-12
+    x = torch.randn(40, 16) * units
+    model = secateur.capture(net, x[:2])
+    context = context_for(model, secateur.load_dataset({"x": x}))
+    context = replace(
+        context, bench=Bench(Target(device=device)), feed=context.feed if with_data else None
+    )
+    small = Quantizer(model, context, precision="fp16").convert()
+    assert [*small.quantization.tensors] == ["2.weight"] and not small.quantization.half_arithmetic
+    assert error(answers(deployed_file(small), x), net(x)) < 1e-3
+
+
+def test_a_gpu_does_not_compute_in_fp16_what_would_overflow_there():
+    net = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 32)).requires_grad_(False)
+    net[0].weight *= 1e3
+    x = 1e3 * torch.randn(40, 16)
+    context = context_for(model := secateur.capture(net, x[:2]), secateur.load_dataset({"x": x}))
+    context = replace(context, bench=Bench(Target(device="cuda")))
+    form = Quantizer(model, context, precision="fp16").convert().quantization
+    assert len(form.tensors) == 2 and not form.half_arithmetic
 
 
 def test_int4_takes_in_embedding_tables():

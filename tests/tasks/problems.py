@@ -1,17 +1,25 @@
 """For each task, a small trained net, its data, and its score by code that is not Secateur's."""
 
+import re
 from collections.abc import Callable
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 import torch
 from sklearn import metrics
-from sklearn.metrics.pairwise import paired_cosine_distances
+from sklearn.neighbors import NearestNeighbors
 from torch import nn
 from torch.nn import functional
 
 import secateur
+from secateur.context import Context
+from secateur.data.objective import Objective
+from secateur.evaluation.paired import PairedEvaluator
+from secateur.pipeline.binding import bind
+from secateur.report.usage import usages
+from secateur.spec.jobs import Job
 
 SIZES = {"train": 384, "val": 160, "test": 160}
 
@@ -42,6 +50,12 @@ def one_less_error(got, dense, _):
     return 1 - np.sqrt(np.mean((got - dense) ** 2)) / dense.std()
 
 
+def kept_neighbours(got, dense, _):
+    search = NearestNeighbors(n_neighbors=10, metric="cosine")
+    now, was = (search.fit(x.astype(float)).kneighbors()[1] for x in (got, dense))
+    return np.mean([len({*ours} & {*theirs}) / 10 for ours, theirs in zip(now, was, strict=True)])
+
+
 @cache
 def problem(task):
     torch.manual_seed(0)
@@ -66,7 +80,7 @@ def problem(task):
         score = lambda got, _, y: -10 * np.log10(metrics.mean_squared_error(y.ravel(), got.ravel()))  # noqa: E731
     elif task == "embedding":
         net, y, loss = mlp(6), x[:, :3].argmax(1), functional.cross_entropy
-        score = lambda got, dense, _: 1 - paired_cosine_distances(got, dense).mean()  # noqa: E731
+        score = kept_neighbours
     else:
         net, y, loss = mlp(6, nn.Unflatten(1, (3, 2))), x[:, :6].view(-1, 3, 2), functional.mse_loss
         score = one_less_error
@@ -81,3 +95,33 @@ def problem(task):
     ):
         arrays |= {f"x_{split}": xs} | ({} if task == "outputs" else {f"y_{split}": ys})
     return Problem(net.eval().requires_grad_(False), arrays, score)
+
+
+class Ending(nn.Module):
+    """A net with a function after it."""
+
+    def __init__(self, body, ending):
+        super().__init__()
+        self.body, self.ending = body, ending
+
+    def forward(self, x):
+        return self.ending(self.body(x))
+
+
+def run_report_code(result, folder, sample):
+    """What the code that a report shows leaves behind, given an array or an image's path."""
+    report, file = result._report, result.after.file
+    result.model.save(folder / file)
+    (usage,) = usages({file: 1}, report.previews.card, report.job.target, report.previews.wiring)
+    code = re.sub(r'np\.zeros\(\([\d, ]+\)\)|"image\.jpg"', "sample", usage.code)
+    scope = {"sample": sample.numpy() if torch.is_tensor(sample) else sample}
+    with chdir(folder):
+        exec(code, scope)
+    return scope
+
+
+def drop_in_a_search(model, other, data):
+    """What a `max_drop` would hold `other` to."""
+    source, feed = bind(model, data, Job.parse({"steps": [{"type": "evaluate"}]}), Objective())
+    evaluator = PairedEvaluator(source, feed.report, 0.95, Context(source=source, feed=feed))
+    return evaluator.compare(other).drop

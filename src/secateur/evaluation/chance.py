@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 from secateur.context import Context
+from secateur.data.feed import Feed
 from secateur.evaluation.inference import positions
+from secateur.evaluation.scoring import checksum
 from secateur.evaluation.teacher import Teacher
 from secateur.model.module import Model
 from secateur.span import Span
@@ -19,8 +22,8 @@ def chance_score(model: Model, context: Context) -> float | None:
 
     None where it is better, or where there are too few labelled samples to tell.
     """
-    trial = _try(model, context)
-    return trial.score if trial and trial.at_chance else None
+    skill = _try(model, context)
+    return skill.score if skill and skill.at_chance else None
 
 
 def is_untrained(model: Model, context: Context) -> bool:
@@ -35,13 +38,13 @@ def is_untrained(model: Model, context: Context) -> bool:
     # Its norms' scales are as they started, but they may have been frozen while the rest learnt.
     means = (tensor for name, tensor in model.tensors().items() if name.endswith("running_mean"))
     has_seen_data = any(bool(mean.any()) for mean in means)
-    if (trial := _try(model, context)) is None:
+    if (skill := _try(model, context)) is None:
         return not has_seen_data
-    return trial.at_chance if has_seen_data else not trial.skilled
+    return skill.at_chance if has_seen_data else not skill.skilled
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Skill:
     score: float
     chance: float
     seen: int
@@ -58,18 +61,31 @@ class _Trial:
         return self.score > 0.6 + 0.4 * self.chance
 
 
-def _try(model: Model, context: Context) -> _Trial | None:
+# A search asks about its teacher before each recovery.
+_tried: WeakKeyDictionary[Feed, dict[tuple[int, ...], _Skill | None]] = WeakKeyDictionary()
+
+
+def _try(model: Model, context: Context) -> _Skill | None:
     """None where there are too few labelled samples, or the task has no notion of chance."""
     feed = context.feed
     if feed is None or feed.card.num_classes is None:
         return None
+    known = _tried.setdefault(feed, {})
+    # A cut of pixels or tokens leaves the weights as they are.
+    key = checksum(model), context.seed, hash(repr((model.graph.nodes, model.card)))
+    if key not in known:
+        known[key] = _score_a_few(model, feed, context)
+    return known[key]
+
+
+def _score_a_few(model: Model, feed: Feed, context: Context) -> _Skill | None:
     split = feed.train if feed.trainable else feed.report
     if not split.labelled or len(split) < _FEWEST_IMAGES:
         return None
     most = max(64, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
     answer = Teacher(model, feed.card, context.device)
     span, metric, seen = Span(context.reporter, "checking"), task_of(feed.card).metric(), 0
-    trial = None
+    skill = None
     for batch in split.batches(_FEWEST_IMAGES, seed=context.seed, device=context.device):
         assert batch.labels is not None
         span.report(0)
@@ -77,8 +93,8 @@ def _try(model: Model, context: Context) -> _Trial | None:
         metric.add(answer(batch), replace(batch, labels=labels))
         seen += len(batch)
         scores = metric.against_chance()
-        trial = _Trial(*scores, seen) if scores else None
+        skill = _Skill(*scores, seen) if scores else None
         # Most models show within a batch or two that they are far from guessing.
-        if seen >= most or (seen > _FEWEST_IMAGES and trial and trial.skilled):
+        if seen >= most or (seen > _FEWEST_IMAGES and skill and skill.skilled):
             break
-    return trial
+    return skill

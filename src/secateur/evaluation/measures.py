@@ -1,6 +1,7 @@
 """The `evaluate` step, and the measures of a model before and after a job."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.split import Split
-from secateur.evaluation.scoring import evaluation_of
+from secateur.evaluation.scoring import Scorer, evaluation_of
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
@@ -42,9 +43,13 @@ def measure(
     device: torch.device,
     reporter: Reporter,
     reference: Model | None = None,
+    relearnt: bool = False,
 ) -> Measures:
-    """A model's size, its scores on `split`, and how far it is there from `reference`."""
-    return _measure(model, split, reference, device, Span(reporter, "scoring", end=1))
+    """A model's size, its scores on `split`, and how far it is there from `reference`.
+
+    `relearnt` says that the job trains it anew, so that the reference's skill picks no metric.
+    """
+    return _measure(model, split, reference, device, Span(reporter, "scoring", end=1), relearnt)
 
 
 def weight_sparsity(model: Model) -> float:
@@ -54,14 +59,24 @@ def weight_sparsity(model: Model) -> float:
 
 
 def _measure(
-    model: Model, split: Split | None, reference: Model | None, device: torch.device, span: Span
+    model: Model,
+    split: Split | None,
+    reference: Model | None,
+    device: torch.device,
+    span: Span,
+    relearnt: bool = False,
 ) -> Measures:
+    def evaluated(each: Model, split: Split) -> Evaluation:
+        found = evaluation_of(each, split, device, span, reference)
+        usual = found.metrics[Scorer(split).headline.name]
+        return replace(found, metric=usual) if relearnt else found
+
     fields: dict[str, Any] = {}
     if split is not None:
-        ours = evaluation_of(model, split, device, span, reference)
+        ours = evaluated(model, split)
         fields = {"split": split.name, "images": len(split), **_scores(ours, split)}
         if reference is not None:
-            fields |= _changes(evaluation_of(reference, split, device, span), ours)
+            fields |= _changes(evaluated(reference, split), ours)
     return Measures(
         macs=count_macs(model),
         params=count_params(model),
@@ -80,6 +95,7 @@ def _scores(evaluation: Evaluation, split: Split) -> dict[str, Any]:
         fields |= {
             "against_input": evaluation.against_input,
             "interval": _finite(headline.interval()),
+            "at_chance": not evaluation.against_input and headline.at_chance,
         }
     # The free metric may be of the same class, but its labels are no real ones.
     for metric in (m for m in reversed(counted) if split.labelled and m.name != "agreement"):
@@ -92,12 +108,14 @@ def _scores(evaluation: Evaluation, split: Split) -> dict[str, Any]:
 
 def _changes(before: Evaluation, after: Evaluation) -> dict[str, Any]:
     fields: dict[str, Any] = {"output_error": 1 - after.fidelity.score}
+    if after.expected_drop is not None and math.isfinite(after.expected_drop):
+        fields["expected_drop"] = after.expected_drop
     if after.answers is not None:
         same = torch.as_tensor(after.answers == before.answers)
         fields["agreement"] = int(same.sum()) / same.numel()
     was, now = before.metric, after.metric
     comparable = not (after.against_input and metric_info(now.name).relative)
-    if before is not after and now.counted and comparable and math.isfinite(drop := was.drop(now)):
+    if was is not now and now.counted and comparable and math.isfinite(drop := was.drop(now)):
         fields |= {"drop": drop, "drop_interval": _finite(was.drop_interval(now, 0.95))}
     return fields
 

@@ -24,7 +24,7 @@ from secateur.spec.events import Reporter
 from secateur.tasks import task_of
 from secateur.tasks.base import Evaluation
 from secateur.tasks.metric import Metric
-from secateur.tasks.outputs import Fidelity, Outputs
+from secateur.tasks.outputs import AnyOutputs, Fidelity
 from secateur.tasks.user_metric import UserMetric
 
 _MOST_ANSWERS = 2**24
@@ -42,7 +42,8 @@ class Scorer:
         own = [m for m in offered if m.needs_labels and usable]
         self._on_labels = {metric.name: metric for metric in own}
         free = task.label_free_metric()
-        self._on_reference = {} if free.name in self._on_labels else {free.name: free}
+        others = (m for m in offered if not m.needs_labels)
+        self._on_reference = {m.name: m for m in (free, *others) if m.name not in self._on_labels}
         if callable(wanted):
             metric: Metric = UserMetric(wanted)
             (self._on_labels if labelled else self._on_reference)[wanted := metric.name] = metric
@@ -50,6 +51,7 @@ class Scorer:
         name = wanted or (default if default in self._on_labels else free.name)
         if name not in self.metrics:
             raise _refusal(name, split, [*self.metrics], [m.name for m in offered])
+        self._named = wanted is not None
         self.headline, self.against_input = self.metrics[name], name in self._on_reference
         for table in (self._on_labels, self._on_reference) if headline_only else ():
             for other in table.keys() - {name}:
@@ -58,6 +60,17 @@ class Scorer:
     @property
     def metrics(self) -> dict[str, Metric]:
         return self._on_labels | self._on_reference
+
+    def telling(self) -> Metric:
+        """The headline; or if that is the default and is at chance, a metric that shows skill.
+
+        A reranker's logits have no R² on its grades, and yet rank them well.
+        """
+        usual = self.headline
+        if self._named or self.against_input or not (usual.counted and usual.at_chance):
+            return usual
+        rated = (m for m in self._on_labels.values() if m.chance() is not None)
+        return next((m for m in rated if math.isfinite(m.score) and not m.at_chance), usual)
 
     def add(self, output: Any, reference: Any, batch: Batch) -> None:
         for metric in self._on_labels.values():
@@ -95,25 +108,29 @@ def evaluation_of(
         if reference is model and _bytes(model) * len(split) <= _MOST_KEPT_BYTES
         else None
     )
-    task, scorer, fidelity, answers = task_of(split.card), Scorer(split), Fidelity(), []
+    task, scorer, fidelity = task_of(split.card), Scorer(split), Fidelity()
+    answers, expected = [], []
     with reusing_memory():
         for batch, output in Predictor(model, device).sweep(split, span):
             theirs = output if references is None else next(references)
             scorer.add(output, theirs, batch)
-            fidelity.add(
-                output, replace(batch, labels=Outputs(split.card).as_labels(theirs, batch))
-            )
+            flat = AnyOutputs(split.card).as_labels(theirs, batch)
+            fidelity.add(output, replace(batch, labels=flat))
+            if scorer.headline.name == "agreement":
+                expected.append(task.expected_drop(output, theirs, batch).cpu())
             if kept:
                 kept.add(output)
             if (decided := task.decide(output)) is not None:
                 decided = decided.reshape(len(batch), -1)
                 stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
                 answers.append(decided[:, ::stride].int().cpu())
+    headline = scorer.telling() if reference is model else known[reference].evaluation.metric
     evaluation = Evaluation(
-        scorer.headline,
+        scorer.metrics[headline.name],
         scorer.metrics,
         scorer.against_input,
         fidelity,
+        float(torch.cat(expected).mean()) if expected else None,
         torch.cat(answers) if answers else None,
     )
     known[model] = _Known(weights, evaluation, kept)

@@ -6,13 +6,21 @@ from pathlib import Path
 
 from secateur.data.dataset import Dataset
 from secateur.data.saving import deliver_dataset
+from secateur.evaluation.scoring import checksum
 from secateur.model.module import Model
-from secateur.report.folder import write_report
+from secateur.native.hub_folder import deliver_layout
+from secateur.native.hub_onnx import ONNX_FILES
+from secateur.native.model_card import attach_evidence
+from secateur.report.folder import RESULT_FILE, write_report
 from secateur.report.page import Report
-from secateur.runtimes.export import deliver
+from secateur.runtimes.export import MODEL_FILES, deliver
+from secateur.spec.base import Plan
+from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome, StepResult
 from secateur.spec.speed import Speed
+
+_WEIGHT_FILES = {*MODEL_FILES, *ONNX_FILES.values(), "transformers.safetensors"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,13 @@ class Result:
     """What a `condense` step made."""
     _ancestor: Model | None = field(default=None, repr=False)
     """The trained model that `model` was compressed from."""
+    _scored: int | None = field(init=False, repr=False)
+    """The checksum of the weights that the evidence is about."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_scored", checksum(self.model) if self.model else None)
+        if self.model:
+            attach_evidence(self.model, self.outcome)
 
     @property
     def before(self) -> Measures:
@@ -52,16 +67,45 @@ class Result:
         return self.outcome.notes
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why the result should not be taken at its word. A good one has none."""
+        return self.outcome.warnings
+
+    @property
+    def plan(self) -> Plan:
+        """The steps that make this model again: `secateur.run(result.plan, ...)`."""
+        return self.outcome.plan
+
+    @property
+    def accepted(self) -> bool | None:
+        """Whether the result meets the job's `require`. None where there was none."""
+        return self.outcome.accepted
+
+    @property
+    def unmet(self) -> tuple[str, ...]:
+        return self.outcome.unmet
+
+    @property
     def verdict(self) -> str:
-        """Any warning of a large loss or a guess, and then the result in one sentence."""
+        """The warnings, and then the result in one sentence."""
         return self.outcome.verdict or ""
 
     def save(self, folder: str | PathLike[str], *, title: str | None = None) -> Path:
-        """Write what the job made, `result.json` and `report.html`, and give the report's path."""
-        files = deliver_dataset(self.dataset, Path(folder)) if self.dataset else {}
-        outcome = self.outcome
+        """Write what the job made, its plan and its evidence, and give the report's path."""
+        if self.model and checksum(self.model) != self._scored:
+            raise InvalidRequestError(
+                "the weights of `result.model` have changed since the job scored them, so its "
+                "report would be untrue of them; write them alone with result.model.save(path), "
+                'or score them in a new job, such as [{"type": "evaluate"}] or a `quantize`'
+            )
+        folder, outcome = Path(folder), self.outcome
+        files = deliver_dataset(self.dataset, folder) if self.dataset else {}
         if self.model and self._report.job.changes_model:
-            delivery = deliver(self.model, Path(folder))
+            delivery, layout = deliver(self.model, folder), deliver_layout(self.model, folder)
             files |= delivery.files
-            outcome = outcome.model_copy(update={"notes": self.notes + delivery.notes})
-        return write_report(Path(folder), replace(self._report, title=title), outcome, files)
+            notes = self.notes + delivery.notes + layout.notes
+            outcome = outcome.model_copy(update={"notes": notes})
+            if (folder / RESULT_FILE).exists():  # an earlier result's, which this one replaces
+                for stale in _WEIGHT_FILES - {*files, *layout.files}:
+                    (folder / stale).unlink(missing_ok=True)
+        return write_report(folder, replace(self._report, title=title), outcome, files)

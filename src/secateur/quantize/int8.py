@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from secateur.model.graph import map_leaves
 from secateur.model.module import Model
 from secateur.model.quantization import Quantization
-from secateur.runtimes.ort import deployed_file, load_onnx
+from secateur.runtimes.ort import can_run_on, deployed_file, load_onnx
 
 
 def with_quantization(model: Model, quantization: Quantization | None) -> Model:
@@ -28,7 +29,13 @@ class OnnxModel(Model):
     def __init__(self, model: Model) -> None:
         super().__init__(model.graph, model.tensors(), model.card)
         self.quantization = form = model.quantization
-        self._run = load_onnx(deployed_file(model), widened=bool(form and form.saturates))
+        # A CPU widens fp16 arithmetic, which would hide what a GPU's does.
+        on_gpu = form and form.half_arithmetic and torch.cuda.is_available() and can_run_on("cuda")
+        self._run = load_onnx(
+            deployed_file(model),
+            widened=bool(form and form.saturates),
+            device="cuda" if on_gpu else "cpu",
+        )
 
     def forward(self, /, *inputs: Tensor) -> Any:
         results = iter(self._run(*inputs))

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -14,11 +15,13 @@ from secateur.cost.macs import node_macs
 from secateur.evaluation.inference import positions
 from secateur.memory import reusing_memory
 from secateur.model.graph import Graph, Value
+from secateur.model.inputs import Inputs
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.model.quantization import Quantization, RoundedWeight, checksum
 from secateur.quantize.equalization import choose_scales, equalize, find_streams
 from secateur.quantize.folding import Layer, fold
 from secateur.quantize.gptq import EIGHT_BITS, FOUR_BITS, SEVEN_BITS, Rounding, round_weight
+from secateur.quantize.half_range import HalfRange
 from secateur.quantize.placement import Grid, Placement
 from secateur.quantize.sensitivity import Histogram, probe
 from secateur.quantize.statistics import Extremes, Moments, collect
@@ -28,6 +31,7 @@ from secateur.spec.runtimes import Precision
 from secateur.spec.speed import Target
 
 _LEAST_PROBED, _PROBED_PIXELS = 32, 2**21
+_FEW, _FEW_PIXELS = 64, 2**16  # samples that fp16 is tried on, and their pixels in one batch
 _MOVED_VALUE = 16  # MACs that take about as long as reading or writing one value does
 _SMALL_LAYERS = 0.02  # of all weights; the smallest layers up to that share have 8 bits, not 4
 
@@ -54,6 +58,17 @@ class Samples:
         span = self.span("choosing ranges", 0.2)
         with reusing_memory():
             return probe(model, layers, rounded, Calibration.of(model, other, count), span.report)
+
+    def few(self, model: Model) -> list[Inputs]:
+        """Some real inputs; none where the job has no data."""
+        if (feed := self._context.feed) is None:
+            return []
+        split = (feed.train if feed.trainable else feed.report).subset(_FEW, self._context.seed)
+        size = max(1, _FEW_PIXELS // positions(model.card))
+        return [batch.inputs for batch in islice(split.batches(size), 4)]
+
+    def warn(self, message: str) -> None:
+        self._context.reporter.warn(message)
 
     def span(self, phase: str, start: float) -> Span:
         return Span(self._context.reporter, phase, start, start + 0.2)
@@ -104,16 +119,20 @@ class Scheme(ABC):
         return Quantization(self.precision, checksum(floats.values()), graph, weights, changed)
 
     def _halved(self, but: Collection[str] = ()) -> dict[str, Tensor]:
-        """Each matrix of weights in float16, unless it is excluded or would overflow."""
-        halves = {
-            name: tensor.half()
+        """Each matrix of weights in float16, unless it is excluded or out of that range."""
+        names = [
+            name
             for name, tensor in self.model.tensors().items()
             if tensor.ndim > 1
             and tensor.dtype == torch.float32
             and name not in (*self._excluded, *but)
             and name.rpartition(".")[0] not in self._exclude
-        }
-        return {name: half for name, half in halves.items() if half.isfinite().all()}
+        ]
+        return {name: self.model.tensor(name).detach().half() for name in self._range.fit(names)}
+
+    @cached_property
+    def _range(self) -> HalfRange:
+        return HalfRange(self.model, self._samples.few(self.model) if self._samples else [])
 
     def _weight_harm(self, layer: Layer, rounding: Rounding, fisher: Tensor) -> float:
         if layer.multiplies:
@@ -126,8 +145,15 @@ class Fp16(Scheme):
 
     def quantization(self, spared: Collection[str]) -> Quantization:
         halved = self._halved(but=[x.weight for x in self.layers if x.name in spared])
-        on_gpu = self._target.device == "cuda"  # a CPU computes no faster in fp16
-        return replace(self._record(self.model.graph, {}, halved), half_arithmetic=on_gpu)
+        record = self._record(self.model.graph, {}, halved)
+        if self._target.device != "cuda":  # a CPU computes no faster in fp16
+            return record
+        if not self._range.holds_arithmetic and self._samples:
+            self._samples.warn(
+                "the model's values leave the range of fp16, so its file stores the weights in "
+                "fp16 and computes in float32"
+            )
+        return replace(record, half_arithmetic=self._range.holds_arithmetic)
 
 
 class Int4(Scheme):

@@ -1,9 +1,11 @@
-"""A result as a folder: its files, its outcome as JSON, and its report."""
+"""A result as a folder: its files, its plan and outcome as JSON, and its report."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from secateur.report.page import Report, render
+from secateur.report.usage import PLAN_FILE
 from secateur.spec.errors import ExportError
 from secateur.spec.jobs import Outcome
 
@@ -15,6 +17,9 @@ def write_report(folder: Path, report: Report, outcome: Outcome, files: dict[str
     sizes = {name: path.stat().st_size for name, path in files.items()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if outcome.plan:
+            (folder / PLAN_FILE).write_text(json.dumps([*outcome.plan], indent=2), "utf-8")
+            sizes[PLAN_FILE] = (folder / PLAN_FILE).stat().st_size
         (folder / RESULT_FILE).write_text(outcome.model_dump_json(indent=2), "utf-8")
         page = render(replace(report, outcome=outcome, files=sizes))
         (folder / REPORT_FILE).write_text(page, "utf-8")

@@ -77,7 +77,10 @@ def render(report: Report) -> str:
             requests=[
                 _options(step.model_dump(mode="json", exclude_unset=True)) for step in job.steps
             ],
-            usages=usages(report.files, previews.card, job.target.runtime),
+            plan=[
+                json.dumps(step, ensure_ascii=False) for step in (outcome.plan if outcome else ())
+            ],
+            usages=usages(report.files, previews.card, job.target, previews.wiring),
         )
     )
     # A name taken from a file system need not be valid Unicode.

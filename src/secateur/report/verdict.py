@@ -11,9 +11,12 @@ from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome
 from secateur.spec.metrics import MetricInfo, metric_info
 from secateur.spec.quantization import QUANTIZED_FILES, QuantizeResult, file_name, safety
+from secateur.spec.runtimes import INT4_RUNTIME
 from secateur.spec.speed import Comparison
 
 Tone = Literal["good", "bad", "plain"]
+
+_LARGER = 1.1  # a file grows by a few percent from its card and its names alone
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,14 @@ class Verdict:
     """Where and on what the figures were measured."""
     warnings: tuple[str, ...] = ()
     """What has to be read before the headline."""
+    acceptance: str = ""
+    """Whether the job's `require` is met, where it has one."""
+    remarks: tuple[str, ...] = ()
+    """What limits the figures, and is no fault of the result."""
 
     def __str__(self) -> str:
-        return " ".join([*self.warnings, f"{self.headline}."])
+        sentences = *self.warnings, f"{self.headline}.", self.acceptance, *self.remarks
+        return " ".join(filter(None, sentences))
 
 
 class _Score(NamedTuple):
@@ -49,24 +57,52 @@ def judge(outcome: Outcome, *, changed: bool) -> Verdict:
     """`changed` says whether the job made a new model."""
     before, after = outcome.before, outcome.after
     condensed = [step for step in outcome.steps if isinstance(step, CondenseResult)]
-    if condensed and not changed:
-        return _of_condensing(condensed[-1])
-    if not changed:
-        return replace(_of_looking(after), warnings=outcome.warnings)
-    return Verdict(
-        _headline(outcome, before, after),
-        tuple(_changes(outcome, before, after)),
-        tuple(_basis(outcome, before, after)),
-        outcome.warnings,
+    if changed:
+        verdict = Verdict(
+            _headline(outcome, before, after),
+            tuple(_changes(outcome, before, after)),
+            tuple(_basis(outcome, before, after)),
+        )
+    else:
+        verdict = _of_condensing(condensed[-1]) if condensed else _of_looking(after)
+    seen = (
+        f"The data has no test split, so the model may have been trained on the {after.images} "
+        "samples that were held out to score it."
+    )
+    remarks = (seen,) * after.maybe_seen
+    return replace(
+        verdict, warnings=outcome.warnings, acceptance=_acceptance(outcome), remarks=remarks
     )
 
 
-def describe_loss(before: Measures, after: Measures) -> str:
-    was, now = _score(before), _score(after)
-    assert was and now
-    if after.against_input:
-        return f"against the input model, it scores only {now} for {_noun(now.info)}"
-    return f"{_noun(now.info)} went from {was} to {now}"
+def describe_loss(before: Measures, after: Measures, metric: str | None = None) -> str:
+    """By the headline, or by another of their metrics."""
+    info = metric_info(metric or after.metric)
+    was, now = (x.metrics[metric] if metric else x.score for x in (before, after))
+    assert now is not None
+    if after.against_input or was is None:
+        return f"against the input model, it scores only {_spell(info, now)} for {_noun(info)}"
+    return f"{_noun(info)} went from {_spell(info, was)} to {_spell(info, now)}"
+
+
+def describe_score(measures: Measures) -> str:
+    score = _score(measures)
+    assert score
+    return f"{score} for {_noun(score.info)}"
+
+
+def describe_drop(metric: str | None, drop: float) -> str:
+    """In the units of the headline."""
+    info = metric_info(metric)
+    if info.relative:
+        return f"{100 * drop:z.1f}%"
+    return f"{100 * drop:z.1f} points" if info.share else f"{drop:.3g}"
+
+
+def _acceptance(outcome: Outcome) -> str:
+    if outcome.accepted is None:
+        return ""
+    return "Accepted." if outcome.accepted else f"Not accepted ({'; '.join(outcome.unmet)})."
 
 
 def _quantized_file(outcome: Outcome) -> str | None:
@@ -111,10 +147,12 @@ def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
         gains.append(f"{times(before.macs / max(1, after.macs))} less compute")
     if (ratio := _size_ratio(before, after)) > 1.01:
         gains.append(f"{times(ratio)} smaller")
+    elif ratio < 1 / _LARGER and before.size_mb:
+        gains.append(f"{times(1 / ratio)} larger")
     elif after.sparsity > before.sparsity + 0.01:
         gains.append(f"{after.sparsity:.0%} zeros")
     was, now = _score(before), _score(after)
-    gain = (" but " if _is_no_faster(outcome) else " and ").join(gains)
+    gain = (" but " if _is_no_faster(outcome) != (ratio < 1 / _LARGER) else " and ").join(gains)
     if was is None or now is None or after.against_input:
         sentence = f"{gain or 'a new model'}, with {_unlabelled(after, now)}"
     elif not gains:
@@ -134,6 +172,8 @@ def _unlabelled(after: Measures, score: _Score | None) -> str:
     if score is None or after.metric == "fidelity":
         error = after.output_error
         return "accuracy unmeasured" if error is None else f"an output error of {percent(error)}"
+    if after.metric == "neighbours":
+        return f"{score} of each sample's nearest neighbours kept"
     return f"{_noun(score.info)} {score} against the input model"
 
 
@@ -215,8 +255,12 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
     yield from _scoring(after)
     if _is_no_faster(outcome) and after.macs < before.macs:
         yield "Fewer MACs do not always run faster; a latency budget aims at speed itself."
+    if before.file in QUANTIZED_FILES:
+        yield f"The figures before are those of the input's {before.file}."
     if file := _quantized_file(outcome):
         yield f"These figures are those of {file}. The other files hold the float model."
+        if file == file_name("int4"):
+            yield f"It needs ONNX Runtime {INT4_RUNTIME}."
         last = outcome.steps[-1]
         if isinstance(last, QuantizeResult) and last.safety:
             yield last.safety
@@ -234,14 +278,9 @@ def _scoring(measures: Measures) -> Iterator[str]:
             f"the score's 95% interval is {low} to {high}."
         )
     if measures.drop_interval and not measures.against_input and (score := _score(measures)):
-        low, high = (
-            f"{100 * bound:z.1f}{'%' * score.info.relative}"
-            if score.info.share or score.info.relative
-            else f"{bound:.3g}"
-            for bound in measures.drop_interval
-        )
+        low, high = (describe_drop(measures.metric, bound) for bound in measures.drop_interval)
         what = "error's rise" if score.info.relative else "drop"
-        yield f"Sample for sample, the {what} is {low} to {high}{' points' * score.info.share}."
+        yield f"Sample for sample, the {what} is {low.removesuffix(' points')} to {high}."
 
 
 def _of_looking(measures: Measures) -> Verdict:

@@ -16,12 +16,18 @@ from secateur.formats.checkpoints import open_safetensors
 from secateur.formats.masked import INEXACT, original_layout, read_masked
 from secateur.formats.storage import METADATA_KEY, read_model, write_model
 from secateur.model.module import Model
+from secateur.model.readout import as_returned
 from secateur.runtimes.checks import Expectation, exporting, for_inference
-from secateur.runtimes.ort import checked_onnx, deployed_file, in_float32, load_onnx, quantized_file
+from secateur.runtimes.onnx_export import with_fixed_batch
+from secateur.runtimes.ort import deployed_file, in_float32, load_onnx, onnx_file, quantized_file
 from secateur.runtimes.pytorch import export_program, load_program, write_program
 from secateur.spec.errors import ExportError, InvalidRequestError
 from secateur.spec.quantization import QUANTIZED_FILES, file_name
 from secateur.spec.runtimes import Precision
+from secateur.spec.text import TOKENIZER_FILE
+
+_ALWAYS, _WHERE_POSSIBLE = ("model.safetensors", "model.pt2"), ("model.onnx", "masked.pt")
+MODEL_FILES = {*_ALWAYS, *_WHERE_POSSIBLE, *QUANTIZED_FILES, TOKENIZER_FILE}
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Delivery:
 
 def save(model: Model, path: Path) -> Path:
     """Write the format that the suffix names."""
-    if path.suffix.lower() not in _FORMATS:
+    if path.suffix.lower() not in (*_FORMATS, ".onnx"):
         raise InvalidRequestError(
             f"path: {path.name!r} names no format; end it in .safetensors (Secateur's own), .pt2, "
             ".onnx, or .pt (weights for the original class)"
@@ -57,16 +63,16 @@ def deployed(model: Model) -> tuple[str, int] | None:
 def deliver(model: Model, folder: Path) -> Delivery:
     """Write every format. Those that cannot express this model are left out, with a note."""
     exporter = _Exporter(model)
-    files = {name: exporter.write(folder / name) for name in ("model.safetensors", "model.pt2")}
+    files = {name: exporter.write(folder / name) for name in _ALWAYS}
     if form := model.quantization:
         path = exporter.write(folder / file_name(form.precision))
         files[path.name] = path
     if model.card.tokenizer is not None:
-        with _atomic(path := folder / "tokenizer.json") as draft:
+        with _atomic(path := folder / TOKENIZER_FILE) as draft:
             draft.write_text(model.card.tokenizer, encoding="utf-8")
         files[path.name] = path
     notes = []
-    for name in ("model.onnx", "masked.pt"):
+    for name in _WHERE_POSSIBLE:
         try:
             files[name] = exporter.write(folder / name)
         except ExportError as error:
@@ -78,7 +84,8 @@ class _Exporter:
     """Holds what the formats share: the exported program and the outputs to expect."""
 
     def __init__(self, model: Model) -> None:
-        self.model = for_inference(in_float32(model))
+        self._given = as_returned(model)
+        self.model = for_inference(in_float32(self._given))
 
     @cached_property
     def program(self) -> ExportedProgram:
@@ -90,11 +97,16 @@ class _Exporter:
 
     def write(self, path: Path) -> Path:
         precision = QUANTIZED_FILES.get("model" + "".join(path.suffixes[-2:]).lower())
-        with _atomic(path) as draft, exporting(path.name):
+        with _atomic(path) as draft:
             if precision:
-                self.quantized(draft, precision)
+                with exporting(path.name):
+                    self.quantized(draft, precision)
+            elif draft.suffix == ".onnx":
+                file = onnx_file(self._given, name=path.name, program=lambda: self.program)
+                draft.write_bytes(with_fixed_batch(file, self.model.card))
             else:
-                _FORMATS[path.suffix.lower()](self, draft)
+                with exporting(path.name):
+                    _FORMATS[draft.suffix](self, draft)
         return path
 
     def safetensors(self, path: Path) -> None:
@@ -106,9 +118,6 @@ class _Exporter:
         write_program(self.program, self.model.card, path)
         self.expectation.check(load_program(path, self.model.card))
 
-    def onnx(self, path: Path) -> None:
-        path.write_bytes(checked_onnx(self.model, self.expectation, lambda: self.program))
-
     def quantized(self, path: Path, precision: Precision) -> None:
         """It computes other numbers than the model does, so its own scores are its check."""
         if (form := self.model.quantization) is None or form.precision != precision:
@@ -116,7 +125,8 @@ class _Exporter:
                 f"the model has no {precision} form, or its weights have changed since; end a "
                 f'job with {{"type": "quantize", "precision": "{precision}"}}'
             )
-        path.write_bytes(file := quantized_file(self.model))
+        file = quantized_file(self.model)
+        path.write_bytes(with_fixed_batch(file, self.model.card))
         reloaded = load_onnx(file)
         for inputs, expected in self.expectation.cases:
             if [t.shape for t in reloaded(*inputs)] != [t.shape for t in expected]:
@@ -131,7 +141,6 @@ class _Exporter:
 _FORMATS = {
     ".safetensors": _Exporter.safetensors,
     ".pt2": _Exporter.pt2,
-    ".onnx": _Exporter.onnx,
     ".pt": _Exporter.masked,
     ".pth": _Exporter.masked,
 }

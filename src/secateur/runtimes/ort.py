@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import onnx
 import onnxruntime
@@ -13,12 +14,12 @@ from torch.export import ExportedProgram
 
 from secateur.model.inputs import Inputs
 from secateur.model.module import Model
-from secateur.model.quantization import without_rounding
+from secateur.model.quantization import checksum, without_rounding
 from secateur.runtimes.base import Call, Runtime
 from secateur.runtimes.checks import Expectation, exporting, for_inference
 from secateur.runtimes.onnx_export import export_onnx, serialise, translate_onnx
-from secateur.runtimes.packing import pack, unrounded
 from secateur.runtimes.pytorch import export_program
+from secateur.runtimes.weight_types import narrow_weights, unrounded
 from secateur.spec.errors import ExportError, MeterError
 from secateur.spec.quantization import file_name
 
@@ -37,9 +38,8 @@ class OnnxRuntime(Runtime):
 
     def check(self) -> None:
         super().check()
-        if (
-            provider := _PROVIDERS[self.target.device]
-        ) not in onnxruntime.get_available_providers():
+        if not can_run_on(self.target.device):
+            provider = _PROVIDERS[self.target.device]
             raise MeterError(
                 f"target: this ONNX Runtime has no {provider}; install onnxruntime-gpu in its "
                 'place, or write "runtime": "torch"'
@@ -82,7 +82,7 @@ def quantized_file(model: Model, *, checked: bool = True) -> bytes:
         with exporting(file_name(form.precision)):
             tensors = form.all_tensors(for_inference(model).tensors())
             proto = _rounding_graph(Model(form.graph, tensors, model.card), checked)
-            form.file = serialise(pack(proto, form), model)
+            form.file = serialise(narrow_weights(proto, form), model)
     return form.file
 
 
@@ -100,16 +100,35 @@ def _rounding_graph(model: Model, checked: bool) -> onnx.ModelProto:
     return check(export_onnx(export_program(model), model))
 
 
-def onnx_file(model: Model, *, checked: bool = True) -> bytes:
-    """The float model's ONNX file. Unchecked, it takes a fraction of the time."""
-    model = in_float32(model)
+# A job times, weighs, checks and delivers the same file. Only the latest two are held.
+_checked: WeakKeyDictionary[Model, tuple[object, bytes]] = WeakKeyDictionary()
+
+
+def onnx_file(
+    model: Model,
+    *,
+    checked: bool = True,
+    name: str = "model.onnx",
+    program: Callable[[], ExportedProgram] | None = None,
+) -> bytes:
+    """The float model's ONNX file. Unchecked, it takes a fraction of the time.
+
+    An error calls it `name`. `program` gives the exported program, where the caller keeps one.
+    """
+    state = checksum(model.tensors().values()), model.card.model_dump(), model.graph
+    if (known := _checked.get(model)) and known[0] == state:
+        return known[1]
+    plain = in_float32(model)
     if not checked:
         with suppress(Exception):  # no rule: the checked way knows what to do
-            return serialise(translate_onnx(model), model)
-    with exporting("model.onnx"):
-        return checked_onnx(
-            model := for_inference(model), Expectation(model), partial(export_program, model)
-        )
+            return serialise(translate_onnx(plain), plain)
+    with exporting(name):
+        plain = for_inference(plain)
+        file = _checked_onnx(plain, program or partial(export_program, plain))
+    for older in [*_checked][:-1]:
+        _checked.pop(older, None)
+    _checked[model] = state, file
+    return file
 
 
 def in_float32(model: Model) -> Model:
@@ -118,12 +137,11 @@ def in_float32(model: Model) -> Model:
     return model if types <= {torch.float32} else deepcopy(model).float()
 
 
-def checked_onnx(
-    model: Model, expectation: Expectation, program: Callable[[], ExportedProgram]
-) -> bytes:
+def _checked_onnx(model: Model, program: Callable[[], ExportedProgram]) -> bytes:
     """By the quick translator where that gives the expected outputs, or else from the program."""
     if sum(tensor.nbytes for tensor in model.tensors().values()) > MAX_ONNX_BYTES:
         raise ExportError("one ONNX file holds at most 2 GB; use the .pt2")
+    expectation = Expectation(model)
     try:
         expectation.check(load_onnx(file := serialise(translate_onnx(model), model)))
     except Exception:  # no rule, or a case that a rule does not foresee
@@ -157,12 +175,18 @@ def feeds(session: onnxruntime.InferenceSession, inputs: Inputs) -> dict[str, ob
     return {given.name: tensor.cpu().contiguous().numpy() for given, tensor in pairs}
 
 
-def load_onnx(file: bytes, *, widened: bool = False) -> Callable[..., list[Tensor]]:
-    """The file as a function of tensors, on the CPU.
+def can_run_on(device: str) -> bool:
+    return _PROVIDERS[device] in onnxruntime.get_available_providers()
+
+
+def load_onnx(
+    file: bytes, *, widened: bool = False, device: str = "cpu"
+) -> Callable[..., list[Tensor]]:
+    """The file as a function that gives tensors on the CPU.
 
     `widened` gives the int8 results of a processor that does not saturate, on one that does.
     """
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", str(int(widened)))
-    session = open_session(file, options=options)
+    session = open_session(file, device=device, options=options)
     return lambda *inputs: [*map(torch.from_numpy, session.run(None, feeds(session, inputs)))]

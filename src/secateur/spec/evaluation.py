@@ -46,10 +46,16 @@ class Measures(Record):
     """Every score of the task, by name."""
     against_input: bool = False
     """Whether `score` takes the input model's outputs for the truth, and not labels."""
+    at_chance: bool = False
+    """Whether `score` is no better than a model with no skill gets."""
+    maybe_seen: bool = False
+    """Whether the data had no test split, so that the model may have been trained on these."""
     drop: float | None = None
     """From the job's input model, in the units of `max_drop`."""
     drop_interval: tuple[float, float] | None = None
     """Its paired 95% interval."""
+    expected_drop: float | None = None
+    """With no labels: the accuracy lost, if the input model's probabilities are the truth."""
     output_error: float | None = None
     """RMS difference from the input model's outputs over their deviation; the worst of several."""
     top1: float | None = None

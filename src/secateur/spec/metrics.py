@@ -15,26 +15,36 @@ class MetricInfo:
     relative: bool = False
     """Whether its drop is the relative rise of an error, and not a difference."""
     lower_is_better: bool = False
+    large: float = 0.05
+    """The drop on labels that a verdict warns of."""
+    large_unlabelled: float = 0.05
+    """The same against the input model, where a change among near ties counts as a loss too.
+
+    A `relative` metric has no drop there, and this limits the `output_error`.
+    """
 
 
 METRICS = {
     "top1": MetricInfo("Top-1 accuracy"),
     "top5": MetricInfo("Top-5 accuracy"),
     "balanced_accuracy": MetricInfo("Balanced accuracy"),
-    "f1": MetricInfo("F1"),
+    "f1": MetricInfo("F1", large_unlabelled=0.15),
     "auroc": MetricInfo("AUROC"),
     "map": MetricInfo("mAP"),
-    "miou": MetricInfo("mIoU"),
-    "ap": MetricInfo("AP"),
-    "ap50": MetricInfo("AP50"),
-    "r2": MetricInfo("R²"),
-    "mae": MetricInfo("MAE", share=False, relative=True, lower_is_better=True),
-    "psnr": MetricInfo("PSNR", share=False, relative=True),
+    "miou": MetricInfo("mIoU", large_unlabelled=0.2),
+    "ap": MetricInfo("AP", large_unlabelled=0.35),
+    "ap50": MetricInfo("AP50", large_unlabelled=0.25),
+    "r2": MetricInfo("R²", share=False),  # it has no lower bound
+    "mae": MetricInfo(
+        "MAE", share=False, relative=True, lower_is_better=True, large=0.25, large_unlabelled=0.22
+    ),
+    "psnr": MetricInfo("PSNR", share=False, relative=True, large=0.25, large_unlabelled=0.12),
     "cosine": MetricInfo("Cosine"),
+    "neighbours": MetricInfo("Neighbours kept", large_unlabelled=0.25),
     "knn": MetricInfo("Nearest-neighbour accuracy"),
     "spearman": MetricInfo("Spearman"),
-    "agreement": MetricInfo("Same answers"),
-    "fidelity": MetricInfo("Fidelity"),
+    "agreement": MetricInfo("Same answers", large_unlabelled=0.25),
+    "fidelity": MetricInfo("Fidelity", large_unlabelled=0.3),
 }
 
 MetricName = Annotated[str, *one_of(METRICS)]

@@ -68,9 +68,36 @@ class SampleText(Record):
     label: str | None = None
 
 
+class Wiring(Record):
+    """What the report's code has to know, beyond the card, to give the answers that were scored."""
+
+    batch: int = 1
+    """The samples that one call has to be given."""
+    output: int = 0
+    """The place of the output that the answer is read from."""
+    decided: bool = False
+    """Whether that holds the answer itself, as after an ArgMax, and not scores."""
+    channels_last: bool = False
+    samples: Literal["pictures", "arrays", "texts"] | None = None
+    """How they were given. None where the job had no data."""
+    frame: tuple[int, int, int] | None = None
+    """The channels, height and width that pictures were brought to."""
+    array: tuple[int, ...] | None = None
+    """The shape of one array, unless the arrays were the model's very inputs."""
+    axes: tuple[int, ...] | None = None
+    """The permutation that put its channels first."""
+    fitted: bool = False
+    """Whether pictures had the model's size already, or arrays were brought to it."""
+    white: float | None = None
+    """The value of white in arrays that were scaled, or in pictures of more than eight bits."""
+    normalized: bool = False
+    """Whether `mean` and `std` were left out."""
+
+
 class Previews(Record):
     format: Literal[1] = 1
     card: Card | None = None
+    wiring: Wiring = Wiring()
     layers: tuple[Layer, ...] = ()
     layers_before: tuple[Layer, ...] = ()
     class_score: str | None = None

@@ -9,6 +9,9 @@ from secateur.spec.base import one_of
 
 Precision = Literal["int8", "fp16", "int4"]
 
+INT4_RUNTIME = "1.23 or later"
+"""The ONNX Runtime that an int4 file needs, for its casts from four bits."""
+
 
 @dataclass(frozen=True)
 class RuntimeInfo:
@@ -22,8 +25,10 @@ class RuntimeInfo:
         default_factory=lambda: {"cpu": (), "cuda": ()}
     )
     """The devices that it runs on, each with the quantised files that it takes there."""
-    loading: str = ""
-    """Code that runs the ONNX file `{file}` on the dict `{inputs}`, and sets `outputs`."""
+    loading: Mapping[str, str] = field(default_factory=dict)
+    """For each device, code that opens the ONNX file `{file}`. Empty if it reads none."""
+    calling: str = ""
+    """An expression for that file's outputs on the dict `inputs`."""
 
     @property
     def installed(self) -> bool:
@@ -35,20 +40,23 @@ RUNTIMES = {
         "secateur.runtimes.ort:OnnxRuntime",
         package="onnxruntime",
         precisions={"cpu": ("int8", "fp16", "int4"), "cuda": ("fp16", "int4")},
-        loading=(
-            'session = onnxruntime.InferenceSession("{file}")\n'
-            "outputs = session.run(None, {inputs})[0]"
-        ),
+        loading={
+            "cpu": "session = onnxruntime.InferenceSession({file})",
+            "cuda": 'providers = ["CUDAExecutionProvider"]  # from onnxruntime-gpu\n'
+            "session = onnxruntime.InferenceSession({file}, providers=providers)",
+        },
+        calling="session.run(None, inputs)",
     ),
     "openvino": RuntimeInfo(
         "secateur.runtimes.openvino:OpenVino",
         package="openvino",
         extra="openvino",
         precisions={"cpu": ("int8", "fp16", "int4")},
-        loading=(
-            'model = openvino.Core().compile_model("{file}", "CPU", '
-            '{{"INFERENCE_PRECISION_HINT": "f32"}})\noutputs = model({inputs})[0]'
-        ),
+        loading={
+            "cpu": 'model = openvino.Core().compile_model({file}, "CPU", '
+            '{{"INFERENCE_PRECISION_HINT": "f32"}})'
+        },
+        calling="model(inputs)",
     ),
     "torch": RuntimeInfo("secateur.runtimes.pytorch:TorchRuntime", package="torch"),
 }

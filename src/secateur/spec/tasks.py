@@ -23,28 +23,38 @@ class TaskInfo:
 
     `THRESHOLD` stands for 0, or for 0.5 where the model ends in a sigmoid.
     """
-    named_decoding: str = ""
-    """The same, given a list of `classes`."""
+    decided: str = ""
+    """The same for a model that returns its decision, and not scores."""
+    answer: str = ""
+    """The variable in which both leave what `Task.decide` gives."""
+    naming: str = ""
+    """An expression for that answer in words, given a list of `classes`."""
 
 
 TASKS = {
     "classification": TaskInfo(
         "secateur.tasks.classification:Classification",
         labels=("classification",),
-        decoding="print(outputs[0].argmax())",
-        named_decoding="print(classes[outputs[0].argmax()])",
+        decoding="label = outputs[0].argmax()",
+        decided="label = int(outputs.flat[0])",
+        answer="label",
+        naming="classes[label]",
     ),
     "binary": TaskInfo(
         "secateur.tasks.classification:Binary",
         labels=("classification",),
-        decoding="print(int(outputs.item() > THRESHOLD))",
-        named_decoding="print(classes[int(outputs.item() > THRESHOLD)])",
+        decoding="label = int(outputs.item() > THRESHOLD)",
+        decided="label = int(outputs.item())",
+        answer="label",
+        naming="classes[label]",
     ),
     "multilabel": TaskInfo(
         "secateur.tasks.multilabel:Multilabel",
         labels=("multilabel", "classification"),
-        decoding="print(np.flatnonzero(outputs[0] > THRESHOLD))",
-        named_decoding="print([classes[i] for i in np.flatnonzero(outputs[0] > THRESHOLD)])",
+        decoding="flags = outputs[0].ravel() > THRESHOLD",
+        decided="flags = outputs[0].ravel() > 0",
+        answer="flags",
+        naming="[classes[i] for i in np.flatnonzero(flags)]",
     ),
     "embedding": TaskInfo(
         "secateur.tasks.embedding:Embedding",
@@ -64,6 +74,8 @@ TASKS = {
         dense=True,
         decoding="maps = outputs[0]\n"
         "mask = maps.argmax(0) if len(maps) > 1 else maps[0] > THRESHOLD",
+        decided="mask = outputs[0].squeeze()",
+        answer="mask",
     ),
     "image": TaskInfo(
         "secateur.tasks.image:ImageToImage",
@@ -75,7 +87,7 @@ TASKS = {
     "detection": TaskInfo(
         "secateur.tasks.detection.task:Detection", labels=("detection",), learns=False, dense=True
     ),
-    "outputs": TaskInfo("secateur.tasks.outputs:Outputs", learns=False),
+    "outputs": TaskInfo("secateur.tasks.outputs:AnyOutputs", learns=False),
 }
 """A model with no stated task gets the first that is plausible for it."""
 

@@ -14,6 +14,7 @@ from secateur.data.split import Split
 from secateur.model.graph import leaves, main_output, map_leaves
 from secateur.model.inputs import real_positions
 from secateur.model.module import SHAPE_BATCH, Model
+from secateur.model.readout import returned
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
@@ -23,8 +24,10 @@ from secateur.tasks.metric import Metric
 
 DISPARITY = 100
 """A column whose squares are this many times less than its output's has a scale of its own."""
+MOST_COLUMNS = 256
+"""A wider axis holds one quantity, such as features."""
 
-_MOST_COLUMNS, _FEWEST_VALUES = 256, 16
+_FEWEST_VALUES = 16
 _SHOWN_CHANGES, _SHOWN_VALUES = 16, 4
 
 
@@ -40,6 +43,8 @@ class Evaluation:
     """Whether the headline took a reference model's answers for labels."""
     fidelity: Metric
     """Of all the outputs to the reference model's."""
+    expected_drop: float | None
+    """The mean of `Task.expected_drop`, where there are classes and no labels."""
     answers: Tensor | None
     """(N, ...): `Task.decide` of each sample; of large maps, every k-th pixel's."""
 
@@ -62,6 +67,8 @@ class Task(ABC):
     """The largest default batch for training."""
     matches_features: ClassVar[bool] = False
     """Whether distillation should also match the feature map that the head pools."""
+    decisions: ClassVar[tuple[str, ...]] = ()
+    """Each `Readout.decision` that a model of this task may end in."""
 
     @classmethod
     @abstractmethod
@@ -128,9 +135,22 @@ class Task(ABC):
         errors = []
         for ours, theirs in zip(floats(output, batch), floats(reference, batch), strict=True):
             real = real_values(theirs, batch).expand_as(theirs)
-            scaled = ((ours - theirs).square() / _scales(theirs, real)).where(real > 0, 0)
+            scaled = ((ours - theirs).square() / self.scales(theirs, real)).where(real > 0, 0)
             errors.append(scaled.flatten(1).sum(1) / real.flatten(1).sum(1).clamp(min=1))
         return torch.stack(errors).mean(0)
+
+    def scales(self, output: Tensor, real: Tensor) -> Tensor:
+        """The mean square of an output's values, or of each column's where they differ widely."""
+        squares = output.square().where(real > 0, 0)
+        whole = squares.sum() / real.sum().clamp(min=1) + 1e-24
+        if (axis := column_axis(output.shape)) is None:
+            return whole
+        others = [dim for dim in range(output.ndim) if dim != axis]
+        own = squares.sum(others, keepdim=True) / real.sum(others, keepdim=True).clamp(min=1)
+        # A column that is mostly zero, or has few values, is small by chance.
+        filled = (squares > 0).sum(others, keepdim=True)
+        steady = (filled >= _FEWEST_VALUES) & (2 * filled > real.sum(others, keepdim=True))
+        return torch.where(steady & (DISPARITY * own < whole), own + 1e-10 * whole, whole)
 
     def expected_drop(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         """The score that each sample would lose if the reference's outputs were the truth."""
@@ -160,7 +180,7 @@ class Task(ABC):
         """
         total = torch.zeros((), device=generator.device, requires_grad=True)
         scores, main = self.scores(output), self.main(output)
-        for leaf in (scores if leaf is main else leaf for leaf in leaves(output)):
+        for leaf in (scores if leaf is main else leaf for leaf in distinct(output)):
             if isinstance(leaf, Tensor) and leaf.requires_grad:
                 noise = torch.randn(leaf.shape, generator=generator, device=leaf.device)
                 noise = self.shape_noise(noise, leaf.detach(), batch, leaf is scores)
@@ -171,7 +191,7 @@ class Task(ABC):
         """White noise, given the Hessian of `divergence` in one output as its covariance."""
         real = real_values(output, batch)
         values = output.numel() / (len(output) if output.ndim else 1)
-        return noise * real / (values * _scales(output, real.expand_as(output))).sqrt()
+        return noise * real / (values * self.scales(output, real.expand_as(output))).sqrt()
 
     def align_teacher(self, teacher: Card) -> Callable[[Any], Any]:
         """A function from a teacher's output to the reference for this model's."""
@@ -251,7 +271,7 @@ def column_axis(shape: Sequence[int]) -> int | None:
     if len(shape) < 2:
         return None
     axis = 2 if len(shape) == 3 and shape[2] <= shape[1] else 1
-    return axis if 1 < shape[axis] <= _MOST_COLUMNS else None
+    return axis if 1 < shape[axis] <= MOST_COLUMNS else None
 
 
 def floats(output: Any, batch: Batch) -> Iterator[Tensor]:
@@ -260,25 +280,19 @@ def floats(output: Any, batch: Batch) -> Iterator[Tensor]:
     Whole numbers count only where a model returns nothing else.
     """
     discrete = not any(isinstance(x, Tensor) and x.is_floating_point() for x in leaves(output))
-    for leaf in leaves(output):
+    for leaf in distinct(output):
         if isinstance(leaf, Tensor) and (leaf.is_floating_point() or discrete):
             leaf = leaf if leaf.is_floating_point() else leaf.float()
             leaf = leaf if leaf.shape[:1] == (len(batch),) else leaf.expand(len(batch), *leaf.shape)
             yield leaf if leaf.ndim > 1 else leaf[:, None]
 
 
-def _scales(output: Tensor, real: Tensor) -> Tensor:
-    """The mean square of the output's values, or of each column's where they differ widely."""
-    squares = output.square().where(real > 0, 0)
-    whole = squares.sum() / real.sum().clamp(min=1) + 1e-24
-    if (axis := column_axis(output.shape)) is None:
-        return whole
-    others = [dim for dim in range(output.ndim) if dim != axis]
-    own = squares.sum(others, keepdim=True) / real.sum(others, keepdim=True).clamp(min=1)
-    # A column that is mostly zero, or has few values, is small by chance.
-    filled = (squares > 0).sum(others, keepdim=True)
-    steady = (filled >= _FEWEST_VALUES) & (2 * filled > real.sum(others, keepdim=True))
-    return torch.where(steady & (DISPARITY * own < whole), own + 1e-10 * whole, whole)
+def distinct(output: Any) -> list[Any]:
+    """The leaves, less those that only repeat the scores that `with_scores` has put first."""
+    if returned(output) is output:
+        return [*leaves(output)]
+    scores, _, *others = leaves(output)
+    return [scores, *(x for x in others if x is None or x.shape != scores.shape)]
 
 
 def real_values(output: Tensor, batch: Batch) -> Tensor:

@@ -67,7 +67,7 @@ class ClassScores(Task):
             weights = 1 / torch.log(1.02 + counts / counts.sum().clamp(min=1))  # as in ENet
         task = replace(self, label_smoothing=step.label_smoothing, class_weights=weights)
         if isinstance(step, Distill):
-            task = replace(task, teacher_term=step.loss, temperature=step.temperature)
+            task = replace(task, teacher_term=step.loss, temperature=step.temperature or 1.0)
         return task
 
     def loss(self, output: Any, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from statistics import NormalDist
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -18,13 +18,14 @@ from secateur.tasks.class_scores import ClassScores
 from secateur.tasks.confusion import ConfusionMatrix
 from secateur.tasks.heads import final_activation, returns_features, vector_width
 from secateur.tasks.metric import Mean, Metric, Rows
-from secateur.tasks.ranking import MacroMean, auroc
+from secateur.tasks.ranking import Auroc
 
 _MOST_RANKED_CLASSES = 100  # AUROC keeps every probability
 
 
 class Classification(ClassScores):
     matches_features = True
+    decisions: ClassVar[tuple[str, ...]] = ("argmax",)
 
     @classmethod
     def fits(cls, model: Model) -> bool:
@@ -42,7 +43,7 @@ class Classification(ClassScores):
         return Accuracy(self.logits)
 
     def other_metrics(self) -> list[Metric]:
-        ranked = [MacroMean("auroc", auroc, self._one_against_rest)]
+        ranked = [Auroc(self._one_against_rest)]
         few = self.card.class_count <= _MOST_RANKED_CLASSES
         return [Top5(self.logits), F1(self), BalancedAccuracy(self), *ranked * few]
 
@@ -64,6 +65,8 @@ class Classification(ClassScores):
 class Binary(Classification):
     """Decided by the logit's sign. The second class is the positive one."""
 
+    decisions = ("threshold",)
+
     @classmethod
     def fits(cls, model: Model) -> bool:
         return vector_width(model) == 1
@@ -77,7 +80,7 @@ class Binary(Classification):
         return len(data.classes) <= 2
 
     def other_metrics(self) -> list[Metric]:
-        return [metric for metric in super().other_metrics() if not isinstance(metric, Top5)]
+        return [Auroc(self._one_against_rest), F1(self), BalancedAccuracy(self)]
 
 
 class Top5(Mean):
@@ -132,6 +135,10 @@ class BalancedAccuracy(_ByClass):
         hits, labelled, _ = self.margins(rows)
         return float(np.mean(hits[labelled > 0] / labelled[labelled > 0]))
 
+    def chance(self) -> float | None:
+        classes = len(np.unique(self.rows[:, 0]))
+        return 1 / classes + self.counted**-0.5 if classes > 1 else None
+
 
 class Accuracy(ConfusionMatrix):
     name = "top1"
@@ -148,6 +155,10 @@ class Accuracy(ConfusionMatrix):
 
     def trivial_score(self) -> float:
         return float(self.margins()[1].max() / self.counted)
+
+    def chance(self) -> float | None:
+        """That of always naming the commonest class."""
+        return commonest if (commonest := self.trivial_score()) < 1 else None
 
     def details(self) -> dict[str, Any]:
         return {"top1": self.score}

@@ -20,6 +20,8 @@ from secateur.tasks.similarity import PairSpearman
 
 _POOLED = "pooler_output"  # where Hugging Face's backbones keep it
 _CHUNK = 1024
+_NEIGHBOURS = 10
+_POOL = 4096  # samples that neighbours are sought among, which keeps the time linear
 
 
 class Embedding(Task):
@@ -49,13 +51,15 @@ class Embedding(Task):
         return functional.normalize(self.main(output).flatten(1), dim=1)
 
     def metric(self) -> Metric:
-        return Cosine(self.scores)
+        return Neighbours(self.scores)
 
     def other_metrics(self) -> list[Metric]:
-        return [NearestNeighbour(self.scores)]
+        return [Cosine(self.scores), NearestNeighbour(self.scores)]
 
     def metrics_for(self, split: Split) -> list[Metric]:
-        return [PairSpearman(self.scores)] if split.samples.paired else super().metrics_for(split)
+        if split.samples.paired:
+            return [PairSpearman(self.scores), Cosine(self.scores)]
+        return super().metrics_for(split)
 
     def as_labels(self, output: Any, batch: Batch) -> Tensor:
         return self.scores(output)
@@ -91,6 +95,46 @@ class Cosine(_OfEmbeddings):
     def trivial_score(self) -> float:
         """Of the mean direction, which is close to every sample in a narrow cone."""
         return float(torch.as_tensor(self._total).norm()) / self.counted
+
+
+class Neighbours(_OfEmbeddings):
+    """The share of each sample's ten nearest, by the reference's cosines, that stay among its ten.
+
+    A raw cosine hides what retrieval loses: in a narrow cone, one constant vector scores 0.9.
+    """
+
+    name = "neighbours"
+    needs_labels = False
+
+    def statistics(self, output: Any, batch: Batch) -> Tensor:
+        """(N, 2, D): the embedding and the reference's."""
+        assert batch.labels is not None
+        return torch.stack([self._embed(output), batch.labels], 1)
+
+    @cached_property
+    def rows(self) -> Rows:
+        pairs = torch.from_numpy(super().rows)
+        pools, shares = -(-len(pairs) // _POOL), torch.empty(len(pairs))
+        for pool in range(pools):
+            shares[pool::pools] = _kept_neighbours(*pairs[pool::pools].unbind(1))
+        return shares.numpy()
+
+    def trivial_score(self) -> float:
+        return float(self.counted < 3)
+
+
+def _kept_neighbours(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Of few samples, fewer count as near. Duplicates tie, and may stand for each other."""
+    count = max(1, min(_NEIGHBOURS, len(ours) // 4))
+    now, was = _distances(ours), _distances(theirs)
+    reach = was.topk(count, largest=False).values[:, -1:]
+    return (was.gather(1, now.topk(count, largest=False).indices) <= reach).float().mean(1)
+
+
+def _distances(vectors: Tensor) -> Tensor:
+    """Between unit vectors they rank as cosines do. Centring keeps a narrow cone's digits."""
+    centred = vectors - vectors.mean(0)
+    return torch.cdist(centred, centred).fill_diagonal_(torch.inf)
 
 
 class NearestNeighbour(_OfEmbeddings):

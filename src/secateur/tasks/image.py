@@ -35,6 +35,8 @@ class ImageToImage(Task):
         ours, targets = self.main(output), batch.labels
         assert targets is not None
         targets = targets[:, None] if targets.ndim == 3 else targets
+        if targets.shape[2:] != ours.shape[2:] == targets.shape[1:3]:  # as the model's inputs are
+            targets = targets.movedim(3, 1)
         if targets.shape[2:] != ours.shape[2:] or targets.shape[1] not in (1, ours.shape[1]):
             raise MismatchError(
                 f"the model gives images of shape {tuple(ours.shape[1:])}, and the targets have "
@@ -82,10 +84,18 @@ class Psnr(Metric):
         self._pairs = pairs
 
     def statistics(self, output: Any, batch: Batch) -> Tensor:
-        return torch.sub(*self._pairs(output, batch)).double().square().mean(1)
+        """(N, 3): the mean squared error, and the targets' mean and mean square."""
+        ours, targets = (x.double() for x in self._pairs(output, batch))
+        terms = (ours - targets).square(), targets, targets.square()
+        return torch.stack([term.mean(1) for term in terms], 1)
 
     def score_of(self, rows: Rows) -> float:
-        return -10 * math.log10(max(float(rows.mean()), _LEAST_ERROR))
+        return -10 * math.log10(max(float(rows[:, 0].mean()), _LEAST_ERROR))
+
+    def chance(self) -> float:
+        """That of a flat grey."""
+        _, mean, square = self.rows.mean(0)
+        return -10 * math.log10(max(float(square - mean**2), _LEAST_ERROR))
 
     def drop_of(self, before: float, after: float) -> float:
         """The relative rise of the mean squared error."""
@@ -93,4 +103,4 @@ class Psnr(Metric):
 
     @property
     def loss(self) -> float:
-        return float(self.rows.mean())
+        return float(self.rows[:, 0].mean())

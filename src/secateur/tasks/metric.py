@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from secateur.data.batch import Batch
+from secateur.spec.metrics import metric_info
 from secateur.spec.models import Card
 
 Rows = NDArray[Any]
@@ -16,6 +18,7 @@ Rows = NDArray[Any]
 
 _RESAMPLES, _FEWER_RESAMPLES = 1000, 200
 _LARGE = 50_000  # statistics, beyond which the fewer must do
+_NO_SKILL = 0.01  # of a score that is a share
 
 
 class Metric(ABC):
@@ -66,19 +69,32 @@ class Metric(ABC):
 
     def interval(self) -> tuple[float, float]:
         """The 95% interval of `score`."""
-        rows = self.rows
-        return _quantiles([self.score_of(rows[draw]) for draw in self._draws(rows)], 0.95)
+        return _quantiles(self._resampled, 0.95)
 
     def drop_interval(self, after: Self, confidence: float) -> tuple[float, float]:
-        was, now = self.rows, after.rows
-        drops = [
-            self.drop_of(self.score_of(was[d]), after.score_of(now[d])) for d in self._draws(was)
-        ]
-        return _quantiles(drops, confidence)
+        return _quantiles([*map(self.drop_of, self._resampled, after._resampled)], confidence)
+
+    @cached_property
+    def _resampled(self) -> list[float]:
+        """The score of each resample. Two models that saw the same samples get the same ones."""
+        rows = self.rows
+        return [self.score_of(rows[draw]) for draw in self._draws(rows)]
 
     def trivial_score(self) -> float:
         """The score of a model that gives every sample the same answer, where that can be high."""
         return 0.0
+
+    def chance(self) -> float | None:
+        """The best score that is to be expected with no skill. None if unknown."""
+        return None
+
+    @property
+    def at_chance(self) -> bool:
+        """Whether the score is so poor that ruining the model need not lower it."""
+        info, chance = metric_info(self.name), self.chance()
+        if chance is None:
+            return info.share and self.score <= _NO_SKILL
+        return self.score >= chance if info.lower_is_better else self.score <= chance
 
     def details(self) -> dict[str, Any]:
         """Further fields of `Measures`."""
@@ -89,7 +105,7 @@ class Metric(ABC):
         return {}
 
     def against_chance(self) -> tuple[float, float] | None:
-        """A share that the model gets right, and the share that guessing would. None if unknown."""
+        """The mean recall and that of guessing, for an early look at a few samples."""
         return None
 
     def _draws(self, rows: Rows) -> Iterator[Rows]:

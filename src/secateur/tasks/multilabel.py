@@ -30,7 +30,7 @@ from secateur.tasks.class_scores import (
 from secateur.tasks.confusion import class_name
 from secateur.tasks.heads import final_activation, vector_width
 from secateur.tasks.metric import Metric
-from secateur.tasks.ranking import MacroMean, auroc, average_precision, f1
+from secateur.tasks.ranking import Auroc, MacroMean, average_precision, f1
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Multilabel(Task):
     class_weights: Tensor | None = None
 
     matches_features = True
+    decisions = ("threshold",)
 
     @classmethod
     def fits(cls, model: Model) -> bool:
@@ -66,7 +67,7 @@ class Multilabel(Task):
         return MacroMean("map", average_precision, self._columns)
 
     def other_metrics(self) -> list[Metric]:
-        return [self.label_free_metric(), MacroMean("auroc", auroc, self._columns)]
+        return [self.label_free_metric(), Auroc(self._columns)]
 
     def label_free_metric(self) -> Metric:
         """F1, since most labels are off and saying no to all would agree on nearly every one."""
@@ -75,7 +76,7 @@ class Multilabel(Task):
     def for_training(self, step: Training, split: Split | None) -> Self:
         return replace(
             self,
-            temperature=step.temperature if isinstance(step, Distill) else 1.0,
+            temperature=(step.temperature or 1.0) if isinstance(step, Distill) else 1.0,
             label_smoothing=step.label_smoothing,
             class_weights=given_class_weights(step, self.card),
         )

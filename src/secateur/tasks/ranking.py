@@ -12,6 +12,8 @@ from secateur.tasks.metric import Metric, Rows
 
 Score = Callable[[Rows, Rows], Rows]
 """From (N, C) margins, which say yes above 0, and (N, C) truths to a score for each column."""
+Columns = Callable[[Any, Batch], tuple[Tensor, Tensor]]
+"""Gives those margins and truths for a batch."""
 
 
 def f1(margins: Rows, truths: Rows) -> Rows:
@@ -43,9 +45,7 @@ def _below(values: Rows) -> Rows:
 class MacroMean(Metric):
     """The mean of a score over the columns for which it is defined."""
 
-    def __init__(
-        self, name: str, score: Score, columns: Callable[[Any, Batch], tuple[Tensor, Tensor]]
-    ) -> None:
+    def __init__(self, name: str, score: Score, columns: Columns) -> None:
         super().__init__()
         self.name, self._score, self._columns = name, score, columns
 
@@ -67,3 +67,15 @@ class MacroMean(Metric):
         rows = self.rows.copy()
         rows[:, 0] = rows[:, 1].max(0)
         return float(np.nan_to_num(self.score_of(rows), nan=1))
+
+    def chance(self) -> float | None:
+        return trivial if (trivial := self.trivial_score()) < 1 else None
+
+
+class Auroc(MacroMean):
+    def __init__(self, columns: Columns) -> None:
+        super().__init__("auroc", auroc, columns)
+
+    def chance(self) -> float:
+        """A half, and about two standard errors."""
+        return 0.5 + 0.6 / self.counted**0.5

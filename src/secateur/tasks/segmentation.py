@@ -23,6 +23,7 @@ _SHOWN_SCENES = 3
 class Segmentation(ClassScores):
     batch_size = 4  # each pixel is an example, and a small dataset needs steps more than batches
     balances_classes = True
+    decisions = ("argmax", "threshold")
 
     @classmethod
     def fits(cls, model: Model) -> bool:

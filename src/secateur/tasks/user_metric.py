@@ -10,6 +10,7 @@ from torch import Tensor
 
 from secateur.data.batch import Batch
 from secateur.model.graph import leaves
+from secateur.model.readout import returned
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.metrics import METRICS
 from secateur.tasks.base import concatenate, map_tensors
@@ -28,7 +29,7 @@ class UserMetric(Metric):
 
     def statistics(self, output: Any, batch: Batch) -> Tensor:
         """Each sample's place."""
-        self._batches.append(map_tensors(Tensor.cpu, (output, batch.labels)))
+        self._batches.append(map_tensors(Tensor.cpu, (returned(output), batch.labels)))
         return torch.arange(len(batch)) + self.counted
 
     @property

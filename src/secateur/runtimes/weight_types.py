@@ -17,6 +17,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from secateur.model.quantization import Quantization, RoundedWeight
 from secateur.runtimes.kernels import input_names, suit_kernels
+from secateur.spec.runtimes import INT4_RUNTIME
 
 _INT4_OPSET, _INT4_IR_VERSION = 21, 10
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
@@ -25,21 +26,22 @@ _LEAST_HALVED = 128  # values; a Cast node takes more bytes than fewer would sav
 Array = NDArray[Any]
 
 
-def pack(proto: onnx.ModelProto, quantization: Quantization) -> onnx.ModelProto:
+def narrow_weights(proto: onnx.ModelProto, quantization: Quantization) -> onnx.ModelProto:
     """The graph with its weights in their own types. It is changed in place."""
     if quantization.half_arithmetic:
         return _in_half(proto)
-    _Packer(proto, quantization).run()
+    _Narrower(proto, quantization).run()
     suit_kernels(proto)
     if any(tensor.data_type == TensorProto.INT4 for tensor in proto.graph.initializer):
         proto.ir_version = max(proto.ir_version, _INT4_IR_VERSION)
+        proto.doc_string = f"Its 4-bit weights need ONNX Runtime {INT4_RUNTIME}."
         standard = next(opset for opset in proto.opset_import if not opset.domain)
         standard.version = max(standard.version, _INT4_OPSET)
     return proto
 
 
 def unrounded(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy, not yet packed, that rounds no activation and so can be compared closely."""
+    """A copy, not yet narrowed, that rounds no activation and so can be compared closely."""
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     for node in copy.graph.node:
@@ -50,7 +52,7 @@ def unrounded(proto: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-class _Packer:
+class _Narrower:
     def __init__(self, proto: onnx.ModelProto, quantization: Quantization) -> None:
         self._graph, self._quantization = proto.graph, quantization
         self._stored = {tensor.name: tensor for tensor in proto.graph.initializer}

@@ -1,1 +1,0 @@
-from secateur.data.tables.numbers import number  # noqa: F401
