@@ -33,13 +33,14 @@ def folder(tmp_path):
     return kit.save(kit.encoder(id2label=kit.MOODS), tmp_path / "model")
 
 
-def test_a_folder_gives_the_model_with_its_task_classes_and_tokenizer(folder, tmp_path):
+def test_a_folder_gives_the_model_with_its_task_classes_and_tokenizer(folder):
     source, model = kit.encoder(), secateur.load_model(folder)
     inputs = kit.encoded(model)
     assert [*inputs] == ["input_ids", "attention_mask", "token_type_ids"]
     torch.testing.assert_close(model(**inputs).logits, source(**inputs).logits)
     assert model.state_dict().keys() == source.state_dict().keys()
-    card = secateur.load_model(model.save(tmp_path / "model.safetensors")).card
+    model.save(folder / "model.safetensors")  # as in a result's folder, beside a config.json
+    card = secateur.load_model(folder).card
     assert (card.task, card.classes) == ("classification", ("NEGATIVE", "POSITIVE"))
     tokenizer = Tokenizer.from_str(card.tokenizer)
     assert [e.ids for e in tokenizer.encode_batch(kit.TEXTS)] == inputs["input_ids"].tolist()

@@ -1,7 +1,7 @@
 """The two ways in: `capture` for a live module, and `load_model` for a file or a name."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,8 @@ def load_model(path: str | PathLike[str] | None = None, **options: Any) -> Model
 
 
 def _read(path: Path, options: ModelOptions) -> Model:
+    if _is_own_file(own := path / "model.safetensors"):  # the folder of a result
+        path = own
     if huggingface.is_saved_model(path):
         return _capture(*huggingface.from_saved(path, options), free_size=options.free_size)
     kind = sniff(path)
@@ -98,6 +100,14 @@ def _read(path: Path, options: ModelOptions) -> Model:
     opener = open_zip_checkpoint if kind is Kind.ZIP_CHECKPOINT else open_old_checkpoint
     with opener(path) as checkpoint:
         return _build(options, checkpoint)
+
+
+def _is_own_file(path: Path) -> bool:
+    with suppress(InvalidModelError):  # the folder's reader says what is wrong with it
+        if path.is_file() and sniff(path) is Kind.SAFETENSORS:
+            with open_safetensors(path) as (_, metadata):
+                return METADATA_KEY in metadata
+    return False
 
 
 def _admit(model: Model, options: ModelOptions) -> Model:

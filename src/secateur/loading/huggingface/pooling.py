@@ -14,6 +14,7 @@ from secateur.loading.huggingface.networks import replace_outputs
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.loading.huggingface.weights import State, read_weights
 from secateur.spec.errors import InvalidModelError
+from secateur.spec.pretrained import ENCODER_FILES
 
 OUTPUT = "sentence_embedding"
 
@@ -38,10 +39,6 @@ _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 _ACTIVATIONS = {
     kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU, nn.Sigmoid)
 }
-_ENCODER_FILES = [
-    f"sentence_{family}_config.json"
-    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-]
 _PLAIN_TEXT = {"method": "forward", "method_output_name": "last_hidden_state"}
 _CAPTURE = "capture it with secateur.capture(module, example)"
 
@@ -136,8 +133,8 @@ def read_embedder(repository: Repository) -> Embedder | None:
 def read_encoder_settings(repository: Repository, *, decisive: bool) -> dict[str, Any]:
     """What sentence-transformers says of the encoder, under the name of any of its releases."""
     if not decisive:
-        return repository.json(_ENCODER_FILES[0]) or {}
-    settings = next(filter(None, map(repository.decisive_json, _ENCODER_FILES)), {})
+        return repository.json(ENCODER_FILES[0]) or {}
+    settings = next(filter(None, map(repository.decisive_json, ENCODER_FILES)), {})
     for name, value in settings.items():
         if value and name.endswith(("_args", "_kwargs")):
             raise _unfollowed(name, value)
