@@ -1,13 +1,15 @@
 """What some ATen operators need to run as captured, in any memory format and with gradients."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from secateur.model import operators
 
@@ -15,6 +17,7 @@ from secateur.model import operators
 _CONTIGUOUS_ONLY = re.compile(r"\w*pool3d\w*\.\w+|view_as_complex\.default|view\.dtype")
 _OVER_SEQUENCES = re.compile(r"(lstm|gru|rnn_tanh|rnn_relu)\.input")
 _DROPOUT_AND_TRAIN = slice(5, 7)  # among the arguments of those
+_VECTOR_WIDTH = 16  # floats, in AVX-512
 
 
 def kernel(op: str) -> Callable[..., Any]:
@@ -22,7 +25,47 @@ def kernel(op: str) -> Callable[..., Any]:
     operator = operators.resolve(op)
     if _CONTIGUOUS_ONLY.fullmatch(op):
         return lambda x, *args, **kwargs: operator(x.contiguous(), *args, **kwargs)
+    if op == "conv2d.default":
+        return _convolve
     return partial(_recur, operator) if _OVER_SEQUENCES.fullmatch(op) else operator
+
+
+def call_layer(layer: nn.Module, x: Tensor) -> Any:
+    """`layer(x)`, with the care that `kernel` takes of the same operator."""
+    if isinstance(layer, nn.Conv2d) and _corrupts_memory(x, layer.weight, layer.stride):
+        with _SafeConvolutions():
+            return layer(x)
+    return layer(x)
+
+
+def _corrupts_memory(x: Tensor, weight: Tensor, stride: Sequence[int]) -> bool:
+    """oneDNN's backward pass of a strided 1x1 convolution does, on few channels that come last.
+
+    Pruned shortcuts are such layers. A 1x1 weight's own layout can select that kernel too.
+    """
+    return (
+        max(stride) > 1
+        and x.is_cpu
+        and weight.shape[2:] == (1, 1)
+        and weight.shape[1] < _VECTOR_WIDTH
+        and torch.is_grad_enabled()
+        and not torch.compiler.is_exporting()
+    )
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Any, stride: Sequence[int], padding: Any, *rest: Any
+) -> Tensor:
+    if _corrupts_memory(x, weight, stride):  # so the stride is taken first, which is the same
+        x = functional.pad(x, [padding[-1]] * 2 + [padding[0]] * 2) if any(padding) else x
+        x, stride, padding = x[..., :: stride[0], :: stride[-1]], [1, 1], [0, 0]
+    return torch.ops.aten.conv2d.default(x, weight, bias, stride, padding, *rest)
+
+
+class _SafeConvolutions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_layers_call = func is functional.conv2d and len(args) == 7
+        return _convolve(*args) if is_layers_call else func(*args, **kwargs or {})
 
 
 def _recur(operator: Callable[..., Any], *given: Any) -> Any:

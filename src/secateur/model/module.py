@@ -13,6 +13,7 @@ from secateur.model.execution import Interpreter, infer_shapes, run_with_hooks
 from secateur.model.graph import Graph, Node, Stored, main_output
 from secateur.model.holders import FixedChildren, Holder
 from secateur.model.inputs import bind, examples, placeholders
+from secateur.model.kernels import call_layer
 from secateur.model.layers import lift
 from secateur.model.origin import Origin
 from secateur.model.quantization import Quantization, checksum
@@ -175,7 +176,7 @@ class Model(FixedChildren):
         return node.scope or node.name
 
     def _call_layer(self, env: Interpreter, node: Node) -> Any:
-        return self.module_at(self.lifted[node.name])(env[node.operand])
+        return call_layer(self.module_at(self.lifted[node.name]), env[node.operand])
 
     def _find(self, path: list[str]) -> nn.Module:
         # Through `_modules`, since a user's child may be called `card`, `layers` or `save`.
