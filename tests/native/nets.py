@@ -12,7 +12,7 @@ class Attention(nn.Module):
 
     def forward(self, x, mask=None):
         q, k, v = self.qkv(x).view(x.shape[0], -1, 3, self.h, self.d).permute(2, 0, 3, 1, 4)
-        weights = (q @ k.mT * self.d**-0.5).softmax(-1)
+        weights = (q @ k.transpose(2, 3) * self.d**-0.5).softmax(-1)
         return self.out((weights @ v).transpose(1, 2).reshape(x.shape[0], -1, self.inner)), weights
 
 
@@ -37,7 +37,7 @@ class Transformer(nn.Module):
         self.head = nn.Linear(width, 5)
 
     def features(self, images):
-        x = self.patches(images).flatten(2).mT + self.positions
+        x = self.patches(images).flatten(2).transpose(1, 2) + self.positions
         for layer in self.layers:
             x = layer(x)
         return x.mean(1)

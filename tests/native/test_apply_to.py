@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torchvision.models.resnet import Bottleneck
 
 import secateur
 from secateur.prune.encoder import find_encoder
@@ -131,6 +132,14 @@ for own, expected in saved:
     assert all(parameter.grad is not None for parameter in own.parameters())
 """
     run_without_secateur(code, tmp_path)
+
+
+def test_a_block_with_a_projection_leaves_zeros_of_its_shape():
+    shortcut = nn.Conv2d(8, 32, 1, stride=2)
+    parts = nn.Conv2d(3, 8, 1), Bottleneck(8, 8, 2, shortcut), nn.Conv2d(32, 2, 1)
+    net, model = captured(nn.Sequential, *parts)
+    own = applied(pruned(without_blocks(model, "1."), 0.6), net)
+    assert own(torch.zeros(1, 3, 21, 9)).shape == (1, 2, 11, 5)
 
 
 def test_a_head_for_training_is_narrowed_and_named():

@@ -1,6 +1,7 @@
 """Putting a cut model's layers and tensors into a copy of the module that it came from."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from copy import deepcopy
 
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from secateur.model.editing import was_added
 from secateur.model.graph import Node, Value
 from secateur.model.layers import layer_spec
 from secateur.model.module import Model
-from secateur.native.stand_ins import stand_in
+from secateur.native.stand_ins import reshaping_zeros, stand_in
 from secateur.native.survey import Survey
 from secateur.spec.errors import MismatchError
 
@@ -104,6 +105,20 @@ class Graft:
                 self._replace(path, new)
                 self.modules[path] = new
                 self.dropped.append(path)
+        reshaping = (path for path in self.dropped if survey.dropped[path].reshapes)
+        for block, path in {path.rpartition(".")[0]: path for path in reshaping}.items():
+            if ends := self._projection(block):
+                zeros = nn.Sequential(self.modules[path], reshaping_zeros(*ends))
+                self._replace(path, zeros)
+
+    def _projection(self, block: str) -> tuple[Sequence[int], Sequence[int]] | None:
+        """The shapes of the maps into and out of what is left of a block, if they differ."""
+        left = [n for n in self.model.graph.nodes if f"{n.scope}.".startswith(f"{block}.")]
+        if not left:
+            return None
+        ends = self.model.shapes[[left[0].operand, Value(left[-1].name)]]
+        given, wanted = (getattr(end, "shape", ()) for end in ends)
+        return (given, wanted) if len(given) == len(wanted) == 4 and given != wanted else None
 
     def _put_resizes(self) -> None:
         """A crop and a resize go before the first layer, and a resize back behind the last."""

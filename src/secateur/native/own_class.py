@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from secateur.architectures import detectors
 from secateur.formats.weights import listing
 from secateur.model.comparison import outputs
 from secateur.model.editing import was_added
@@ -31,10 +32,12 @@ _ATTEMPTS = 120
 def apply_to(model: Model, net: nn.Module, fixed: Mapping[str, Any]) -> nn.Module:
     _check_request(model, net)
     model, net = without_pooling(for_inference(in_float32(model))), unwrapped(net)
-    source, module, inputs = evaluation_copy(net), evaluation_copy(net), examples(model.card, 2)
+    own, inputs = evaluation_copy(net), examples(model.card, 2)
+    source, module = (_as_captured(each, model) for each in (evaluation_copy(net), own))
+    uncut = as_function(source, model, fixed)
     keys = [*model.graph.roles, *model.graph.aliases]
     try:
-        found = survey(source, as_function(source, model, fixed), inputs, keys)
+        found = survey(source, uncut, inputs, keys)
     except Exception as error:  # the user's forward may raise anything
         raise MismatchError(
             f"{type(net).__name__} does not run on the model's inputs, or lacks its outputs "
@@ -43,14 +46,14 @@ def apply_to(model: Model, net: nn.Module, fixed: Mapping[str, Any]) -> nn.Modul
         ) from error
     graft, call = Graft(model, module, source, found), as_function(module, model, fixed)
 
-    own = {p: m for p, m in graft.modules.items() if p not in model.lifted.values()}
-    sizes = SizeAttributes(own, model, source.state_dict())
+    others = {p: m for p, m in graft.modules.items() if p not in model.lifted.values()}
+    sizes = SizeAttributes(others, model, source.state_dict())
     for change in sizes.certain():
         change.make()
     with fitting({path: graft.modules[path] for path in found.idle}) as narrowed:
         for trial in trials(model.card):
             _bring_in_step(graft, sizes, call, trial)
-        if found.idle and _trains(source, as_function(source, model, fixed), inputs) is None:
+        if found.idle and not _training_error(source, uncut, inputs):
             _check_training(module, call, inputs, found.idle)
     if narrowed:
         warnings.warn(
@@ -59,7 +62,14 @@ def apply_to(model: Model, net: nn.Module, fixed: Mapping[str, Any]) -> nn.Modul
             stacklevel=3,
         )
     like = next((p for p in net.parameters() if p.is_floating_point()), torch.empty(0))
-    return module.train().eval().to(like.device, like.dtype)  # `train` drops cached tensors
+    return own.train().eval().to(like.device, like.dtype)  # `train` drops cached tensors
+
+
+def _as_captured(module: nn.Module, model: Model) -> nn.Module:
+    """A detector was captured up to its filter, in a wrapper that shares its layers."""
+    if detectors.is_detector(module):
+        return detectors.unfiltered(module, model.card.input_size).eval()
+    return module
 
 
 def _check_request(model: Model, net: object) -> None:
@@ -101,7 +111,9 @@ def _bring_in_step(
         parting = get_past(parting)
 
 
-def _trains(module: nn.Module, call: Callable[..., Any], inputs: Inputs) -> Exception | None:
+def _training_error(
+    module: nn.Module, call: Callable[..., Any], inputs: Inputs
+) -> Exception | None:
     """What the forward raises on its path for training. Layers stay in eval mode, and unchanged."""
     for child in module.modules():
         child.training = bool(child._modules) and not hasattr(child, "running_mean")
@@ -115,7 +127,7 @@ def _trains(module: nn.Module, call: Callable[..., Any], inputs: Inputs) -> Exce
 def _check_training(
     module: nn.Module, call: Callable[..., Any], inputs: Inputs, idle: list[str]
 ) -> None:
-    if error := _trains(module, call, inputs):
+    if error := _training_error(module, call, inputs):
         raise ExportError(
             f"{idle[0]} runs only in training, and cannot take the cut ({error!r:.200}); remove "
             "it from the module, or add the layers that it reads to the step's `exclude`"

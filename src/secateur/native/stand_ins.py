@@ -4,24 +4,31 @@ A residual block whose parameters are all zero computes just what its shortcut d
 is replaced by the cheapest thing that does what it would do then: nothing, or give zeros.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
 from secateur.model.graph import leaves, map_leaves
 
-Call = tuple[tuple[Any, ...], Mapping[str, Any]]
-"""A module's args and kwargs."""
+
+class ModuleCall(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    reshapes: bool = False
+    """Whether the module gave a tensor of another shape than it was given."""
+
+    @property
+    def first(self) -> Any:
+        return next(iter([*self.args, *self.kwargs.values()]), None)
 
 
 @torch.no_grad()
-def stand_in(module: nn.Module, call: Call) -> nn.Module | None:
+def stand_in(module: nn.Module, call: ModuleCall) -> nn.Module | None:
     """None where the module does more than that, as a gate does, and so has to stay."""
-    args, kwargs = call
-    first = args[0] if args else next(iter(kwargs.values()), None)
+    args, kwargs, first = call.args, call.kwargs, call.first
     if not isinstance(first, Tensor):
         return None
     given = first.clone()  # the module may write into it
@@ -34,6 +41,13 @@ def stand_in(module: nn.Module, call: Call) -> nn.Module | None:
     if len(args) == 1 and not kwargs and output is result:
         return layer
     return _with_signature(layer, "input" if args else next(iter(kwargs)), output)
+
+
+def reshaping_zeros(given: Sequence[int], wanted: Sequence[int]) -> nn.Module:
+    """Brings maps (N, C, H, W) of zeros to the shape that a projection shortcut gives."""
+    strides = round(given[2] / wanted[2]), round(given[3] / wanted[3])
+    channels = nn.ConstantPad3d((0, 0, 0, 0, 0, wanted[1] - given[1]), 0.0)
+    return nn.Sequential(nn.MaxPool2d(1, strides), channels)
 
 
 def _with_signature(layer: nn.Module, first: str, output: Any) -> nn.Module:

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from secateur.model.graph import leaves
+from secateur.model.graph import leaves, map_leaves
 from secateur.model.inputs import Inputs
 from secateur.model.layers import CONVOLUTIONS
 from secateur.native.lockstep import WatchingCalls
-from secateur.native.stand_ins import Call
+from secateur.native.stand_ins import ModuleCall
 
 
 @dataclass(frozen=True)
 class Survey:
     computed: set[str]
     """The layers that run on a weight which is not their parameter, as with weight norm."""
-    dropped: dict[str, Call]
+    dropped: dict[str, ModuleCall]
     """The modules that the outputs need but the cut model lacks, outermost first, with a call."""
     idle: list[str]
     """Those that the outputs never needed, such as a head for training."""
@@ -38,17 +38,20 @@ def survey(
         if path and path not in living and any(True for _ in child.parameters())
     }
     weights = {id(parameter): key for key, parameter in module.named_parameters()}
-    calls: dict[str, Call] = {}
+    calls: dict[str, ModuleCall] = {}
     running: list[str] = []
     computed: set[str] = set()
 
     def enter(path: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         running.append(path)
         if path in absent:
-            calls[path] = (*map(_snapshot, args),), {k: _snapshot(v) for k, v in kwargs.items()}
+            calls[path] = ModuleCall(*map_leaves(_snapshot, [args, kwargs]))
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def leave(_: nn.Module, _args: Any, output: Any) -> None:
+        if (path := running.pop()) in calls:
+            ends = calls[path].first, next(leaves(output), None)
+            shapes = {getattr(end, "shape", None) for end in ends}
+            calls[path] = calls[path]._replace(reshapes=len(shapes) > 1)
 
     def seen(kind: str, arguments: list[int], _: Any) -> None:
         if kind in ("linear", *CONVOLUTIONS) and arguments[1] not in weights:
