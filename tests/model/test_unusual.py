@@ -1,5 +1,7 @@
 """Networks that are written in unusual ways: each is captured exactly, and every step takes it."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,6 @@ import secateur
 from secateur.channels.folding import fold_weights
 from secateur.cost.macs import count_macs
 from secateur.model.inputs import channels_last
-from secateur.spec.errors import BudgetError
 from tests.model.nets import CONVNET, Net, assert_same, convnet, inputs
 
 
@@ -147,28 +148,41 @@ def test_recurrent_layers_count_as_macs(kind, options, step):
     assert count_macs(secateur.capture(net, inputs(2))) == 3 * step + net.head.weight.numel()
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_pruned_recurrent_layer_is_a_narrower_one(kind):
-    wide, narrow = (recurrent(kind, hidden, bidirectional=True) for hidden in (8, 5))
-    live = torch.tensor([1, 0, 1, 1, 0, 1, 0, 1]).bool()
-    with torch.no_grad():
-        wide.head.weight[:, ~live.repeat(2)] = 0
-        for name, tensor in wide.rnn.named_parameters():
-            if name.startswith("weight_hh"):
-                tensor[:, ~live] = 0
-    dense, wanted = (secateur.capture(net, inputs(2)) for net in (wide, narrow))
-    budget = {"macs": count_macs(wanted) / count_macs(dense)}
-    result = secateur.run([{"type": "prune", "budget": budget}], model=dense)
-    assert result.steps[0].remaining["macs"] == pytest.approx(budget["macs"])
+def chained(hidden=8):
+    """Two layers of their own, read by the last state of both directions."""
+
+    def forward(net, x):
+        _, last = net.top(net.rnn(x.mean(2))[0])
+        return net.head(torch.cat([last[-2], last[-1]], 1))
+
+    options = {"batch_first": True, "bidirectional": True}
+    rnn, top = nn.LSTM(8, hidden, **options), nn.GRU(2 * hidden, hidden, **options)
+    return Net(forward, rnn=rnn, top=top, head=nn.Linear(2 * hidden, 3))
+
+
+@pytest.mark.parametrize(
+    ("build", "method", "weak"),
+    [
+        (partial(recurrent, nn.GRU, bidirectional=True), "magnitude", 0),
+        (partial(recurrent, nn.LSTM, bidirectional=True, num_layers=2), "refit", 1e-4),
+        (chained, "magnitude", 1e-4),
+        (chained, "refit", 1e-4),
+    ],
+)
+def test_a_pruned_recurrent_layer_is_a_narrower_one(build, method, weak):
+    wide, narrow = build(hidden=8), build(hidden=5)
+    gains = torch.tensor([1, weak, 1, 1, weak, 1, weak, 1])
+    for name, tensor in wide.named_parameters():
+        if tensor.ndim == 2 and not name.startswith("rnn.weight_ih_l0"):
+            tensor.data *= gains.repeat(tensor.shape[1] // 8)
+    dense = secateur.capture(wide, inputs(2))
+    share = sum(map(torch.numel, narrow.parameters())) / sum(map(torch.numel, wide.parameters()))
+    steps = [{"type": "prune", "method": method, "budget": {"params": share}}]
+    data = secateur.load_dataset({"x": inputs(64)}) if method == "refit" else None
+    result = secateur.run(steps, model=dense, dataset=data)
     narrow.load_state_dict(result.model.state_dict())
-    assert_same(narrow, wide)
-    assert_same(result.model, wide)
-
-
-def test_a_budget_that_a_stack_of_recurrent_layers_puts_out_of_reach():
-    model = secateur.capture(recurrent(num_layers=2), inputs(2))
-    with pytest.raises(BudgetError, match="out of reach"):
-        secateur.run([{"type": "prune", "budget": {"macs": 0.6}}], model=model)
+    torch.testing.assert_close(narrow(inputs()), wide(inputs()), atol=2e-3, rtol=0)
+    assert_same(result.model, narrow)
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, lambda net: torch.compile(net, backend="eager")])

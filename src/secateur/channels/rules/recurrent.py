@@ -9,33 +9,34 @@ from secateur.model.graph import Node, Stored, leaves
 
 
 def recurrent(t: Tracer, node: Node) -> Axes | list[Axes]:
-    """A hidden unit is a row in each gate, and a column of the recurrence, in both directions.
+    """A hidden unit is a row in each gate, and a column of the recurrence and of the layer above.
 
-    Units are scored by the layers that read them, and a recurrent layer is not one of those. So
-    its inputs stay whole, and with them any layer below the top of a stack.
+    One tensor holds the state of every layer and direction, so they all lose the same indices.
     """
     tensors, states = recurrent_tensors(node), [t.axes(state) for state in leaves(node["hx"])]
     directions = 1 + node.args.get("bidirectional", False)
     matrices = [t.axes(ref) for ref in tensors if len(t.shape(ref)) == 2]
-    if len(matrices) != 2 * directions or not all(isinstance(ref, Stored) for ref in tensors):
-        return opaque(t, node, "is stacked, projects its state or computes its weights")
+    plain = len(matrices) == 2 * directions * node.args.get("num_layers", 1)
+    if not plain or not all(isinstance(ref, Stored) for ref in tensors):
+        return opaque(t, node, "projects its state or computes its weights")
 
     *positions, inputs = t.axes(node.operand)
     hidden = t.broadcast(*(state[-1:] for state in states))[0]
-    reason = t.blame(node, "reads them")
-    t.pin([*positions, inputs, *(axis for state in states for axis in state[:-1])], reason)
+    outputs = np.tile(hidden, directions)
+    steps = [*positions, *(axis for state in states for axis in state[:-1])]
+    t.pin(steps, t.blame(node, "runs along them"))
     for rows, *_ in map(t.axes, tensors):
         t.labels.tie(rows, np.tile(hidden, len(rows) // len(hidden)))
-    for (_, read), (_, fed_back) in zip(matrices[::2], matrices[1::2], strict=True):
-        t.pin([read], reason)
+    pairs = zip(matrices[::2], matrices[1::2], strict=True)
+    for place, ((_, read), (_, fed_back)) in enumerate(pairs):
+        t.labels.tie(read, inputs if place < directions else outputs)
         t.labels.tie(fed_back, hidden)
     t.labels.mark_written(hidden)
-    t.pooled.append(hidden)  # the other units read it, even where no later layer does
     t.work[node.name] = [hidden, hidden]
 
     if node.kind.endswith("_cell"):
         return states if len(states) > 1 else states[0]
-    return [(*positions, np.tile(hidden, directions)), *states]
+    return [(*positions, outputs), *states]
 
 
 RULES: dict[str, Rule] = family(recurrent, " ".join(RECURRENT))

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
+from secateur.channels.gates import recurrent_gate_hooks
 from secateur.channels.weighted_layers import WeightedLayer
-from secateur.reconstruct.calibration import Calibration
+from secateur.reconstruct.calibration import Calibration, fisher_probe
 from secateur.reconstruct.regression import (
     damped_factor,
     gram,
@@ -33,6 +34,7 @@ from secateur.reconstruct.statistics import Observation, observe_layers
 
 _SKETCH_ROWS = 1024
 _PATCH_FLOATS = 2**24
+_GATE_BATCH = 8  # separate samples have independent gradients, so small batches lose little
 
 
 @dataclass(frozen=True)
@@ -153,4 +155,26 @@ def measure_curvature(
     for _, moments in observers:
         blocks += moments.blocks(channels)
         progress(1)
-    return blocks
+    return blocks + _recurrent_curvature(channels, calibration, lambda _: progress(1))
+
+
+def _recurrent_curvature(
+    channels: Channels, calibration: Calibration, progress: Callable[[float], None]
+) -> list[Curvature]:
+    """What recurrent layers lose, by a gate on each unit. With no refit, no column stands in."""
+    gates = torch.ones(channels.count, device=calibration.device, requires_grad=True)
+    if not (hooks := recurrent_gate_hooks(channels, gates)):
+        return []
+    model, generator = channels.model, calibration.generator()
+    tensors, losses = calibration.tensors(model), torch.zeros_like(gates)
+    for batch in calibration.batches(progress):
+        for start in range(0, len(batch), _GATE_BATCH):
+            with torch.enable_grad():
+                probe = fisher_probe(
+                    model, tensors, batch[start : start + _GATE_BATCH], hooks, generator
+                )
+                (gradient,) = torch.autograd.grad(probe, gates, materialize_grads=True)
+            losses += gradient.square() / len(calibration)
+    units = np.flatnonzero(losses.cpu())
+    identity = torch.eye(len(units), device=losses.device)
+    return [Curvature(units, identity, losses[units, None].sqrt())]

@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from secateur.channels.analysis import Channels
-from secateur.channels.columns import input_norms, weights_of
+from secateur.channels.columns import column_squares, input_norms, recurrent_matrices, weights_of
 from secateur.channels.costs import costs
 from secateur.channels.labels import Axis
 from secateur.channels.scope import Bounds
@@ -28,6 +28,9 @@ def score_by_magnitude(channels: Channels) -> FixedScores:
         written += _relative(channels, reader.outputs, _filter_norms(channels, reader, weights))
         if not reader.depthwise:
             read += _relative(channels, reader.inputs, input_norms(reader, weights[reader.weight]))
+    for _, weight in recurrent_matrices(channels):
+        squares = column_squares(weights[weight])
+        read += channels.total(channels.stored[weight.name][1], squares / (squares.mean() or 1))
     filtered = np.zeros(channels.count, bool)
     for reader in channels.readers:
         filtered[channels.unit[reader.outputs]] = True
