@@ -28,9 +28,10 @@ def imagenet() -> secateur.Dataset:
 
 
 def imagenet_model(name: str) -> secateur.Model:
-    """`resnet18`, `resnet50` or `vit`, with all 1,000 outputs."""
+    """`resnet18`, `resnet50`, `vit` or a whole timm name, with all 1,000 outputs."""
     if name != "vit":
-        return secateur.load_model(architecture=f"timm:{name}.a1_in1k", pretrained=True)
+        weights = name if "." in name else f"{name}.a1_in1k"
+        return secateur.load_model(architecture=f"timm:{weights}", pretrained=True)
     module = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     return secateur.capture(module, torch.zeros(1, 3, 224, 224), mean=[0.5] * 3, std=[0.5] * 3)
 

@@ -13,8 +13,8 @@ from sklearn.neighbors import NearestNeighbors
 import secateur
 from benchmarks.cases import SHARED, context_for, imagenette
 from benchmarks.latency import shares
-from secateur.compress.step import compress
 from secateur.cost.macs import count_macs
+from secateur.pipeline.steps import run_step
 from secateur.prune.resolution import lower_resolution, smaller_sizes
 from secateur.spec.compression import Compress
 from secateur.tasks import task_of
@@ -36,7 +36,7 @@ def main() -> None:
     )
     unlabelled = secateur.load_dataset(SHARED / "data/imagenette.zip", layout="unlabelled")
     step = Compress(budget={"latency": LATENCY}, int8=False, minutes=arguments.minutes)
-    ours, result = compress(dense, step, context_for(dense, unlabelled))
+    ours, result = run_step(dense, step, context_for(dense, unlabelled))
     print(result.changes, f"{result.chosen.speedup:.2f}x", flush=True)
     # Sizes go by whole patches, so none has quite that speed: these lie on either side of it.
     smaller = ((size[0], lower_resolution(dense, size)) for size in smaller_sizes(dense))

@@ -25,7 +25,7 @@ from benchmarks.cases import SHARED, context_for
 from secateur.model.graph import map_leaves
 from secateur.model.inputs import examples
 from secateur.quantize.quantizer import quantize
-from secateur.quantize.sizes import quantize_within
+from secateur.quantize.sizes import spare_within
 from secateur.runtimes.ort import deployed_file, onnx_file, open_session
 from secateur.spec.quantization import Quantize
 from secateur.tasks import task_of
@@ -91,7 +91,9 @@ class Contest:
         return in_onnxruntime(deployed_file(model))
 
     def ours_within(self, limit: int):
-        model = quantize_within(self.model, self.context, limit, "int4", IMAGES)
+        spare = spare_within(self.model, self.context, limit, IMAGES)
+        step = Quantize(precision="int4", images=IMAGES, spare=spare, tolerance=None)
+        model, _ = quantize(self.model, step, self.context)
         return in_onnxruntime(deployed_file(model))
 
     def ort_dynamic(self):

@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 
 import secateur
-from secateur.compress.probe import Probe
+from secateur.compress.judge import set_aside_for_probe
 from secateur.context import Context
 from secateur.data.feed import Feed
+from secateur.evaluation.probe import Probe
 from secateur.pipeline.execution import execute
+from secateur.reconstruct.temperature import fit_temperature
 from secateur.spec.errors import BudgetError, Interrupted
 from secateur.spec.events import Log, Point, Progress, Snapshot
 from secateur.spec.jobs import Job
@@ -85,19 +87,21 @@ def test_a_temperature_is_fitted_before_models_are_compared():
     net.head.weight.data *= 2
     net.head.bias.data *= 2
     hot = secateur.capture(net, torch.zeros(2, 3, 16, 16))
-    probe = Probe(model, Context(source=model, feed=Feed(pictures(), model.card)), 16)
-    cooled = probe.with_best_gain(hot, model)
+    feed = Feed(pictures(), model.card)
+    probe = Probe(feed.train.subset(16, 0), Context(source=model, feed=feed))
+    cooled, theirs = fit_temperature(hot, model, probe), probe.outputs(model)
     torch.testing.assert_close(cooled.tensor("head.weight"), model.tensor("head.weight"))
-    assert probe.divergence(cooled, model) < 1e-6 < probe.divergence(hot, model)
+    after, before = (probe.divergence(probe.outputs(each), theirs) for each in (cooled, hot))
+    assert after < 1e-6 < before
 
 
 def test_no_repair_learns_from_the_probe():
     _, model = built(ResNet, 3, 16, 16)
     feed = Feed(pictures(), model.card, seed=3)
-    probe = Probe(model, Context(source=model, feed=feed, seed=3), 100)
-    assert len(probe.split) > len(feed.holdout)
-    for images in (8, probe.learnable):
-        assert not np.isin(feed.train.subset(images, 3).indices, probe.split.indices).any()
+    split, learnable = set_aside_for_probe(Context(source=model, feed=feed, seed=3), 100)
+    assert len(split) > len(feed.holdout)
+    for images in (8, learnable):
+        assert not np.isin(feed.train.subset(images, 3).indices, split.indices).any()
 
 
 @pytest.mark.parametrize("goal", [{"budget": {"latency": 0.6}}, {"max_drop": 0.2}])
@@ -116,7 +120,7 @@ def test_the_search_keeps_its_minutes(chip, monkeypatch, goal):
         "compress", model, pictures(), minutes=0.5, int8=False, job={"on_event": watch}, **goal
     )
     assert seen[-1] - seen[0] <= 1.2 * 30 and result.steps[0].chosen.recipe
-    assert not any("goes on until" in note for note in result.notes)
+    assert not any("ran over" in note for note in result.notes)
 
 
 def test_an_interrupted_search_resumes_with_its_candidates(chip, tmp_path):

@@ -9,7 +9,7 @@ from torch import nn
 import secateur
 from secateur.cost.bench import Bench
 from secateur.quantize.quantizer import Quantizer
-from secateur.quantize.sizes import file_size, quantize_within, size_limit, size_plans
+from secateur.quantize.sizes import file_size, size_limit, size_plans, spare_within
 from secateur.runtimes.export import deployed, save
 from secateur.runtimes.ort import deployed_file
 from secateur.spec.errors import BudgetError
@@ -115,12 +115,13 @@ def test_a_size_is_met_with_the_most_bits_that_fit():
 
     assert [plans(share)[0].precision for share in (0.6, 0.3, 0.2)] == ["fp16", "int8", "int4"]
     assert plans(0.2)[0].params == 1 and 0.4 < plans(0.08)[0].params < 0.55
-    tight, roomy = (quantize_within(model, context, int(s * whole), "int4") for s in (0.17, 0.23))
+    spared = (spare_within(model, context, int(share * whole)) for share in (0.17, 0.23))
+    tight, roomy = (Quantizer(model, context, precision="int4").convert(each) for each in spared)
     assert file_size(tight) <= 0.17 * whole < file_size(roomy) <= 0.23 * whole
     errors = [error(answers(deployed_file(each), x), net(x)) for each in (roomy, tight)]
     assert errors[0] < 0.8 * errors[1]
     with pytest.raises(BudgetError, match=r"has 0\.0\d+ MB in int4"):
-        quantize_within(model, context, 10_000, "int4")
+        size_plans(model, 100, target.precisions, target)
 
 
 def test_a_model_in_half_precision_is_saved_in_float32(tmp_path):

@@ -1,19 +1,19 @@
-from unittest.mock import patch
-
 import numpy as np
 import pytest
+import torch
 
 import secateur
-from secateur.compress import candidates
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
 from secateur.pipeline import execution
 from secateur.spec.errors import BudgetError, InvalidRequestError
+from secateur.spec.events import Progress
 from secateur.tasks.classification import paired_interval
 from tests.speed.rig import run, trained
 from tests.train.lab import colours, pictures, regions, segmenter
 
 QUICK = {"epochs": 1, "images": 64}
+NO_RANKS = ["resolution", "blocks", "channels"]
 
 
 def two_splits(test=200):
@@ -45,8 +45,10 @@ def test_the_paired_interval_covers_the_true_drop():
 
 def test_max_drop_gives_the_fastest_candidate_within_it(chip, tmp_path):
     result = run("compress", trained(), two_splits(), max_drop=0.02, **QUICK)
-    step, allowed = result.steps[0], [c for c in result.steps[0].tried if c.drop <= 0.02]
-    assert step.chosen == max(allowed, key=lambda candidate: candidate.speedup)
+    step = result.steps[0]
+    # The margin for luck takes half of the limit at most.
+    assert step.chosen.drop <= 0.02
+    assert step.chosen.speedup >= max(c.speedup for c in step.tried if c.drop <= 0.01)
     assert {"prune", "quantize"} <= set(step.chosen.recipe) and step.chosen.speedup > 6
     assert result.speed.speedup == pytest.approx(step.chosen.speedup)
     assert (step.images, result.before.images, result.after.images) == (100, 100, 100)
@@ -69,7 +71,7 @@ def test_confidence_holds_the_bound_and_warns_of_few_images(chip):
 @pytest.mark.parametrize("speedup", [0.8, 1.02])
 def test_int8_is_left_out_where_it_is_hardly_faster(chip, speedup):
     chip.int8_speedup = speedup
-    result = run("compress", trained(), colours(), max_drop=0.05, decompose=False, **QUICK)
+    result = run("compress", trained(), colours(), max_drop=0.05, cuts=NO_RANKS, **QUICK)
     assert result.model.int8 is None and "prune" in result.steps[0].chosen.recipe
 
 
@@ -77,7 +79,8 @@ def test_int8_alone_is_the_truest_way_to_a_mild_latency_budget(chip):
     chip.int8_speedup = 5
     step = run("compress", trained(), colours(), budget={"latency": 0.25}, **QUICK).steps[0]
     assert step.chosen.recipe == ("quantize",) and step.savings == {"int8": 1}
-    assert all(step.chosen.divergence < other.divergence for other in step.tried[1:-1])
+    assert step.tried[1] == step.chosen and len(step.tried) > 2
+    assert all(step.chosen.divergence < other.divergence for other in step.tried[2:])
 
 
 @pytest.mark.parametrize("budget", [{"latency": 0.15}, {"macs": 0.2, "params": 0.3}])
@@ -92,16 +95,23 @@ def test_a_budget_holds_whatever_is_chosen(chip, budget):
     assert {*result.steps[0].savings, *result.steps[0].unused} >= {"channels", "ranks", "blocks"}
 
 
-def test_when_time_is_up_there_is_still_a_model(chip):
-    result = run("compress", trained(), colours(), budget={"macs": 0.5}, minutes=1e-6)
-    assert result.steps[0].chosen.recipe == ("resolution",)
-    assert result.after.macs <= result.before.macs / 2
-    assert any("goes on until it has one" in note for note in result.notes)
-    result = run("compress", trained(), colours(), budget={"params": 0.5}, minutes=1e-6)
-    assert result.after.params <= result.before.params / 2
+def test_when_time_is_up_there_is_still_a_sound_model(chip):
+    for budget in ({"macs": 0.5}, {"params": 0.5}):
+        result = run("compress", trained(), colours(), budget=budget, minutes=1e-6)
+        ((unit, share),) = budget.items()
+        assert getattr(result.after, unit) <= share * getattr(result.before, unit)
+        assert result.after.top1 >= run("prune", trained(), colours(), budget=budget).after.top1
+        assert any("ran over" in note for note in result.notes)
     result = run("compress", trained(), colours(), max_drop=0.1, minutes=1e-6)
     assert result.steps[0].chosen.recipe == ("quantize",)
     assert any("cut short" in note for note in result.notes)
+
+
+def test_the_plain_prune_is_a_trial_to_the_last_bit(chip):
+    result = run("compress", trained(), colours(), budget={"params": 0.5}, minutes=1e-6)
+    plain = run("prune", trained(), colours(), budget={"params": 0.5})
+    assert result.outcome.plan == plain.outcome.plan
+    torch.testing.assert_close(result.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
 
 
 def test_a_segmenter_is_judged_by_its_miou(chip):
@@ -119,7 +129,7 @@ def test_a_segmenter_is_judged_by_its_miou(chip):
 
 
 def test_without_labels_the_drop_is_disagreement(chip):
-    options = {"max_drop": 0.05, "int8": False, "decompose": False, **QUICK}
+    options = {"max_drop": 0.05, "int8": False, "cuts": NO_RANKS, **QUICK}
     step = run("compress", trained(), colours(labelled=False), **options).steps[0]
     assert step.tried[0].score == 1 and step.chosen.score >= 0.95 and step.chosen.speedup > 1.5
 
@@ -148,10 +158,9 @@ def test_bad_requests_are_refused(chip, steps, error, message):
 )
 def test_rounding_is_simulated_where_it_does_the_harm(chip, budget, rounded):
     """The size takes four bits and no cut; the latency takes int8 and a deep cut."""
-    with patch.object(candidates, "train_quantized", wraps=candidates.train_quantized) as spy:
-        goal = {"budget": budget, "cuts": ["resolution"]}
-        step = run("compress", trained(), colours(), **goal, **QUICK).steps[0]
-    assert spy.called == rounded
+    goal = {"budget": budget, "cuts": ["resolution"]}
+    step = run("compress", trained(), colours(), **goal, **QUICK).steps[0]
+    assert any("during" in candidate.plan[-1] for candidate in step.tried[1:]) == rounded
     assert any(c.recipe[-2:] == ("distill", "quantize") for c in step.tried) != rounded
     assert step.chosen.divergence == min(c.divergence for c in step.tried[1:])
 
@@ -172,24 +181,35 @@ def test_a_budget_that_the_last_timing_misses_leads_the_verdict(chip, monkeypatc
 
 
 def test_a_distilled_model_is_not_lost_to_a_second_reading(chip, monkeypatch):
-    distill, cost = candidates.distill, chip.cost
+    cost = chip.cost
 
-    def and_then_load(*arguments):
-        monkeypatch.setattr(chip, "cost", lambda *given: cost(*given) + 0.2 * cost(trained()))
-        return distill(*arguments)
+    def load_the_machine(event):
+        if isinstance(event, Progress) and event.phase == "training":
+            monkeypatch.setattr(chip, "cost", lambda *given: cost(*given) + 0.2 * cost(trained()))
 
-    monkeypatch.setattr(candidates, "distill", and_then_load)
-    options = QUICK | {"cuts": ["channels"], "int8": False}
+    options = QUICK | {"cuts": ["channels"], "int8": False, "job": {"on_event": load_the_machine}}
     (step,) = run("compress", trained(), colours(), budget={"latency": 0.5}, **options).steps
     assert step.tried[-1].recipe == ("prune", "distill")
 
 
-def test_time_that_a_lesson_leaves_goes_to_another_within_the_epochs(chip, monkeypatch):
-    monkeypatch.setattr(candidates, "seconds_per_sample", lambda *_: 1e-3)
-    monkeypatch.setattr(candidates, "_PASSES", 200_000)  # far too cautious
+def test_a_recovery_keeps_to_the_epochs_and_is_delivered_where_it_helps(chip):
     options = {"budget": {"macs": 0.008}, "cuts": ["channels"], "int8": False, "epochs": 12}
-    with patch.object(candidates, "distill", wraps=candidates.distill) as spy:
-        (step,) = run("compress", trained(), colours(), images=16, **options).steps
-    first, second = (call.args[1].epochs for call in spy.call_args_list)
-    assert first < 12 and first + second == pytest.approx(12)
-    assert step.chosen.recipe == ("prune", "distill")
+    (step,) = run("compress", trained(), colours(), images=16, **options).steps
+    cut, recovery = step.chosen.plan
+    assert 11 < recovery["steps"] * recovery["batch_size"] / recovery["images"] <= 12
+    (start,) = (candidate for candidate in step.tried if candidate.plan == (cut,))
+    assert step.chosen.divergence < 0.8 * start.divergence
+
+
+def test_a_model_that_the_reports_samples_reject_gives_way_to_a_safer_one(chip):
+    """The validation images are easy, and the test images faint."""
+    (x, y), (easy, labels) = pictures(128, 0), pictures(400, 5)
+    faint = ((easy - easy.mean()) / 6 + easy.mean()).astype(easy.dtype)
+    arrays = {"x_train": x, "y_train": y, "x_val": easy, "y_val": labels, "x_test": faint}
+    data = secateur.load_dataset(arrays | {"y_test": labels})
+    options = {"max_drop": 0.01, "cuts": ["channels"], "int8": False, "images": 32, "epochs": 0}
+    result = run("compress", trained(), data, **options)
+    (step,) = result.steps
+    assert any("were used to reject it" in note for note in result.notes)
+    assert step.chosen.speedup < max(c.speedup for c in step.tried if c.drop <= 0)
+    assert result.after.drop_interval[0] <= 0.01

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from secateur.context import Context
 from secateur.data.feed import Feed
@@ -13,17 +12,12 @@ from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.metrics import metric_info
+from secateur.spec.trials import Score
 from secateur.tasks.base import Evaluation
 from secateur.tasks.metric import Metric
 
 _TRIVIAL = 0.9
 _RUINED = 1e6
-
-
-class PairedScore(NamedTuple):
-    score: float
-    drop: float
-    interval: tuple[float, float]
 
 
 def set_aside(feed: Feed) -> Split:
@@ -64,18 +58,17 @@ class PairedEvaluator:
                 "measured by `output_error`; check its `task`, or give labels"
             )
 
-    def compare(self, model: Model) -> PairedScore:
+    def compare(self, model: Model) -> Score:
         """A model whose outputs are not finite has lost everything."""
         before = self._metric(self._before)
         if model is self._reference:
-            return PairedScore(before.score, 0.0, (0.0, 0.0))
+            return Score(score=before.score, drop=0.0, interval=(0.0, 0.0))
         after = self._metric(self._evaluate(model))
         drop, interval = before.drop(after), before.drop_interval(after, self.confidence)
         if not math.isfinite(drop):
-            return PairedScore(0.0, _RUINED, (_RUINED, _RUINED))
-        return PairedScore(
-            after.score, drop, interval if math.isfinite(sum(interval)) else (drop, drop)
-        )
+            return Score(score=0.0, drop=_RUINED, interval=(_RUINED, _RUINED))
+        interval = interval if math.isfinite(sum(interval)) else (drop, drop)
+        return Score(score=after.score, drop=drop, interval=interval)
 
     def _metric(self, evaluation: Evaluation) -> Metric:
         return evaluation.fidelity if self._by_outputs else evaluation.metric

@@ -15,6 +15,7 @@ from secateur.memory import reusing_memory
 from secateur.model.graph import map_leaves
 from secateur.model.module import Model
 from secateur.spec.datasets import Augmentation
+from secateur.spec.models import Card
 from secateur.tasks import task_of
 
 Outputs = list[Any]
@@ -23,13 +24,17 @@ Outputs = list[Any]
 _RUINED = 1e30
 
 
+def probing_batch(card: Card, device: torch.device) -> int:
+    """A CPU is fastest when a batch stays in its cache, a GPU when it is kept full."""
+    return max(2, min(128, (2**17 if device.type == "cpu" else 2**21) // positions(card)))
+
+
 class Probe:
     """Samples that no repair learns from, held in memory."""
 
     def __init__(self, split: Split, context: Context) -> None:
         self.split, self._context, self._task = split, context, task_of(split.card)
-        room = 2**17 if context.device.type == "cpu" else 2**21
-        size = max(2, min(128, room // positions(split.card)))
+        size = probing_batch(split.card, context.device)
         # A model may know these by heart, so they are moved and mirrored. They are not zoomed,
         # which would flatter a lower resolution.
         batches = split.batches(size, seed=context.seed, augment=Augmentation(area=1))

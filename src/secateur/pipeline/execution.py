@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from secateur.channels.folding import fold_weights
 from secateur.compress.step import interrupted
 from secateur.condense.originals import condensed
 from secateur.condense.step import headline, stand_in
@@ -25,7 +24,7 @@ from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
 from secateur.pipeline.resume import State
-from secateur.pipeline.steps import STEPS
+from secateur.pipeline.steps import run_step
 from secateur.pipeline.timing import measure_speed, with_sizes, with_speed
 from secateur.quantize.int8 import as_delivered
 from secateur.report import previews
@@ -38,7 +37,6 @@ from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome
-from secateur.spec.models import UNNORMALISED
 from secateur.spec.previews import Previews
 from secateur.spec.quantization import Quantize
 
@@ -129,10 +127,9 @@ class _Execution:
                 context, feed=Feed(small, context.data.card, context.seed, context.data.objective)
             )
 
-        model = state.model
-        if step.compresses and context.feed:  # a computed weight cannot be refitted
-            model = fold_weights(model, self.reporter.warn)
-        made, result = STEPS[step.type].run(model, step, context)
+        if isinstance(step, Compress) and not state.compressed:
+            context = replace(context, ancestor=self._ancestor())  # as its plan's steps will have
+        made, result = run_step(state.model, step, context)
         if isinstance(made, torch.Tensor):
             state.tiles = made
         elif step.changes_model:
@@ -188,16 +185,14 @@ class _Execution:
     def _adopt(self, model: Model, step: StepSpec) -> None:
         """Make a step's model the current one, and keep track of where it came from."""
         state = self.state
-        untrained = state.model.card.weights == "random" and not step.learns
-        model.card = model.card.model_copy(update={"weights": "random" if untrained else "derived"})
-        if step.relearns:  # it has now learnt the pixels as they are given
-            notes = tuple(note for note in model.card.notes if note != UNNORMALISED)
-            model.card = model.card.model_copy(update={"notes": notes})
         if step.compresses and not state.compressed:
-            state.compressed = True
-            if state.ancestor is None and state.model is not self.context.source:
-                state.ancestor = state.model  # trained by this job, and about to be left behind
+            state.compressed, state.ancestor = True, self._ancestor()
         state.model = model
+
+    def _ancestor(self) -> Model | None:
+        """Before the first compression: a model that this job has trained will be left behind."""
+        state = self.state
+        return state.ancestor or (None if state.model is self.context.source else state.model)
 
     def _condensed(self) -> Dataset | None:
         tiles = self.state.tiles

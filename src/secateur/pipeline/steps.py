@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from secateur.channels.columns import column_norms
+from secateur.channels.folding import fold_weights
 from secateur.channels.scope import analyse_scope
-from secateur.compress.step import compress
+from secateur.compress.step import check_compress, compress
 from secateur.condense.step import check_condense, condense
 from secateur.context import Context
 from secateur.decompose.decomposer import decompose
@@ -20,6 +22,7 @@ from secateur.prune.steps import prune
 from secateur.prune.structure import drop_blocks, merge_tokens, named_blocks, resize
 from secateur.quantize.quantizer import quantize
 from secateur.spec.base import StepSpec
+from secateur.spec.models import UNNORMALISED
 from secateur.spec.patterns import select
 from secateur.spec.projection import Project
 from secateur.spec.pruning import Scope
@@ -50,7 +53,21 @@ def _check_columns(model: Model, step: Project) -> None:
     column_counts({name: len(norms) for name, norms in column_norms(model).items()}, step)
 
 
-STEPS = {
+def run_step(model: Model, step: StepSpec, context: Context) -> tuple[Any, Any]:
+    """What a step makes, and its result. A job and a search both build by this."""
+    if step.compresses and context.feed:  # a computed weight cannot be refitted
+        model = fold_weights(model, context.reporter.warn)
+    made, result = STEPS[dict(step)["type"]].run(model, step, context)
+    if step.changes_model and isinstance(made, Model):
+        untrained = model.card.weights == "random" and not step.learns
+        # One that has relearnt takes the pixels as they were given.
+        notes = [note for note in made.card.notes if note != UNNORMALISED or not step.relearns]
+        weights = "random" if untrained else "derived"
+        made.card = made.card.model_copy(update={"weights": weights, "notes": tuple(notes)})
+    return made, result
+
+
+STEPS: dict[str, Method] = {
     "evaluate": Method(evaluate, check=lambda step, c: step.split and c.data.split(step.split)),
     "analyze": Method(analyze, _check_scope),
     "prune": Method(prune, _check_scope),
@@ -64,6 +81,6 @@ STEPS = {
     "drop_blocks": Method(drop_blocks, lambda model, step: named_blocks(model, step.blocks)),
     "merge_tokens": Method(merge_tokens),
     "quantize": Method(quantize, _check_patterns),
-    "compress": Method(compress, _check_scope),
+    "compress": Method(partial(compress, run_step=run_step), _check_scope, check_compress),
     "condense": Method(condense, check=lambda step, c: check_condense(step, c.data.dataset)),
 }

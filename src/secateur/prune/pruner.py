@@ -126,6 +126,13 @@ class Pruner:
             self._frozen += faults
             self.channels = analyse(self.channels.model, self._frozen)
 
+    def counts(self, removed: Units) -> Counts:
+        return remaining_units(self.channels, removed)
+
+    def sketch(self, widths: Widths) -> Model:
+        """A model of these widths, to be timed."""
+        return cut(self._scoped, leaving(self._scoped, self._table.counts(widths)))
+
     @torch.no_grad()
     def narrow(self, widths: Widths, *, last: bool = True) -> Model:
         """The repaired model of these widths. Unless it is the `last`, the statistics are kept.

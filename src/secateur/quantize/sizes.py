@@ -65,30 +65,17 @@ def size_plans(
     return plans[::-1]
 
 
-def quantize_within(
-    model: Model,
-    context: Context,
-    limit: int,
-    precision: Precision | None,
-    images: int = Quantize().images,
-) -> Model:
-    """The model at a precision, with the room that int4 leaves spent on 8 bits where they help.
-
-    A model that is too large is refused before it is calibrated.
-    """
-    if (size := sketch_size(model, precision, context.bench.target)) > limit:
-        raise BudgetError(
-            f"budget: the file has {size / 1e6:.3g} MB in {precision or 'float'}, which is over "
-            f"{limit / 1e6:.3g} MB; cut more, or ask for that size"
-        )
-    if precision is None:
-        return model
-    quantizer, spared = Quantizer(model, context, images, precision), []
-    if precision == "int4":
-        room, costs = float(limit - size), quantizer.scheme.gains()
-        for name in quantizer.harms:
-            cost = costs[name]
-            if name not in quantizer.always_spared and cost <= room:
-                spared.append(name)
-                room -= cost
-    return quantizer.convert(spared)
+def spare_within(
+    model: Model, context: Context, limit: int, images: int = Quantize().images
+) -> list[str]:
+    """The layers of an int4 model that gain most from 8 bits, as far as the limit has room."""
+    room = float(limit - sketch_size(model, "int4", context.bench.target))
+    if room <= 0:
+        return []
+    quantizer, spared = Quantizer(model, context, images, "int4"), []
+    costs = quantizer.scheme.gains()
+    for name in quantizer.harms:
+        if name not in quantizer.always_spared and costs[name] <= room:
+            spared.append(name)
+            room -= costs[name]
+    return spared

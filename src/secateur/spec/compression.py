@@ -4,11 +4,10 @@ from typing import ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from secateur.spec.base import Record, StepRecord
+from secateur.spec.base import Plan, Record, StepRecord
 from secateur.spec.pruning import Budget, Scope
 from secateur.spec.quantization import Drop
-
-CutKind = Literal["channels", "ranks", "blocks", "resolution", "tokens"]
+from secateur.spec.trials import CutKind, TrialLog
 
 
 class Compress(Scope):
@@ -18,21 +17,21 @@ class Compress(Scope):
     budget: Budget | None = None
     """Find the most accurate model within this."""
     max_drop: Drop | None = None
-    """Or the fastest that loses at most this much top-1 accuracy, or mIoU."""
+    """Or the fastest that loses at most this much of the job's metric."""
     confidence: float | None = Field(default=None, ge=0.5, lt=1)
     """Hold the upper end of the drop's interval at this level to `max_drop`, such as 0.95."""
     minutes: float = Field(default=30, gt=0, le=100_000)
-    """The time allowance. The search goes past it only while it has nothing to deliver."""
+    """The time allowance. The search goes past it only while it has no sound model."""
     cuts: tuple[CutKind, ...] | None = None
     """The kinds of cut that may be used. By default all that apply to the model."""
+    crop: bool = False
+    """Whether a lower resolution may come from cropping, which blinds the model to the edges."""
     int8: bool = True
-    """Whether int8 may be used, on a target that runs it."""
-    decompose: bool = True
-    """False takes `ranks` out of `cuts`."""
-    epochs: float = Field(default=8, ge=0, le=100_000)
-    """The most that one candidate is distilled for."""
+    """Whether it may quantise: for speed to int8, or fp16 on a GPU, and for size to fewer bits."""
+    epochs: float | None = Field(default=None, ge=0, le=100_000)
+    """The most that one candidate is distilled for. By default as long as that pays."""
     images: int | None = Field(default=None, ge=1, le=1_000_000)
-    """The most training images to calibrate on. By default as many as time allows, up to 1,024."""
+    """Training samples to calibrate on. By default as for `prune`."""
     continue_from: str | None = Field(default=None, min_length=1)
     """A finished search of the same model and data, to go on with: its job's id, or its folder."""
 
@@ -56,8 +55,6 @@ class Compress(Scope):
         if self.include is not None or self.exclude:
             reason = "`include` or `exclude` protects some layers, and this would change them all"
             reasons |= {"resolution": reason, "tokens": reason}
-        if not self.decompose:
-            reasons["ranks"] = "`decompose` is false"
         unlisted = [k for k in get_args(CutKind) if self.cuts is not None and k not in self.cuts]
         return reasons | dict.fromkeys(unlisted, "`cuts` leaves it out")
 
@@ -76,12 +73,14 @@ class Candidate(Record):
     recipe: tuple[str, ...]
     """What made it, in order: `resolution`, `blocks`, `prune`, `decompose`, `tokens`, `distill`,
     `quantize`."""
+    plan: Plan = ()
+    """The steps that make it from the search's input."""
     macs: int
     params: int
     latency_ms: float
     speedup: float
     score: float
-    """Top-1 accuracy or mIoU; without labels, agreement with the input model."""
+    """By the job's metric; without labels, against the input model's answers."""
     drop: float
     """The input model's score, less this one's."""
     interval: tuple[float, float]
@@ -101,7 +100,7 @@ class CompressResult(StepRecord):
     """The level of the intervals."""
     chosen: Candidate
     frontier: tuple[Candidate, ...]
-    """The candidates that none beats in both speed and score, and the chosen one; slowest first."""
+    """The chosen candidate, and a few that none beats in both speed and score; slowest first."""
     tried: tuple[Candidate, ...]
     """Every candidate, in the order of the search."""
 
@@ -114,3 +113,5 @@ class CompressResult(StepRecord):
     """What each of those kinds did to the model."""
     unused: dict[str, str] = {}  # noqa: RUF012
     """The other kinds of cut, each with the reason."""
+    log: TrialLog | None = None
+    """All that `continue_from` goes on from."""

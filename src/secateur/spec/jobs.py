@@ -87,7 +87,7 @@ class Job(Spec):
                 raise ValueError(f"steps[{index}]: quantize must be the last step; move it there")
             if isinstance(step, Compress) and step.int8 and self._may_quantize(step):
                 raise ValueError(
-                    f"steps[{index}]: compress may end in int8, so it must be the last step; "
+                    f"steps[{index}]: compress may quantize, so it must be the last step; "
                     'move it there, or add "int8": false'
                 )
         last, runs = self.steps[-1], self.target.precisions
@@ -100,9 +100,10 @@ class Job(Spec):
         return self
 
     def _may_quantize(self, step: Compress) -> bool:
-        """For speed it takes int8, and for a size any precision."""
+        """For speed it takes int8, or fp16 on a GPU, and for a size any precision."""
         sized = bool(step.budget and step.budget.limits().keys() & {"size", "size_mb"})
-        return self.target.runs_int8 or (sized and bool(self.target.precisions))
+        timed = step.budget is None or bool(step.budget.metrics)
+        return self.target.runs_int8 or ((sized or timed) and bool(self.target.precisions))
 
     @model_validator(mode="after")
     def _condenses_once(self) -> Self:

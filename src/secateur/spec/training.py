@@ -136,9 +136,10 @@ class Distill(Training):
     """The teacher term's share of the loss. By default 0.9, or 1 without labels."""
     loss: Literal["kl", "mse"] = "kl"
     """The teacher term: KL divergence at `temperature`, or the squared difference of logits."""
-    temperature: float = Field(default=4, ge=0.01, le=1000)
-    feature_weight: float = Field(default=80, ge=0, le=10_000)
-    """Of a further term on the last feature map, where a classifier's resembles its teacher's."""
+    temperature: float | None = Field(default=None, ge=0.01, le=1000)
+    """By default 4, or 2 in a `recovery`."""
+    feature_weight: float | None = Field(default=None, ge=0, le=10_000)
+    """Of matching a last feature map that resembles the teacher's: 80, or 5 in a `recovery`."""
     recovery: bool | None = None
     """Train gently, as suits a compressed copy of the teacher. By default where it is one."""
 

@@ -22,7 +22,9 @@ from secateur.train.hints import Hint
 from secateur.train.losses import JointLoss
 
 _RECOVERY_BATCH, _RECOVERY_STEPS = 32, 128  # its batch shrinks, down to 8, to get so many steps
-_RECOVERY_AREA, _RECOVERY_COLOR = 0.08, 0.3
+_REPEATS = 3  # epochs, from which a recovery augments strongly
+# A teacher can label any view, so a few images are made to go far (Beyer et al., 2022).
+_STRONG = Augmentation(area=0.08, color=0.3)
 
 
 class Hook:
@@ -121,14 +123,13 @@ def plan_training(
     if hint and hint.coarser:
         damage = damage and 0.0  # its weights are sound, and no rate brings back lost pixels
     if (recovery or (hint and hint.coarser)) and not step.batch_size:
-        # With no batch statistics to estimate, a short run gains from more and smaller steps.
-        views = step.steps * _RECOVERY_BATCH if step.steps else int(epochs * len(split))
-        small = max(8, 2 * context.devices, min(_RECOVERY_BATCH, views // _RECOVERY_STEPS))
-        batch_size = min(batch_size, small)
+        views = step.steps * _RECOVERY_BATCH if step.steps else epochs * len(split)
+        batch_size = recovery_batch(len(split), views, context)
     step_size = min(batch_size * step.accumulate, len(split))
     iterations = step.steps or max(1, round(epochs * (len(split) // step_size)))
     decay = {"adamw": 0.05, "adam": 0.0, "sgd": 5e-4 if damage is None else 1e-4}[step.optimizer]
-    varied = recovery and step.augment is True and _labels_survive(split, loss)
+    repeated = recovery and iterations * step_size >= _REPEATS * len(split)
+    varied = repeated and step.augment is True and _bears_hard_crops(split, loss)
     streamed = isinstance(split, StreamSplit)  # its own transforms may change a sample each time
     augmented = streamed or step.mixup or (split.has_images and step.augment is not False)
     answers = None
@@ -149,24 +150,26 @@ def plan_training(
         iterations=iterations,
         lr=step.lr or _rate(model, step, step_size, damage, iterations if hint else 0),
         weight_decay=decay * (not recovery) if step.weight_decay is None else step.weight_decay,
-        augment=_stronger(feed.card) if varied else step.augment,
+        augment=_STRONG if varied else step.augment,
         recovery=recovery,
         mixes=varied and not step.mixup and len(feed.card.signature) == 1,
         answers=answers,
     )
 
 
-def _labels_survive(split: Split, loss: JointLoss) -> bool:
-    """Whether these are images that may be cropped hard and blended."""
+def recovery_batch(images: int, views: float, context: Context) -> int:
+    """With no batch statistics to estimate, a short run gains from more and smaller steps."""
+    most = _RECOVERY_BATCH * (4 if context.device.type == "cuda" else 1)
+    small = max(8, 2 * context.devices, min(most, int(views) // _RECOVERY_STEPS))
+    return min(small, _batch_size(Training(), context.data.card, images, context))
+
+
+def _bears_hard_crops(split: Split, loss: JointLoss) -> bool:
+    """Whether these are images that may be cropped hard and blended. Small ones lose by it."""
     info = split.card.task_info
     numbers = info.numeric and info.learns and split.labelled
-    return split.has_images and not (info.dense or numbers or loss.own)
-
-
-def _stronger(card: Card) -> Augmentation:
-    """A teacher can label any view, so a few images are made to go far (Beyer et al., 2022)."""
-    area = _RECOVERY_AREA if positions(card) > SMALL else None
-    return Augmentation(area=area, color=_RECOVERY_COLOR)
+    large = split.has_images and positions(split.card) > SMALL
+    return large and not (info.dense or numbers or loss.own)
 
 
 def _rate(model: Model, step: Training, step_size: int, damage: float | None, hinted: int) -> float:

@@ -67,6 +67,7 @@ def fit(
         elif isinstance(step, Distill) and step.recovery is None:
             sound = taught and damage is not None and damage < _RECOVERABLE
             step = step.model_copy(update={"recovery": sound})
+        step = _with_weights(step) if isinstance(step, Distill) else step
         planned = partial(
             plan_training,
             model,
@@ -93,11 +94,18 @@ def settled(step: Training | None, result: TrainResult | None) -> dict[str, Any]
     return result.plan[0] if result.plan else step.plain()
 
 
+def _with_weights(step: Distill) -> Distill:
+    """The teacher term's defaults."""
+    temperature, feature_weight = (2, 5) if step.recovery else (4, 80)
+    usual = {"temperature": temperature, "feature_weight": feature_weight}
+    return step.model_copy(update={k: v for k, v in usual.items() if getattr(step, k) is None})
+
+
 def _hint(model: Model, teacher: Model | None, step: Training, context: Context) -> Hint | None:
     if not (isinstance(step, Distill) and teacher):
         return None
     split = context.data.train.subset(step.images or len(context.data.train), context.seed)
-    weight, brief = step.feature_weight, bool(step.recovery)
+    weight, brief = step.feature_weight or 0, bool(step.recovery)
     return find_hint(model, teacher, weight, split, context.seed, context.device, brief=brief)
 
 

@@ -1,17 +1,16 @@
-"""The kinds of cut that `compress` chooses among."""
+"""The kinds of cut that `compress` chooses among, each as a ladder of levels."""
 
-from secateur.compress.cuts.base import Cut
-from secateur.compress.cuts.blocks import BlockCut
-from secateur.compress.cuts.positions import ResolutionCut, TokenCut
-from secateur.compress.cuts.quantization import Quantization
-from secateur.compress.cuts.widths import ChannelCut, RankCut
+from secateur.compress.cuts.base import Ladder
+from secateur.compress.cuts.blocks import BlockLadder
+from secateur.compress.cuts.positions import ResolutionLadder, TokenLadder
+from secateur.compress.cuts.widths import ChannelLadder, RankLadder
+from secateur.spec.trials import CutKind
 
-CUTS: dict[str, type[Cut]] = {
-    "resolution": ResolutionCut,
-    "blocks": BlockCut,
-    "channels": ChannelCut,
-    "ranks": RankCut,
-    "tokens": TokenCut,
-    "int8": Quantization,
+LADDERS: dict[CutKind, type[Ladder]] = {
+    "resolution": ResolutionLadder,
+    "blocks": BlockLadder,
+    "channels": ChannelLadder,
+    "ranks": RankLadder,
+    "tokens": TokenLadder,
 }
-"""In the order in which they are applied. A repair pairs positions, so tokens merge after it."""
+"""In the order in which they are applied."""

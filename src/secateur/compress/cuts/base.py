@@ -1,64 +1,68 @@
-"""What every kind of cut offers: a ladder of levels, and a model for each.
+"""What every kind of cut offers: a ladder of levels, and for each a step and a sketch.
 
 A level is the share of the cost that a cut leaves by its own rough estimate. What it really saves
 and loses is found by trying.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from secateur.compress.meter import Meter
-from secateur.compress.probe import Probe
 from secateur.context import Context
+from secateur.evaluation.inference import Predictor
+from secateur.evaluation.probe import probing_batch
+from secateur.model.graph import map_leaves
 from secateur.model.module import Model
 from secateur.profiling.profiler import Profiler
-from secateur.quantize.quantizer import sketch
+from secateur.reconstruct.calibration import usual_images
 from secateur.spec.compression import Compress
 from secateur.spec.patterns import matches
-from secateur.spec.runtimes import Precision
+from secateur.spec.trials import Design
 
-
-@dataclass(frozen=True)
-class Effort:
-    """What a repair may spend."""
-
-    images: int
-    passes: int = 0
-    repair: bool = True
-    """A model can do without a block's repair, though not without a layer's."""
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"images": self.images, "passes": self.passes}
+REFINING_PASSES = 2
+_GPU_IMAGES = 1024
 
 
 @dataclass
-class Setting:
+class CutContext:
     """What the cuts of one search share."""
 
     dense: Model
     step: Compress
     context: Context
     meter: Meter
-    probe: Probe
-    float_layers: Sequence[str] = field(default_factory=tuple)
-    """Those that int8 spares."""
-    precision: Precision = "int8"
-    """What the kind `int8` stands for, which a limit on size may make fewer or more bits."""
+    learnable: int
+    """How many training samples may be learnt from, in the order of the job's seed."""
 
-    def quantized_sketch(self, model: Model) -> Model:
-        return sketch(model, self.precision, self.context.bench.target)
+    @cached_property
+    def images(self) -> int:
+        """For each repair. It is the same for all, so that they can share statistics."""
+        usual = _GPU_IMAGES if self.context.device.type == "cuda" else usual_images(self.dense)
+        return min(self.step.images or usual, self.learnable)
 
     @cached_property
     def align(self) -> int:
         measured = self.step.budget is None or bool(self.step.budget.metrics)
         return Profiler(self.dense, self.context).align(self.step.align, measured=measured)
+
+    @cached_property
+    def seconds_per_sample(self) -> float:
+        """What a pass of the input model takes, by the wall clock, on the device that computes."""
+        context, predict = self.context, Predictor(self.dense, self.context.device)
+        size = probing_batch(self.dense.card, context.device)
+        sample = context.data.train.subset(size, context.seed)  # or the texts would be the shortest
+        batch, times = next(sample.batches(size, device=context.device)), []
+        for _ in range(3):  # the first calls prepare kernels and fault memory in
+            start = time.monotonic()
+            map_leaves(lambda output: output is None or output.cpu(), predict(batch))
+            times.append(time.monotonic() - start)
+        return min(times) / len(batch)
 
     def scope(self, layers: Iterable[str]) -> dict[str, Any]:
         """`include` and `exclude`, less the patterns whose layers an earlier cut has dropped."""
@@ -70,16 +74,13 @@ class Setting:
         return {"include": include and matching(include), "exclude": matching(self.step.exclude)}
 
 
-class Cut(ABC):
+class Ladder(ABC):
     """One kind of cut on one model. Making it is quick, and may raise InapplicableError."""
 
-    recipe: ClassVar[str]
-    """Its name in a candidate's recipe."""
-    repairs: ClassVar[bool] = False
-    """Whether it collects statistics and reconstructs, which takes most of a search's time."""
-
-    def __init__(self, model: Model, setting: Setting, effort: Effort) -> None:
-        self.model, self.setting, self.effort = model, setting, effort
+    def __init__(self, model: Model, shared: CutContext, design: Design) -> None:
+        self.model, self.shared, self.design = model, shared, design
+        self.repair = {"images": shared.images, "passes": REFINING_PASSES * design.refined}
+        """The options of a step that repairs."""
 
     @property
     @abstractmethod
@@ -87,21 +88,19 @@ class Cut(ABC):
         """The mildest first."""
 
     @abstractmethod
-    def sketch(self, level: float) -> Model:
-        """A model that costs what the level's does. It may share tensors, or be unrepaired."""
+    def step(self, level: float) -> dict[str, Any]:
+        """The ordinary step that makes this cut, as it stands in a plan."""
 
     @abstractmethod
-    def describe(self, level: float) -> str: ...
-
-    def build(self, level: float) -> Model:
-        return deepcopy(self.sketch(level))
+    def sketch(self, level: float) -> Model:
+        """A model that costs what the step's will. It may share tensors, or be unrepaired."""
 
     def smallest(self) -> Model:
         """A sketch of the deepest level, made with no statistics."""
         return self.sketch(self.levels[-1])
 
     @staticmethod
-    def work(model: Model, effort: Effort) -> float:
+    def work(model: Model, images: int) -> float:
         """About the MACs that it takes to build, statistics included."""
         return 0
 

@@ -1,0 +1,95 @@
+"""The log that a search starts with: a new one, or that of the search which it goes on with."""
+
+from collections.abc import Collection
+
+from secateur.compress.builder import Builder, BuiltModel
+from secateur.compress.judge import Judge
+from secateur.context import Context, EarlierJob
+from secateur.formats.fingerprint import fingerprint
+from secateur.model.module import Model
+from secateur.model.quantization import checksum
+from secateur.spec.compression import Compress, CompressResult
+from secateur.spec.errors import InvalidRequestError
+from secateur.spec.trials import Design, Trial, TrialLog
+
+_FIXES = {
+    "model": "give the one that it searched, or run its `plan` on this one",
+    "dataset": "give the one that it had",
+    "seed": "give the same",
+    "target": "give the same, since its timings hold for no other",
+    "scope": "give the same `include`, `exclude` and `align`",
+}
+
+
+def new_log(
+    dense: Model, step: Compress, context: Context, judge: Judge, units: Collection[str]
+) -> TrialLog:
+    first = next(context.data.train.subset(8, 0).batches(8))
+    inputs = {
+        "model": fingerprint(dense),
+        "dataset": f"{len(context.data.train)} {checksum(first.inputs):08x}",
+        "seed": str(context.seed),
+        "target": context.bench.target.model_dump_json(),
+        "scope": step.model_dump_json(include={"include", "exclude", "align"}),
+    }
+    unchanged = Trial(
+        asked=Design(),
+        design=Design(),
+        shares=dict.fromkeys(units, 1.0),
+        careful=True,
+        divergence=0.0,
+        scored=judge.score(dense),
+    )
+    return TrialLog(inputs=inputs, scoring=judge.scoring, trials=(unchanged,))
+
+
+def earlier_log(name: str, context: Context) -> TrialLog:
+    """Refuses a job that was no search."""
+    if (job := context.earlier.get(name)) is None:
+        raise InvalidRequestError(
+            f"continue_from: no job called {name!r} is known; give a job's id, or a Result"
+        )
+    searches = [result for result in job.outcome.steps if isinstance(result, CompressResult)]
+    if not (searches and searches[-1].log):
+        raise InvalidRequestError(
+            "continue_from: that job holds no log of a search; name one with a `compress` step "
+            "that has a `plan`, or leave this out to search afresh"
+        )
+    return searches[-1].log
+
+
+def continued(new: TrialLog, earlier: TrialLog) -> TrialLog:
+    """The new log with the earlier one's trials, as far as they hold under the new goal."""
+    for name, value in new.inputs.items():
+        if earlier.inputs.get(name) != value:
+            raise InvalidRequestError(
+                f"continue_from: that search had another {name}; {_FIXES[name]}"
+            )
+    units, places, trials = new.trials[0].shares.keys(), {0: 0}, list(new.trials)
+    for place, trial in enumerate(earlier.trials[1:], 1):
+        # One that was only timed may be worth building now.
+        if trial.divergence is None or not units <= trial.shares.keys():
+            continue
+        places[place] = len(trials)
+        design = trial.design.model_copy(
+            update={"base": places.get(trial.design.base or 0) or None}
+        )
+        trials.append(
+            trial.model_copy(
+                update={
+                    # Where it landed says nothing of where it would land in another budget.
+                    "asked": design.model_copy(update={"land": False}),
+                    "design": design,
+                    "scored": trial.scored if earlier.scoring == new.scoring else None,
+                }
+            )
+        )
+    return earlier.model_copy(update={"scoring": new.scoring, "trials": tuple(trials)})
+
+
+def adopt_models(job: EarlierJob, log: TrialLog, builder: Builder) -> None:
+    """Spare the builder the trials whose models were delivered, and have not been changed since."""
+    delivered = {fingerprint(model): model for model in job.models}
+    for trial in log.trials:
+        if trial.weights in delivered:
+            builder.keep(BuiltModel(delivered[trial.weights], trial.plan, trial.changes))
