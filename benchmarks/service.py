@@ -1,11 +1,13 @@
 """The API's speed and memory, on both set-ups.
 
-    python -m benchmarks.service [polls] [scale] [memory] [streams] [--setup embedded|distributed]
+    python -m benchmarks.service [polls] [scale] [memory] [streams] [claims] [fleet] [--setup ...]
 
 polls   Status polls against a bare FastAPI route, served by the same uvicorn.
 scale   Polls and list pages with 100,000 stored jobs against 1,000.
 memory  The API's peak resident size through a 2 GB upload and download.
 streams The API's processor time with 20 and with 200 idle event streams, and their delay.
+claims  Claiming a job with 100,000 queued in 100 projects, against 1,000.
+fleet   The transactions of 200 workers that serve 50 projects, one after another.
 
 Whatever is compared takes turns, and the figure is the median ratio over the rounds.
 """
@@ -19,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -28,13 +31,19 @@ import httpx
 import psutil
 from fastapi import FastAPI
 
-from secateur.store import tables
+from secateur.spec.service import Hardware
+from secateur.store import fleet as workers
+from secateur.store import jobs, leases, projects, tables
+from secateur.store.backends import Store
+from secateur.store.settings import ServiceSettings
+from secateur_workers.slots import Slots
 from tests.service.deployment import Deployment
 from tests.service.servers import Servers, free_port, until
 from tests.service.workload import NET, training
 
 ROUNDS = 9
 GIGABYTE = 10**9
+HARDWARE = Hardware(cpu="any", cores=2, memory_bytes=1)
 
 bare = FastAPI()
 
@@ -71,10 +80,10 @@ def timed(server, port, paths, key, connections=1):
     return [(end - start) / len(paths) for start, end in zip(before, clocks(), strict=True)]
 
 
-def compare(label, first, second):
+def compare(label, first, second, cpu="server CPU"):
     first(), second()  # warm-up
     rounds = [(first(), second()) for _ in range(ROUNDS)]
-    for index, clock in enumerate(("wall", "server CPU")):
+    for index, clock in enumerate(("wall", cpu)):
         ones, twos = ([turn[side][index] for turn in rounds] for side in (0, 1))
         ratio = median(two / one for one, two in zip(ones, twos, strict=True))
         times = f"{median(ones) * 1e3:.3f} ms, then {median(twos) * 1e3:.3f} ms"
@@ -220,8 +229,71 @@ def _read_until(line, words):
         assert chunk, received
 
 
+def queue_up(deployment, count, project_count):
+    """A store with `count` queued jobs, and no process of the service."""
+    url = deployment.environment.get("SECATEUR_DATABASE_URL")
+    store = Store(ServiceSettings(home=deployment.home(), database_url=url))
+    job = {"kind": "job", "request": {}, "queue": "auto", "gpus": 1, "status": "queued"}
+    with store.write() as db:
+        for number in range(project_count):
+            projects.ensure(db, f"project{number}")
+    for start in range(0, count, 1000):
+        owners = (f"project{n * project_count // count}" for n in range(start, start + 1000))
+        rows = [{**job, "id": tables.new_id("job"), "project": p, "created_at": 0} for p in owners]
+        with store.write() as db:
+            db.execute(tables.jobs.insert(), rows)
+    if url:
+        with store.read() as db:
+            db.exec_driver_sql("ANALYZE")  # as autovacuum would have, over time
+    return store
+
+
+def spent(action, times):
+    """Seconds for each call: by the wall clock, and of this process's processor time."""
+    before = time.perf_counter(), time.process_time()
+    for _ in range(times):
+        action()
+    after = time.perf_counter(), time.process_time()
+    return [(end - start) / times for start, end in zip(before, after, strict=True)]
+
+
+def claims(deploy):
+    stores = [queue_up(deploy(), count, 100) for count in (1000, 100_000)]
+    slots = [Slots(store, "worker", 1000, HARDWARE) for store in stores]
+    label = "a claim, with 1,000 then 100,000 queued"
+    compare(label, *(partial(spent, each.claim, 10) for each in slots), cpu="worker CPU")
+
+
+def fleet(deploy):
+    store = queue_up(deploy(), 10_000, 50)
+    idle = [Slots(store, f"worker{number}", 1, HARDWARE) for number in range(200)]
+    for number in range(len(idle)):
+        with store.write() as db:
+            workers.announce(db, f"worker{number}", "host", HARDWARE, 3600)
+    running = []
+
+    def renew():
+        with store.write() as db:
+            leases.renew(db, random.choice(running), 30, 2)
+
+    def end():
+        with store.write() as db:
+            jobs.end(db, running.pop(), "succeeded", "Succeeded")
+
+    for label, action in (
+        ("a claim", lambda: running.append(idle.pop().claim().job)),
+        ("a renewal", renew),
+        ("an end", end),
+    ):
+        wall, cpu = spent(action, 200)
+        print(f"  {label}: {wall * 1e3:.1f} ms, of which {cpu * 1e3:.1f} in the worker", flush=True)
+        if label == "a claim":
+            shares = Counter(job.project for job in running).values()
+            print(f"  slots of each of {len(shares)} projects: {min(shares)} to {max(shares)}")
+
+
 def main():
-    parts = {part.__name__: part for part in (polls, scale, memory, streams)}
+    parts = {part.__name__: part for part in (polls, scale, memory, streams, claims, fleet)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--setup", choices=["embedded", "distributed"])

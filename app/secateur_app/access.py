@@ -43,9 +43,12 @@ def project_of(db: Connection, request: Request) -> str:
     headers = request.headers
     if authorization := headers.get("authorization"):
         scheme, _, secret = authorization.partition(" ")
-        if scheme.lower() == "bearer" and (project := keys.project_of(db, secret.strip())):
-            return project
-        raise RefusedError(401, "unauthorized", "this API key is unknown or revoked; use another")
+        if scheme.lower() != "bearer" or not (key := keys.find(db, secret.strip())):
+            detail = "this API key is unknown or revoked, or has expired; use another"
+            raise RefusedError(401, "unauthorized", detail)
+        if key.read_only and request.method not in ("GET", "HEAD"):
+            raise RefusedError(403, "read_only", "this API key may only read; use another")
+        return key.project
     if request.app.state.exposed or keys.required(db):
         raise RefusedError(401, "unauthorized", "send an API key as `Authorization: Bearer KEY`")
     _require_local(headers)

@@ -10,8 +10,9 @@ from sqlalchemy import Row
 from starlette.requests import ClientDisconnect
 
 from secateur.spec.errors import InvalidRequestError
+from secateur.spec.service import Named
 from secateur.store.errors import TooLargeError
-from secateur.store.paging import Rows, Window
+from secateur.store.paging import PageWindow, Rows
 from secateur_app.problems import RefusedError
 
 MAX_DEPTH = 32
@@ -38,19 +39,19 @@ NamePart = Annotated[
 async def _by_id(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
     after: Annotated[str | None, Query(pattern=r"^[a-z]+_[0-9a-f]{26}$")] = None,
-) -> Window:
-    return Window(limit, after)
+) -> PageWindow:
+    return PageWindow(limit, after)
 
 
 async def _by_number(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     after: Annotated[int, Query(ge=0, le=LAST_NUMBER)] = 0,
-) -> Window:
-    return Window(limit, after)
+) -> PageWindow:
+    return PageWindow(limit, after)
 
 
-IdWindow = Annotated[Window, Depends(_by_id)]
-NumberWindow = Annotated[Window, Depends(_by_number)]
+IdWindow = Annotated[PageWindow, Depends(_by_id)]
+NumberWindow = Annotated[PageWindow, Depends(_by_number)]
 
 
 async def chunks(request: Request, limit: int, setting: str) -> AsyncIterator[bytes]:
@@ -84,6 +85,16 @@ async def read_json(request: Request) -> dict[str, Any]:
     limit = request.app.state.store.settings.max_json_size
     body = b"".join([chunk async for chunk in chunks(request, limit, "SECATEUR_MAX_JSON_SIZE")])
     return parse_json(body, "the body")
+
+
+async def _new_name(request: Request) -> str | None:
+    named = Named.parse(await read_json(request))
+    if "name" not in named.model_fields_set:
+        raise InvalidRequestError("name: give the new one, or null for none")
+    return named.name
+
+
+NewName = Annotated[str | None, Depends(_new_name)]
 
 
 def parse_json(text: bytes, what: str) -> dict[str, Any]:

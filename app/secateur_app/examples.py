@@ -71,7 +71,8 @@ PROBLEMS: dict[str, tuple[int, str]] = {
         "target: no worker has a GPU and 1 core(s); see what they have at /v1/workers, "
         "and start one that does or choose another target",
     ),
-    "unauthorized": (401, "this API key is unknown or revoked; use another"),
+    "unauthorized": (401, "this API key is unknown or revoked, or has expired; use another"),
+    "read_only": (403, "this API key may only read; use another"),
     "forbidden_host": (
         403,
         "without API keys, the service answers only to localhost; see `secateur keys`",
@@ -98,5 +99,10 @@ PROBLEMS: dict[str, tuple[int, str]] = {
     "internal_error": (500, "Secateur failed unexpectedly; its log has request 5f60718293a4b5c6"),
     "unavailable": (503, "not answering: broker"),
     "storage_full": (507, "the server's disk has no room for an upload of this size"),
+    "quota_exceeded": (
+        507,
+        "this project may store 1,000 bytes; it has 900, and this would add 200. "
+        "Delete models or datasets, or ask the operator for more",
+    ),
 }
 """Each code of a refused request, with its status and a detail."""

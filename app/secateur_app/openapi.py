@@ -8,15 +8,16 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from secateur.spec.service import DatasetUpload, JobRequest, ModelUpload, Problem
+from secateur.spec.service import DatasetUpload, JobRequest, ModelUpload, Named, Problem
 from secateur_app import downloads, examples, problems
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES = (ModelUpload, DatasetUpload, JobRequest, Problem)
+_BODIES = (ModelUpload, DatasetUpload, JobRequest, Named, Problem)
 _EXAMPLES: dict[type[BaseModel], dict[str, Any]] = {
     ModelUpload: examples.MODELS,
     DatasetUpload: examples.DATASETS,
     JobRequest: examples.JOBS,
+    Named: {"name": {"value": {"name": "week 12"}}},
 }
 _BINARY = {"type": "string", "format": "binary"}
 _FILE = {"content": {downloads.MEDIA_TYPE: {"schema": _BINARY}}}

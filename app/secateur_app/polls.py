@@ -9,7 +9,7 @@ from functools import partial
 from fastapi import Request
 from sqlalchemy import Connection
 
-from secateur.store import fleet, jobs
+from secateur.store import jobs, waits
 from secateur.store.backends import Store
 from secateur_app import views
 from secateur_app.access import look_up, project_of
@@ -51,7 +51,7 @@ class Polls:
 
 def _answer(polls: list[Poll], db: Connection) -> list[Answer]:
     rows = jobs.of_any_project(db, [job_id for _, job_id in polls])
-    found, waits = {(row.project, row.id): row for row in rows}, fleet.waits(db, rows)
+    found, waiting = {(row.project, row.id): row for row in rows}, waits.of(db, rows)
     projects: dict[object, str] = {}
 
     def answer(request: Request, job_id: str) -> Answer:
@@ -61,6 +61,6 @@ def _answer(polls: list[Poll], db: Connection) -> list[Answer]:
         except RefusedError as refusal:
             return refusal
         row = found.get((projects[caller], job_id))
-        return views.job(row, waits) if row else jobs.not_found(job_id)
+        return views.job(row, waiting) if row else jobs.not_found(job_id)
 
     return [answer(*poll) for poll in polls]

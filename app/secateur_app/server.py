@@ -17,7 +17,7 @@ from secateur.store import keys
 from secateur.store.backends import Store
 from secateur.store.errors import SettingsError, UnavailableError
 from secateur.store.periodic import every
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 from secateur_app.access import is_loopback
 from secateur_app.api import create_app
 
@@ -77,7 +77,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _embedded_worker(settings: Settings, stop_server: Callable[[], None]) -> Iterator[None]:
+def _embedded_worker(settings: ServiceSettings, stop_server: Callable[[], None]) -> Iterator[None]:
     """Keep a worker running. It stops when its input closes, as it does if we are killed."""
     # -P keeps the current folder off the path: a user's own `signal.py` must not be imported.
     command = [sys.executable, "-P", "-m", "secateur_app", "worker", "--attached"]

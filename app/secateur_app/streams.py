@@ -14,10 +14,10 @@ from fastapi import Request
 from sqlalchemy import Connection, Row
 
 from secateur.spec.service import UNFINISHED
-from secateur.store import fleet, jobs, journal, keys
+from secateur.store import jobs, journal, keys, waits
 from secateur.store.backends import Store
 from secateur.store.errors import StoreError
-from secateur.store.paging import Window
+from secateur.store.paging import PageWindow
 from secateur_app import views
 from secateur_app.access import look_up, project_of
 from secateur_app.problems import RefusedError
@@ -48,8 +48,8 @@ class Streams:
         def look(db: Connection) -> tuple[views.View, list[Row[Any]], bool]:
             # The job before its log, so that no line of a job that has ended can be missed.
             row = jobs.get(db, project_of(db, request), job_id)
-            job = views.job(row, fleet.waits(db, [row]))
-            return job, *journal.read_log(db, job_id, Window(500, after))
+            job = views.job(row, waits.of(db, [row]))
+            return job, *journal.read_log(db, job_id, PageWindow(500, after))
 
         progress = None
         with self._subscribed(job_id) as changed:

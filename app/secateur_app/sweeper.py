@@ -1,4 +1,4 @@
-"""The API's background tasks: requeue expired jobs, resend wake-ups and collect garbage.
+"""The API's background tasks: requeue expired jobs, wake workers, send webhooks, collect garbage.
 
 Every API runs them; each is safe to run in several places at once.
 """
@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from secateur.store import fleet, leases
+from secateur.store import fleet, leases, retention, scheduling
 from secateur.store.backends import Store
 from secateur.store.jobs import QUEUES
 from secateur.store.periodic import every
+from secateur.store.settings import DAY
+from secateur_app import webhooks
 from secateur_app.uploads import sweep_spool
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ class Sweeper:
 
     def wake_workers(self) -> None:
         with self._store.read() as db:
-            waiting = [queue for queue in QUEUES if leases.has_runnable(db, queue)]
+            waiting = [queue for queue in QUEUES if scheduling.has_runnable(db, queue)]
             workers = len(fleet.alive(db)) if waiting else 0
         for queue in waiting:
             # Only into an empty queue, or wake-ups would pile up where no worker listens.
@@ -54,6 +56,11 @@ class Sweeper:
         if reserve := self._store.database.reserve:
             reserve.refill()
 
+    def expire_checkpoints(self) -> None:
+        if (days := self._store.settings.checkpoint_days) is not None:
+            while self._store.free(lambda db: retention.expire_checkpoints(db, days * DAY)):
+                pass
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """A thread for each chore, so that a dependency that hangs delays only its own."""
@@ -61,6 +68,8 @@ class Sweeper:
         with (
             every(tick, self.requeue_expired),
             every(tick, self.wake_workers),
+            every(tick, lambda: webhooks.send_due(self._store)),
             every(2 * tick, self.collect),
+            every(300 * tick, self.expire_checkpoints),
         ):
             yield

@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from secateur.store import fleet, logs
+from secateur.store import fleet, logs, outbox, retention
 from secateur.store.backends import Store
 from secateur.store.errors import StoreError
 from secateur.store.jobs import QUEUES
@@ -53,7 +53,11 @@ class Meters(Collector):
         waits = GaugeMetricFamily(
             "secateur_oldest_queued_seconds", "Age of the oldest queued job", labels=["queue"]
         )
+        stored = GaugeMetricFamily("secateur_stored_bytes", "Disk use", labels=["kind"])
         with self._store.read() as db:
+            for kind, size in retention.stored_bytes(db).items():
+                stored.add_metric([kind], size)
+            pending = outbox.pending(db)
             census = {(row.queue, row.status): row for row in fleet.census(db)}
             for queue in QUEUES:
                 for status in _STATUSES:
@@ -66,7 +70,8 @@ class Meters(Collector):
         unhealthy = GaugeMetricFamily(
             "secateur_unhealthy_workers", "Those that claim no jobs", value=sum(map(bool, troubles))
         )
-        return [jobs, waits, alive, unhealthy]
+        unsent = GaugeMetricFamily("secateur_pending_webhooks", "Not yet delivered", value=pending)
+        return [jobs, waits, alive, unhealthy, stored, unsent]
 
 
 class Observer:

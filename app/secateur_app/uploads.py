@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 import secrets
 import shutil
 import time
@@ -18,9 +17,10 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.concurrency import run_in_threadpool
 
 from secateur.spec.errors import InvalidRequestError
+from secateur.store import names
 from secateur.store.blobs import CHUNK, storage_errors
 from secateur.store.errors import StorageFullError, TooLargeError
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 from secateur_app.bodies import IDLE_SECONDS, chunks, declared_size, parse_json, read_json
 
 
@@ -38,7 +38,7 @@ class Upload:
 
 
 @asynccontextmanager
-async def receive(request: Request, settings: Settings) -> AsyncIterator[Upload]:
+async def receive(request: Request, settings: ServiceSettings) -> AsyncIterator[Upload]:
     """Read `file` and `options` from a form, or options alone from JSON."""
     media_type, parameters = parse_options_header(request.headers.get("content-type"))
     if media_type != b"multipart/form-data":
@@ -60,7 +60,7 @@ async def receive(request: Request, settings: Settings) -> AsyncIterator[Upload]
         form.discard()
 
 
-def sweep_spool(settings: Settings) -> None:
+def sweep_spool(settings: ServiceSettings) -> None:
     """Remove what an API that was killed in mid-upload left behind."""
     cutoff = time.time() - max(settings.abandoned_seconds, IDLE_SECONDS)
     for path in _spool(settings).glob("*"):
@@ -69,21 +69,14 @@ def sweep_spool(settings: Settings) -> None:
                 path.unlink()
 
 
-def _spool(settings: Settings) -> Path:
+def _spool(settings: ServiceSettings) -> Path:
     return settings.home / "spool"
-
-
-def file_name(given: bytes) -> str:
-    """The last part of a client's file name, made safe as a path and as a segment of a URL."""
-    name = re.split(r"[/\\]", given.decode(errors="replace"))[-1]
-    name = "".join(filter(str.isprintable, name)).encode()[-200:].decode(errors="ignore").strip()
-    return name if name.strip(".") else "upload"
 
 
 class _Form:
     """The state of the multipart parser's callbacks."""
 
-    def __init__(self, boundary: bytes, settings: Settings, size: int) -> None:
+    def __init__(self, boundary: bytes, settings: ServiceSettings, size: int) -> None:
         if not 0 < len(boundary) <= 200:
             raise InvalidRequestError(
                 "Content-Type lacks a usable boundary; let your HTTP client set that header"
@@ -155,7 +148,8 @@ class _Form:
         if self._part == b"file":
             if b"filename" not in parameters:
                 raise InvalidRequestError("file: this is text; with curl, write -F file=@PATH")
-            self._name, self._file = file_name(parameters[b"filename"]), self._path.open("wb")
+            self._name = names.of_file(parameters[b"filename"].decode(errors="replace"))
+            self._file = self._path.open("wb")
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         piece = memoryview(data)[start:end]

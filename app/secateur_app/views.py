@@ -5,10 +5,11 @@ from typing import Any
 from sqlalchemy import Row
 
 from secateur.store.database import moment
+from secateur.store.waits import Wait
 
 View = dict[str, Any]
 
-_ADDED_FIELDS = {"metric": None, "require": None}
+_ADDED_FIELDS = {"metric": None, "require": None, "priority": 0, "webhook": None}
 """What the requests that earlier releases stored may lack."""
 
 
@@ -31,11 +32,13 @@ def asset(row: Row[Any]) -> View:
     }
 
 
-def job(row: Row[Any], waits: dict[str, str]) -> View:
+def job(row: Row[Any], waits: dict[str, Wait]) -> View:
+    wait = waits.get(row.id)
     return {
         "id": row.id,
         "status": row.status,
-        "waiting_for": waits.get(row.id),
+        "waiting_for": wait and wait.reason,
+        "ahead": wait and wait.ahead,
         **_ADDED_FIELDS,
         **row.request,
         "attempt": max(row.attempt, 1),

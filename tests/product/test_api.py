@@ -117,6 +117,7 @@ def test_a_failed_job_s_report_says_why(service, uploads):
         service.client.wait(job)
     page = service.http.get(f"/v1/jobs/{job.id}/report").text
     assert "<h1>This job failed</h1>" in page and "&lt;b&gt;&#39; matches no layer" in page
+    assert "**This job failed**" in service.client.summary(job)
 
 
 def test_another_project_sees_none_of_it(tmp_path):

@@ -15,7 +15,10 @@ from secateur_app import api, cli
 PINNED = Path(__file__).with_name("surface.txt")
 
 # Their other members are the engine's own.
-MEMBERS = {"Model": ["card", "example", "logits", "save"], "Dataset": ["save", "summary"]}
+MEMBERS = {
+    "Model": ["apply_to", "card", "example", "logits", "save", "save_pretrained"],
+    "Dataset": ["save", "summary"],
+}
 
 
 def signature(name, function):

@@ -4,9 +4,12 @@ from functools import cache
 
 import pytest
 
+from secateur.store.backends import Store
+from secateur.store.settings import ServiceSettings
 from tests.service.deployment import Deployment
 from tests.service.hub import Hub
 from tests.service.servers import MissingProgramError, Servers
+from tests.service.web import Web
 from tests.service.workload import Workload
 
 SETUPS = ("embedded", "distributed")
@@ -27,6 +30,12 @@ def hub(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="session")
+def web():
+    with Web() as running:
+        yield running
+
+
 @pytest.fixture(scope="module", params=SETUPS)
 def backing(request):
     """None for SQLite and a folder; else Redis, PostgreSQL and S3."""
@@ -34,7 +43,7 @@ def backing(request):
 
 
 @pytest.fixture(scope="session")
-def _shared_service(tmp_path_factory, hub):
+def _shared_service(tmp_path_factory, hub, web):
     """A worker takes seconds to start, so tests that do it no harm share one for each set-up."""
     with ExitStack() as stack:
 
@@ -42,8 +51,14 @@ def _shared_service(tmp_path_factory, hub):
         def start(backing):
             folder = tmp_path_factory.mktemp("service")
             (folder / "data").mkdir()
-            deployment = Deployment(folder, backing, data_roots=folder / "data")
-            deployment.environment |= hub.environment | {"SECATEUR_HUB_NAMES": "acme/listed"}
+            settings = {
+                "data_roots": folder / "data",
+                "hub_names": "acme/listed",
+                "allowed_urls": web.allowed + (f",{backing.s3.url('shared')}" if backing else ""),
+                "max_upload_size": "100MB",
+            }
+            deployment = Deployment(folder, backing, **settings)
+            deployment.environment |= hub.environment
             stack.enter_context(deployment)
             deployment.start() if backing else deployment.start_api()
             return deployment, Workload(deployment)
@@ -59,3 +74,12 @@ def service(_shared_service, backing):
 @pytest.fixture(scope="module")
 def work(_shared_service, backing):
     return _shared_service(backing)[1]
+
+
+@pytest.fixture
+def store(tmp_path, backing, monkeypatch):
+    for name, value in (backing.environment() if backing else {}).items():
+        monkeypatch.setenv(name, value)
+    store = Store(ServiceSettings(home=tmp_path))
+    yield store
+    store.database.engine.dispose()

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def until(condition, seconds=120, pause=0.1):
 
 
 class Server:
-    stop_signal = signal.SIGKILL
+    stop_signal = last_signal = signal.SIGKILL
     user = None
 
     def __init__(self):
@@ -75,13 +76,13 @@ class Server:
         with suppress(redis.RedisError, psycopg.OperationalError, httpx.HTTPError, BaseError):
             return self.probe()
 
-    def stop(self):
+    def stop(self, number=None):
         if self.process:
-            self.process.send_signal(self.stop_signal)
+            self.process.send_signal(number or self.stop_signal)
             self.process.wait()
 
     def close(self):
-        self.stop()
+        self.stop(self.last_signal)
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
@@ -105,7 +106,7 @@ class Redis(Server):
 
 class Postgres(Server):
     # "Immediate": no checkpoint is written, so that the next start is a recovery from a crash.
-    stop_signal = signal.SIGQUIT
+    stop_signal = last_signal = signal.SIGQUIT
     user = "nobody" if os.geteuid() == 0 else None
 
     def command(self):
@@ -203,8 +204,8 @@ class Servers:
 
     def __enter__(self):
         try:
-            for server in self.all:
-                server.start()
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(Server.start, self.all))
         except BaseException:
             self.__exit__()
             raise

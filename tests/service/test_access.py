@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from secateur.client import Client
+from secateur.store import keys
+from secateur_app import examples
 from tests.service.deployment import Deployment
 from tests.service.workload import NET
 
@@ -22,6 +24,11 @@ def keyed(tmp_path_factory, backing):
 
 def bearer(key):
     return {"Authorization": f"Bearer {key}"}
+
+
+def call(deployment, method, url, key):
+    body = {"name": "renamed"} if method == "PATCH" else None
+    return deployment.http.request(method, url, json=body, headers=bearer(key))
 
 
 def routes(deployment):
@@ -47,7 +54,7 @@ def test_no_route_reaches_another_project(keyed, tmp_path):
         ids = {"models": model.id, "datasets": dataset.id, "jobs": job.id}
         for method, path in routes(deployment):
             url = path.format(id=ids.get(path.split("/")[2]), name="f")
-            response = deployment.http.request(method, url, headers=bearer(theirs))
+            response = call(deployment, method, url, theirs)
             if "{id}" in path:
                 assert response.status_code == 404, (method, path)
             elif method == "GET":
@@ -59,7 +66,7 @@ def test_no_route_reaches_another_project(keyed, tmp_path):
         for method, path in sorted(routes(deployment), key=lambda route: route[0] == "DELETE"):
             if "{id}" in path and method != "DELETE":
                 url = path.format(id=ids[path.split("/")[2]], name="f")
-                assert deployment.http.request(method, url, headers=bearer(mine)).is_success
+                assert call(deployment, method, url, mine).is_success
 
     with Client(deployment.url, theirs) as client:
         own = {
@@ -76,6 +83,45 @@ def test_no_route_reaches_another_project(keyed, tmp_path):
         assert (
             deployment.http.post("/v1/jobs", json=body, headers=bearer(theirs)).status_code == 404
         )
+
+
+def test_a_key_may_be_read_only_and_may_expire(keyed):
+    deployment, *_ = keyed
+    flags = ["--project", "a", "--read-only", "--days", "1"]
+    key = deployment.command("keys", "create", *flags).stdout.strip()
+    for method, path in routes(deployment):
+        status = call(deployment, method, path, key).status_code
+        assert status in ((200, 404) if method in ("GET", "HEAD") else (403,)), (method, path)
+    for hours, status in ((23, 200), (2, 401)):
+        deployment.rows(f"UPDATE keys SET expires_at = expires_at - {hours * 3600}", None)
+        assert call(deployment, "GET", "/v1/jobs", key).status_code == status
+    assert "\texpired\tread-only\tuntil " in deployment.command("keys", "list").stdout
+
+
+def test_records_are_renamed(keyed):
+    deployment, key, _ = keyed
+    with Client(deployment.url, key) as client:
+        model = client.add_model(**NET, name="first")
+        job = client.submit([{"type": "analyze"}], model=model, name="first")
+        for record, listing in ((model, client.models), (job, client.jobs)):
+            client.rename(record, "Zwölfte")
+            assert [(r.id, r.name) for r in listing(name="ZWÖLF")] == [(record.id, "Zwölfte")]
+            client.rename(record, None)
+            assert not [*listing(name="zwölf"), *listing(name="first")]
+
+
+def test_the_operator_limits_a_project(keyed):
+    deployment, *_ = keyed
+    with deployment.database.write() as db:
+        _, key = keys.create(db, "limited")
+    flags = ["--weight", "0.5", "--max-running", "none", "--max-stored", "1kB"]
+    assert deployment.command("projects", "set", "limited", *flags).returncode == 0
+    for size, status in ((900, 202), (200, 507)):
+        files = {"file": ("a", bytes(size))}
+        answer = deployment.http.post("/v1/datasets", files=files, headers=bearer(key))
+        assert answer.status_code == status
+    assert (507, answer.json()["detail"]) == examples.PROBLEMS[answer.json()["code"]]
+    assert "limited\t0.5\t0\tnone\t900\t1000\n" in deployment.command("projects", "list").stdout
 
 
 def test_polls_that_share_a_query_are_each_judged_alone(keyed):
@@ -95,8 +141,8 @@ def test_polls_that_share_a_query_are_each_judged_alone(keyed):
 
 
 def test_idempotency_keys_belong_to_a_project(keyed):
-    deployment, *keys = keyed
-    sent = [{**bearer(key), "Idempotency-Key": "same"} for key in keys]
+    deployment, *secrets = keyed
+    sent = [{**bearer(key), "Idempotency-Key": "same"} for key in secrets]
     made = {deployment.http.post("/v1/models", json=NET, headers=h).json()["id"] for h in sent}
     assert len(made) == 2
 

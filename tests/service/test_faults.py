@@ -9,12 +9,14 @@ import psutil
 import pytest
 
 from secateur.client import FailedError
+from secateur.spec.service import JobRequest, ModelUpload
+from secateur.store import jobs
 from tests.service import faults
 from tests.service.deployment import Deployment
 from tests.service.servers import until
-from tests.service.workload import Workload, training
+from tests.service.workload import NET, Workload, training
 
-SETTINGS = {"lease_seconds": 4, "snapshot_seconds": 0.1}
+SETTINGS = {"lease_seconds": 4, "snapshot_seconds": 0.1, "turn_seconds": 0.1}
 STEPS = [training(1), training(16, mixup=0.2, checkpoint_every=7)]
 
 
@@ -85,6 +87,26 @@ def test_a_job_survives(trial, fault):
 @pytest.mark.parametrize("fault", faults.OF_SERVERS)
 def test_a_job_survives_its_servers(trial, fault):
     assert trial.survive(fault).status == "succeeded"
+
+
+@pytest.mark.parametrize("backing", ["embedded"], indirect=True)
+def test_a_long_job_makes_way_for_another_project_and_loses_nothing(trial):
+    job, process = trial.begin()
+    admission = jobs.Admission("other", max_queued=2)
+    with trial.deployment.database.write() as db:
+        model = jobs.submit_check(db, admission, "model", {}, ModelUpload(**NET)).id
+        rival = jobs.submit(db, admission, JobRequest(model=model, steps=[{"type": "analyze"}])).id
+    until(
+        lambda: trial.deployment.rows("SELECT id FROM assets WHERE status = 'checking'", None) == []
+    )
+    time.sleep(SETTINGS["lease_seconds"])  # in which an idle worker could have taken it
+    process.resume()
+    assert trial.ending(job) == trial.unbroken
+    info = trial.client.job(job)
+    assert (info.attempt, job in trial.deployment.setbacks()) == (2, False)
+    assert any("made way" in line.message for line in trial.client.events(job))
+    (ended,) = trial.deployment.rows("SELECT finished_at FROM jobs WHERE id = :id", rival)
+    assert ended < info.finished_at.timestamp()
 
 
 @pytest.mark.parametrize("backing", ["embedded"], indirect=True)

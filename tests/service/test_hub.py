@@ -1,5 +1,8 @@
 """A key reaches only those of the operator's private models that the operator lists."""
 
+import json
+import zipfile
+
 import numpy as np
 import pytest
 from huggingface_hub import constants
@@ -33,6 +36,13 @@ def test_public_and_listed_models_are_read_and_leave_no_download_behind(work, hu
     folder = f"models--{name.replace('/', '--')}"
     assert not (hub.cache / folder).exists()
     until(lambda: not any(work.deployment.folder.rglob(folder)))
+
+
+def test_a_hub_models_result_comes_as_a_folder_for_transformers(work):
+    model = work.client.add_model(architecture="hf:public/cracks", **SMALL)
+    result = work.run([{"type": "mask", "pattern": "2:4"}], model=model, dataset=None)
+    with zipfile.ZipFile(work.download(result.model, "pretrained.zip")) as archive:
+        assert json.loads(archive.read("config.json"))["id2label"]["1"] == "cracked"
 
 
 def test_a_checkpoint_that_waits_for_the_hub_holds_up_no_upload(work, tmp_path):

@@ -166,6 +166,7 @@ def test_data_on_the_servers_disk(work, service):
             work.client.add_dataset(path=str(outside))
 
 
+@pytest.mark.parametrize("backing", ["embedded"], indirect=True)
 def test_two_processes_train_as_one_does(work):
     steps = [training(1, optimizer="sgd", keep="last")]
     # Group norm, because each process's batch norm would see only its own share of a batch.

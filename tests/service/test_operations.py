@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from secateur.client import Client
 from secateur.store import keys
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 from tests.service.deployment import Deployment
 from tests.service.servers import program, until
 from tests.service.workload import Workload
@@ -63,6 +63,11 @@ def test_metrics(service, work):
 
     succeeded = len(list(work.client.jobs("succeeded")))
     assert total("secateur_jobs", queue="auto", status="succeeded") == succeeded
+    records = [*work.client.models(), *work.client.datasets()]
+    stored = sum(
+        total("secateur_stored_bytes", kind=k) for k in ("uploads", "results", "checkpoints")
+    )
+    assert stored == sum(file.size for record in records for file in record.files.values())
     assert total("secateur_workers") == total("secateur_database_up") == 1
     assert total("secateur_http_request_seconds_count", route="submit_job") >= succeeded
 
@@ -87,7 +92,9 @@ def test_a_service_that_cannot_start_says_why_in_a_line(tmp_path, settings, word
 
 def test_every_setting_is_documented():
     docs = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("deployment", "limits"))
-    assert not [name for name in Settings.model_fields if f"SECATEUR_{name.upper()}`" not in docs]
+    assert not [
+        name for name in ServiceSettings.model_fields if f"SECATEUR_{name.upper()}`" not in docs
+    ]
 
 
 def test_the_compose_files_commands_and_settings_work(tmp_path, servers):

@@ -13,8 +13,8 @@ from secateur.store import assets, keys
 from secateur.store.backends import Store
 from secateur.store.broker import Broker
 from secateur.store.errors import SettingsError, StorageFullError, UnavailableError
-from secateur.store.paging import Window
-from secateur.store.settings import Settings
+from secateur.store.paging import PageWindow
+from secateur.store.settings import ServiceSettings
 from secateur.store.tables import new_id
 from tests.service.disks import SmallDisk, needs_namespaces
 from tests.service.servers import Redis, free_port
@@ -22,7 +22,7 @@ from tests.service.servers import Redis, free_port
 
 @pytest.mark.parametrize("name", ["what?", "my%20home", "a#b;c d+é@:"])
 def test_nothing_is_kept_outside_the_home(tmp_path, name):
-    store = Store(Settings(home=tmp_path / name))
+    store = Store(ServiceSettings(home=tmp_path / name))
     store.wake("cpu")
     assert store.broker.depth("cpu") == 1
     assert [path.name for path in tmp_path.iterdir()] == [name]
@@ -32,25 +32,27 @@ def test_nothing_is_kept_outside_the_home(tmp_path, name):
 @pytest.mark.parametrize(("name", "stray"), [("a?b", "a"), ("a%20b", "a b/secateur.db")])
 def test_a_home_whose_database_lies_outside_it_opens(tmp_path, name, stray):
     home = tmp_path / name
-    with Store(Settings(home=home, database_url=f"sqlite:///{home}/secateur.db")).write() as db:
+    with Store(
+        ServiceSettings(home=home, database_url=f"sqlite:///{home}/secateur.db")
+    ).write() as db:
         _, secret = keys.create(db, "old")
     assert not (home / "secateur.db").exists()
-    with Store(Settings(home=home)).read() as db:
-        assert keys.project_of(db, secret) == "old"
+    with Store(ServiceSettings(home=home)).read() as db:
+        assert keys.find(db, secret).project == "old"
     assert (home / "secateur.db").exists() and not (tmp_path / stray).stat().st_mode & 0o077
 
 
 def test_a_new_home_does_not_take_its_neighbours_database(tmp_path):
-    with Store(Settings(home=tmp_path / "a b")).write() as db:
+    with Store(ServiceSettings(home=tmp_path / "a b")).write() as db:
         keys.create(db, "neighbour")
-    with Store(Settings(home=tmp_path / "a%20b")).read() as db:
+    with Store(ServiceSettings(home=tmp_path / "a%20b")).read() as db:
         assert not keys.required(db)
 
 
 def test_an_old_sqlite_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
     with pytest.raises(SettingsError, match=r"needs 3\.35"):
-        Store(Settings(home=tmp_path))
+        Store(ServiceSettings(home=tmp_path))
     with pytest.raises(SettingsError, match=r"needs 3\.35"):
         Broker(f"sqlite:///{tmp_path}/broker.db")
 
@@ -87,7 +89,7 @@ def test_tls_to_redis_is_verified_unless_the_url_says_not(request):
 
 def exhaust_and_delete(home):
     """Runs where the small disk is."""
-    store = Store(Settings(home=home))
+    store = Store(ServiceSettings(home=home))
     store.database.reserve.refill()
 
     def add(details):
@@ -99,7 +101,7 @@ def exhaust_and_delete(home):
 
     def stored():
         with store.read() as db:
-            return [row.id for row in assets.page(db, "p", "model", Window(1000))[0]]
+            return [row.id for row in assets.page(db, "p", "model", PageWindow(1000))[0]]
 
     for _ in range(100):  # until ordinary writes have used all that they may
         add({"padding": "x" * 20_000})

@@ -4,13 +4,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
+from sqlalchemy import MetaData, Table
 
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Point
-from secateur.spec.service import Failure, Gpu, Hardware, JobRequest, ModelUpload
-from secateur.store import assets, blob_gc, fleet, jobs, journal, leases, stored_requests, tables
+from secateur.spec.service import Failure, JobRequest, ModelUpload
+from secateur.store import (
+    assets,
+    blob_gc,
+    jobs,
+    journal,
+    leases,
+    projects,
+    stored_requests,
+    tables,
+)
 from secateur.store.backends import Store
 from secateur.store.errors import (
     InUseError,
@@ -21,65 +33,13 @@ from secateur.store.errors import (
 )
 from secateur.store.leases import FencedError
 from secateur.store.migrations import upgrade
-from secateur.store.paging import Window
-from secateur.store.settings import Settings
+from secateur.store.paging import PageWindow
 from secateur_app.sweeper import Sweeper
 from secateur_workers.slots import Slots
 from tests.service.deployment import Deployment
+from tests.service.records import add_model, announce, claim, machine, put, read, submit, wait_of
 
 ADMISSION = jobs.Admission("p", max_queued=100)
-
-
-@pytest.fixture
-def store(tmp_path, backing, monkeypatch):
-    for name, value in (backing.environment() if backing else {}).items():
-        monkeypatch.setenv(name, value)
-    store = Store(Settings(home=tmp_path))
-    yield store
-    store.database.engine.dispose()
-
-
-def machine(*gpus, **more):
-    gpus = [Gpu(uuid=uuid, name="a GPU", memory_bytes=1) for uuid in gpus]
-    return Hardware(**{"cpu": "", "cores": 2, "memory_bytes": 1, "gpus": gpus, **more})
-
-
-def announce(store, worker, hardware, trouble=None):
-    with store.write() as db:
-        fleet.announce(db, worker, "host", hardware, 30, trouble)
-
-
-def wait_of(store, job):
-    with store.read() as db:
-        return fleet.waits(db, [jobs.get(db, "p", job)])[job]
-
-
-def add_model(store):
-    with store.write() as db:
-        assets.add(db, "p", "model", model := tables.new_id("model"), {})
-    return model
-
-
-def submit(store, model=None, step=None, **fields):
-    steps = [step or {"type": "analyze"}]
-    request = JobRequest(model=model or add_model(store), steps=steps, **fields)
-    with store.write() as db:
-        return jobs.submit(db, ADMISSION, request).id
-
-
-def claim(store, job, seconds=30):
-    with store.write() as db:
-        return leases.claim(db, job, "worker", seconds)
-
-
-def read(store, job):
-    with store.read() as db:
-        return jobs.get(db, "p", job)
-
-
-def put(store):
-    (path := store.settings.home / tables.new_id("file")).write_bytes(b"content")
-    return store.put("test", path)
 
 
 def is_stored(store, blob):
@@ -95,24 +55,31 @@ def test_the_migrations_build_the_schema_that_the_code_uses(store):
         assert compare_metadata(MigrationContext.configure(db), tables.metadata) == []
 
 
-def test_names_from_before_the_search_can_be_searched(store):
-    submit(store, name="Übung"), submit(store)
+def test_records_of_the_first_schema_can_be_searched_claimed_and_counted(store):
+    job, model = tables.new_id("job"), tables.new_id("model")
+    request = {"name": "Übung", "steps": [{"type": "analyze"}]}
+    common = {"project": "p", "created_at": 0}
+    counts = dict.fromkeys(("gpus", "attempt", "crashes", "lapses", "seconds", "resumed_from"), 0)
+    rows = {
+        "jobs": {"id": job, "kind": "job", "request": request, "queue": "cpu", "status": "queued"},
+        "assets": {"id": model, "kind": "model", "name": "ÜBUNG.pt", "status": "ready"},
+    }
+    rows["jobs"] |= counts
+    rows["assets"] |= {"options": {}, "details": {}, "files": {"a": {"size": 2**40}}}
     with store.write() as db:
-        assets.add(db, "p", "model", tables.new_id("model"), {}, name="ÜBUNG.pt")
-        for table, columns in {
-            "jobs": "folded_name cores runtime meter",
-            "assets": "folded_name",
-            "workers": "trouble",
-            "litter": "asset_id",
-        }.items():
-            for column in columns.split():
-                db.exec_driver_sql(f"ALTER TABLE {table} DROP COLUMN {column}")
-        db.exec_driver_sql("UPDATE alembic_version SET version_num = '0001'")
+        tables.metadata.drop_all(db)
+        db.exec_driver_sql("DROP TABLE alembic_version")
+        config = Config(attributes={"connection": db})
+        config.set_main_option("script_location", "secateur.store:migrations")
+        command.upgrade(config, "0001")
+        for name, row in rows.items():
+            db.execute(Table(name, MetaData(), autoload_with=db).insert().values(**row, **common))
     upgrade(store.database)
     with store.read() as db:
-        (job,), _ = jobs.page(db, "p", Window(9), None, "übu")
-        (model,), _ = assets.page(db, "p", "model", Window(9), "übu")
-    assert (job.request["name"], model.name) == ("Übung", "ÜBUNG.pt")
+        assert [row.id for row in jobs.page(db, "p", PageWindow(9), None, "übu")[0]] == [job]
+        assert [row.id for row in assets.page(db, "p", "model", PageWindow(9), "übu")[0]] == [model]
+        assert [(row.name, row.stored) for row in projects.every(db)] == [("p", 2**40)]
+    assert Slots(store, "worker", cpus=1, hardware=machine()).claim().job.id == job
 
 
 def test_a_request_repeated_across_an_upgrade_makes_one_job(store):
@@ -180,7 +147,7 @@ def test_a_transaction_that_fails_leaves_nothing(store):
     with pytest.raises(NotFoundError):
         submit(store, model=tables.new_id("model"))  # found out after the job's row is written
     with store.read() as db:
-        assert jobs.page(db, "p", Window(1), None) == ([], False)
+        assert jobs.page(db, "p", PageWindow(1), None) == ([], False)
 
 
 def test_each_job_is_claimed_once_and_in_order(store):
@@ -257,7 +224,7 @@ def test_a_new_attempt_drops_the_points_after_its_snapshot(store):
         leases.requeue(db, leases.fence(db, claimed), "blameless", "a test")
     claim(store, job)
     with store.read() as db:
-        kept, _ = journal.read_points(db, job, Window(10))
+        kept, _ = journal.read_points(db, job, PageWindow(10))
     assert [(p.iteration, p.values) for p in kept] == [(10, {"loss": None}), (20, {"loss": None})]
 
 

@@ -16,14 +16,14 @@ import pytest
 from secateur.spec.errors import ExportError
 from secateur.spec.events import Progress, Snapshot
 from secateur.store.errors import UnavailableError
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 from secateur_app.uploads import sweep_spool
 from secateur_workers import guard
-from secateur_workers.disk import Cache, Workspace
+from secateur_workers.disk import InputCache, Workspace
 from secateur_workers.health import Health
 from secateur_workers.messages import Hindered, Order, SnapshotSaved, Stopped
 from secateur_workers.process import JobProcess
-from secateur_workers.relay import Interrupted, Relay
+from secateur_workers.relay import Relay, Suspended
 from secateur_workers.timing_lock import TimingLock
 from tests.service.faults import gone
 from tests.service.servers import until
@@ -107,7 +107,7 @@ def test_snapshots_go_by_the_clock_and_a_stop_waits_for_one(tmp_path):
     offer(3)
     relay.stop()
     relay(Progress(0, "training", 0.5, None))
-    with pytest.raises(Interrupted):
+    with pytest.raises(Suspended):
         offer(4)
     sent = [ours.recv() for _ in iter(ours.poll, False)]
     assert [m.path.read_text() for m in sent if isinstance(m, SnapshotSaved)] == ["2", "4"]
@@ -129,7 +129,7 @@ class Remote:
 
 def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path):
     remote = Remote()
-    cache = Cache(remote, tmp_path / "cache", 8, tmp_path / "engine")
+    cache = InputCache(remote, tmp_path / "cache", 8, tmp_path / "engine")
     keys = ["aaaa", "bbbb", "aaaa", "cccc", "aaaa", "bbbb", "far too large", "aaaa"]
     for index, key in enumerate(keys):
         blob = {"key": key, "size": len(key), "sha256": hashlib.sha256(key.encode()).hexdigest()}
@@ -140,6 +140,17 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(tmp_path):
     assert [(tmp_path / str(index)).read_text() for index in range(len(keys))] == keys
     with pytest.raises(UnavailableError, match="damaged"):
         cache.fetch({"key": "x", "size": 1, "sha256": "0" * 64}, tmp_path / "x")
+
+
+def test_copies_that_were_long_unused_leave_the_cache(tmp_path):
+    cache = InputCache(Remote(), tmp_path / "inputs", 8, tmp_path / "engine")
+    names = ["inputs/new", "engine/datasets/old", "inputs/old", "engine/decoded/old.rows"]
+    for name in names:
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(os.urandom(2**16))
+        os.utime(path, (0, 0) if "old" in name else None)
+    assert cache.expire(seconds=3600) == 2 * 2**16
+    assert [name for name in names if (tmp_path / name).exists()] == names[:2]
 
 
 def test_what_dead_processes_left_on_disk_is_removed(tmp_path):
@@ -153,15 +164,15 @@ def test_what_dead_processes_left_on_disk_is_removed(tmp_path):
     for name in ("old", "new"):
         (spool / name).touch()
     os.utime(spool / "old", (0, 0))
-    sweep_spool(Settings(home=tmp_path))
+    sweep_spool(ServiceSettings(home=tmp_path))
     assert [path.name for path in spool.iterdir()] == ["new"]
 
 
 def test_a_worker_whose_jobs_cannot_start_is_unhealthy_until_they_can(tmp_path, monkeypatch):
     broken = SimpleNamespace(context=multiprocessing.get_context("fork"), ensure=lambda: None)
-    cache = Cache(Remote(), tmp_path / "inputs", 8, tmp_path / "cache")
+    cache = InputCache(Remote(), tmp_path / "inputs", 8, tmp_path / "cache")
     with closing(Workspace(tmp_path / "work", "one")) as workspace:
-        health = Health(Settings(home=tmp_path), workspace, cache, broken)
+        health = Health(ServiceSettings(home=tmp_path), workspace, cache, broken)
         monkeypatch.setitem(sys.modules, "secateur_workers.compute", None)
         assert not health.check() and "secateur_workers.compute" in health.trouble
         mended = SimpleNamespace(main=lambda order, pipe: pipe.send(Stopped()))

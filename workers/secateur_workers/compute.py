@@ -19,16 +19,18 @@ from secateur.data.saving import deliver_dataset, write_splits
 from secateur.loading.models import load_model
 from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
+from secateur.native.hub_folder import deliver_archive
 from secateur.pipeline import execute
 from secateur.pipeline.result import Result
 from secateur.report import previews
+from secateur.report.usage import PLAN_FILE
 from secateur.runtimes.export import deliver
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Progress, Savable
 from secateur.spec.jobs import Job, Outcome
-from secateur.spec.service import MODEL_FILE, PLAN_FILE, SPLITS_FILE, Failure
+from secateur.spec.service import MODEL_FILE, SPLITS_FILE, Failure
 from secateur.store import space
 from secateur_workers import hub, scratch, threads
 from secateur_workers.messages import (
@@ -45,7 +47,7 @@ from secateur_workers.messages import (
     Stopped,
     Succeeded,
 )
-from secateur_workers.relay import Interrupted, Relay
+from secateur_workers.relay import Relay, Suspended
 
 _SILENT_SERVER_SECONDS = 60
 
@@ -68,7 +70,7 @@ def main(order: Order, pipe: Connection) -> None:
                 after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL)
             )
             ending = _run(order.work, order.folder, relay)
-    except Interrupted:
+    except Suspended:
         ending = Stopped()
     except BaseException as error:  # Rust's panics are no `Exception`
         ending = _hindrance(error, order) or _explain(error)
@@ -105,10 +107,11 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
     relay(Progress(None, "exporting", 1.0, None))
     (folder / "delivery").mkdir()
     delivery = deliver(result.model, folder / "delivery")
-    for note in delivery.notes:
+    archive = deliver_archive(result.model, folder / "delivery")
+    for note in (notes := delivery.notes + archive.notes):
         relay.send(Log(None, note, "warning"))
-    outcome["notes"] += delivery.notes
-    files = {**delivery.files, PLAN_FILE: folder / "delivery" / PLAN_FILE}
+    outcome["notes"] += notes
+    files = {**delivery.files, **archive.files, PLAN_FILE: folder / "delivery" / PLAN_FILE}
     files[PLAN_FILE].write_text(json.dumps(result.outcome.plan, indent=2), "utf-8")
     return Succeeded(Product(_details(result.model), files), outcome, shown, dataset)
 

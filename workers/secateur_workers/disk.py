@@ -49,7 +49,7 @@ def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
         os.close(descriptor)
 
 
-class Cache:
+class InputCache:
     """An LRU cache of blobs, keyed by checksum.
 
     A job gets a hard link, so an eviction never takes a file from under it, and nothing is locked.
@@ -62,8 +62,23 @@ class Cache:
 
     def clear(self) -> None:
         """Drop the copies of inputs and the decoded images, which may be of deleted datasets."""
-        for path in (*self._folder.glob("*"), *self.engine_folder.glob("decoded/*.rows")):
+        for path in self._copies():
             path.unlink(missing_ok=True)
+
+    def expire(self, seconds: float) -> int:
+        """Drop those of them that were not used for so long, and give the bytes that are left."""
+        for path in self._copies():
+            with suppress(OSError):
+                if max(path.stat().st_atime, path.stat().st_mtime) < time.time() - seconds:
+                    path.unlink()
+        size = 0
+        for path in (*self._folder.glob("*"), *self.engine_folder.rglob("*")):
+            with suppress(OSError):
+                size += path.stat().st_blocks * 512 * path.is_file()  # decoded images are sparse
+        return size
+
+    def _copies(self) -> list[Path]:
+        return [*self._folder.glob("*"), *self.engine_folder.glob("decoded/*.rows")]
 
     def fetch(self, blob: Blob, target: Path, *, keep: bool = True) -> Path:
         with storage_errors():

@@ -36,13 +36,13 @@ class Finding(Record):
     """Why an installed runtime did not."""
 
 
-class Survey(Record):
+class Inventory(Record):
     hardware: Hardware
     problems: tuple[str, ...]
     """Why a GPU, or a runtime on one, is left out."""
 
 
-def survey() -> Survey:
+def survey() -> Inventory:
     seen, problems = _visible_gpus()
     with ThreadPoolExecutor(8) as pool:
         tried = dict(zip(seen, pool.map(try_device, [gpu.uuid for gpu in seen]), strict=True))
@@ -68,7 +68,7 @@ def survey() -> Survey:
         meters=tuple(name for name, present in meters.items() if present),
         runtimes={name: devices(name) for name in installed_runtimes("cpu")},
     )
-    return Survey(hardware=hardware, problems=tuple(problems))
+    return Inventory(hardware=hardware, problems=tuple(problems))
 
 
 def installed_runtimes(device: str) -> list[str]:

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from secateur.store import space
-from secateur.store.settings import GIB, Settings
+from secateur.store.settings import GIB, ServiceSettings
 from secateur_workers import hardware
-from secateur_workers.disk import Cache, Workspace
+from secateur_workers.disk import InputCache, Workspace
 from secateur_workers.launcher import Launcher
 from secateur_workers.messages import Died, Hindered, Order
 from secateur_workers.process import JobProcess
@@ -24,7 +24,7 @@ _REHEARSAL_SECONDS = 300
 
 class Health:
     def __init__(
-        self, settings: Settings, workspace: Workspace, cache: Cache, launcher: Launcher
+        self, settings: ServiceSettings, workspace: Workspace, cache: InputCache, launcher: Launcher
     ) -> None:
         self._settings, self._workspace, self._cache = settings, workspace, cache
         self._launcher = launcher

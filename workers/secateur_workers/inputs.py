@@ -11,11 +11,11 @@ from secateur.store import assets, jobs, leases, stored_requests
 from secateur.store.backends import Store
 from secateur.store.leases import FencedError
 from secateur_workers import hub
-from secateur_workers.disk import Cache
+from secateur_workers.disk import InputCache
 from secateur_workers.messages import Check, Continued, Run, Source
 
 
-class Inputs:
+class JobInputs:
     def __init__(self, store: Store, job: Row[Any]) -> None:
         self._job, self._settings = job, store.settings
         with store.read() as db:
@@ -33,12 +33,18 @@ class Inputs:
         return lineage["ancestor"] if lineage else None
 
     @property
+    def url(self) -> str | None:
+        """Where the file of an upload that is to be checked has yet to be fetched from."""
+        upload = self._assets.get(self._job.id)
+        return upload.options.get("url") if upload and not upload.files else None
+
+    @property
     def hub_access(self) -> hub.HubAccess:
         """Only a model's check downloads from the Hub."""
         options = self._assets[self._job.id].options if self._job.kind == "check" else {}
         return hub.access(options.get("architecture"), self._job.project, self._settings.hub_names)
 
-    def stage(self, cache: Cache, folder: Path) -> Check | Run:
+    def stage(self, cache: InputCache, folder: Path) -> Check | Run:
         def held(asset_id: str) -> Source:
             return self._source(self._assets[asset_id], cache, folder / asset_id)
 
@@ -62,11 +68,11 @@ class Inputs:
             resume=snapshot and cache.fetch(snapshot["blob"], folder / "resume", keep=False),
         )
 
-    def _source(self, asset: Row[Any], cache: Cache, folder: Path) -> Source:
+    def _source(self, asset: Row[Any], cache: InputCache, folder: Path) -> Source:
         if asset.lineage or (asset.kind == "model" and asset.status == "ready"):
             own = MODEL_FILE if asset.kind == "model" else SPLITS_FILE
             return Source(cache.fetch(asset.files[own], folder / own), {})
-        options = dict(asset.options)
+        options = {name: value for name, value in asset.options.items() if name != "url"}
         if path := options.pop("path", None):
             # Checked again: this is the disk that is read, and a link may have changed.
             return Source(assets.permitted_path(path, self._settings), options)

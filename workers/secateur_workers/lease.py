@@ -52,6 +52,10 @@ class Lease:
         spent = self.job.seconds + time.monotonic() - self._started
         return spent > (settings.max_download_seconds if download else settings.max_job_seconds)
 
+    def check(self) -> None:
+        if self._lost.is_set():
+            raise FencedError(self.job.id)
+
     def renew(self) -> None:
         """Extend the lease and tell the guard so, or else kill a job that is no longer ours."""
         elapsed = time.monotonic() - self._started

@@ -9,11 +9,15 @@ from secateur_workers import threads
 threads.hold()  # first, because any import may compute
 import_module("secateur_workers.compute")
 
-# What torch.export and the optimisers import on first use. A name that torch drops costs only time.
+# What most jobs import on first use. A name that its library drops costs only time.
 for module in (
     "networkx",
+    "scipy.stats",
+    "sympy.tensor.tensor",
+    "tabulate",
     "torch._dynamo",
     "torch._functorch.aot_autograd",
+    "torch._inductor.ir",
     "torch.export._trace",
     "torch.export.pt2_archive._package",
 ):

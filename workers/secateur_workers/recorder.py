@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -9,7 +10,7 @@ from sqlalchemy import Connection, Row
 from secateur.spec.events import Log, Point, Progress
 from secateur.spec.jobs import Outcome
 from secateur.spec.service import Failure, Lineage
-from secateur.store import assets, jobs, journal, leases, previews, stored_requests
+from secateur.store import assets, jobs, journal, leases, names, previews, projects, stored_requests
 from secateur.store.blob_gc import Blob
 from secateur.store.logs import printable
 from secateur.store.tables import new_id
@@ -48,6 +49,7 @@ class Recorder:
         """Make `change` in one transaction with everything that was reported before it."""
 
         def both(db: Connection, job: Row[Any]) -> None:
+            self._job = job  # it may have been renamed
             for line in self._lines:
                 journal.log(db, job.id, printable(line.message), line.level, line.step)
             if self._points:
@@ -58,6 +60,15 @@ class Recorder:
         self._written += len(self._points)
         self._lines, self._points, self._progress = [], [], None
         self._flushed = time.monotonic()
+
+    def downloaded(self, url: str, path: Path) -> None:
+        blob = self._lease.put(path)
+
+        def record(db: Connection, job: Row[Any]) -> None:
+            projects.check_storage(db, job.project, blob["size"])
+            assets.replace_files(db, job.id, {str(names.of_url(url)): blob}, grace=0)
+
+        self._write(record)
 
     def snapshot(self, saved: SnapshotSaved) -> None:
         blob, points = self._lease.put(saved.path), self._written + len(self._points)

@@ -25,7 +25,7 @@ _SAVING_SHARE = 0.05
 Writer = Callable[[Savable, Path], Product]
 
 
-class Interrupted(BaseException):
+class Suspended(BaseException):
     """Stops the job for a shutdown. Not an `Exception`, so that the engine never catches it."""
 
 
@@ -67,7 +67,7 @@ class Relay:
             case _:
                 self.send(event)
         if self._stopping and not self._unsaved:
-            raise Interrupted
+            raise Suspended
 
     def send(self, message: Message) -> None:
         with self._sending:

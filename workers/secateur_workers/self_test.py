@@ -7,15 +7,15 @@ from secateur.spec.service import DatasetUpload, Hardware, JobRequest, ModelUplo
 from secateur.store import jobs, journal
 from secateur.store.backends import Store
 from secateur.store.keys import DEFAULT_PROJECT
-from secateur.store.paging import Window
-from secateur.store.settings import Settings
+from secateur.store.paging import PageWindow
+from secateur.store.settings import ServiceSettings
 from secateur_workers.worker import open_worker
 
 _MODEL = ModelUpload(architecture="convnet:width=16,depth=2", input_size=(1, 28, 28))
 _STEPS = [{"type": "prune", "budget": {"macs": 0.5}, "images": 64}]
 
 
-def run(settings: Settings, hardware: Hardware, dataset: Path) -> str | None:
+def run(settings: ServiceSettings, hardware: Hardware, dataset: Path) -> str | None:
     """Prune a small net on `dataset`, of 28x28 images in ten classes. Says why that failed."""
     with tempfile.TemporaryDirectory(prefix="secateur-doctor-") as home:
         apart = dict.fromkeys(("database_url", "broker_url", "storage_url"))
@@ -32,5 +32,5 @@ def run(settings: Settings, hardware: Hardware, dataset: Path) -> str | None:
         with store.read() as db:
             if jobs.get(db, DEFAULT_PROJECT, job.id).status == "succeeded":
                 return None
-            lines, _ = journal.read_log(db, job.id, Window(1000))
+            lines, _ = journal.read_log(db, job.id, PageWindow(1000))
         return worker.trouble or lines[-1].message

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import Connection, Row
 
 from secateur.spec.service import Hardware
-from secateur.store import fleet, leases
+from secateur.store import fleet, leases, scheduling
 from secateur.store.backends import Store
-from secateur.store.leases import Lane
+from secateur.store.scheduling import Lane
 
 _DOWNLOADS = 4
 
@@ -38,7 +38,7 @@ class Slots:
         self.count = sum(map(len, self._free.values()))
 
     def claim(self) -> Claim | None:
-        """Take the oldest job that a free slot suits."""
+        """Take the job whose turn it is, of those that a free slot suits."""
         with self._lock:
             for name, free in self._free.items():
                 if free and (job := self._claim(name)):
@@ -50,22 +50,24 @@ class Slots:
         with self._lock:
             self._free[claim.lane] += claim.slots
 
+    def is_wanted(self, claim: Claim) -> bool:
+        """Whether a running job should make way for another project."""
+        with self._store.read() as db:
+            lane = self._lane(db, claim.lane, more_gpus=len(claim.gpus))
+            return scheduling.must_yield(db, lane, claim.job)
+
     def _claim(self, name: str) -> Row[Any] | None:
-        store = self._store
+        store, seconds = self._store, self._store.settings.lease_seconds
         while True:
             with store.read() as db:
-                job_id = leases.candidate(db, self._lane(db, name))
-            if job_id is None:
+                chosen = scheduling.next_job(db, self._lane(db, name))
+            if chosen is None:
                 return None
             with store.write() as db:
-                if job := leases.claim(db, job_id, self._worker, store.settings.lease_seconds):
+                if job := leases.claim(db, chosen.id, self._worker, name, seconds):
                     return job
 
-    def _lane(self, db: Connection, name: str) -> Lane:
-        hardware = self._hardware
-        if name == "gpu":
-            return Lane(["cuda", "auto"], hardware, free_gpus=len(self._free[name]))
-        if name == "cpu":
-            # Its own GPUs too, which the database may not list yet.
-            return Lane(["cpu", "auto"], hardware, rivals=[hardware, *fleet.with_gpus(db)])
-        return Lane([name], hardware)
+    def _lane(self, db: Connection, name: str, more_gpus: int = 0) -> Lane:
+        # Its own GPUs too, which the database may not list yet.
+        rivals = [self._hardware, *fleet.with_gpus(db)] if name == "cpu" else []
+        return Lane(name, self._hardware, len(self._free["gpu"]) + more_gpus, rivals)

@@ -16,15 +16,21 @@ from sqlalchemy import Row
 from secateur.spec.errors import SecateurError
 from secateur.spec.events import Log, Point, Progress, Timing
 from secateur.spec.service import Failure, Hardware
-from secateur.store import space
+from secateur.store import space, urls
 from secateur.store.backends import Store
-from secateur.store.errors import NotFoundError, StorageFullError, StoreError, UnavailableError
+from secateur.store.errors import (
+    NotFoundError,
+    StorageFullError,
+    StoreError,
+    TooLargeError,
+    UnavailableError,
+)
 from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.activity import Activity
-from secateur_workers.disk import Cache, Workspace
+from secateur_workers.disk import InputCache, Workspace
 from secateur_workers.health import Health, failed_gpu
-from secateur_workers.inputs import Inputs
+from secateur_workers.inputs import JobInputs
 from secateur_workers.launcher import Launcher
 from secateur_workers.lease import Drain, Lease
 from secateur_workers.messages import (
@@ -44,6 +50,7 @@ from secateur_workers.process import JobProcess
 from secateur_workers.recorder import Recorder
 from secateur_workers.scratch import OUTPUT
 from secateur_workers.timing_lock import TimingLock
+from secateur_workers.turn import Turn
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +69,7 @@ class Site:
     store: Store
     hardware: Hardware
     workspace: Workspace
-    cache: Cache
+    cache: InputCache
     launcher: Launcher
     health: Health
     timing_lock: TimingLock
@@ -70,8 +77,9 @@ class Site:
 
 
 class Supervisor:
-    def __init__(self, site: Site, job: Row[Any], gpus: Sequence[str]) -> None:
-        self._site, self._job, self._gpus = site, job, gpus
+    def __init__(self, site: Site, job: Row[Any], gpus: Sequence[str], turn: Turn) -> None:
+        self._site, self._job, self._gpus, self._turn = site, job, gpus, turn
+        self._yielding = False
         self._settings = site.store.settings
         self._lease = Lease(site.store, job, site.drain)
         self._recorder = Recorder(self._lease)
@@ -116,7 +124,7 @@ class Supervisor:
             return Hindered("the worker's disk is full", full=True)
         return failed_gpu(self._gpus) or ending
 
-    def _stage(self, inputs: Inputs) -> Check | Run:
+    def _stage(self, inputs: JobInputs) -> Check | Run:
         """Fetch the inputs. Trouble with this machine's disk is raised as the `OSError` it is."""
         space.check_room(self._folder)
         try:
@@ -124,10 +132,31 @@ class Supervisor:
         except StorageFullError as error:
             raise OSError(errno.ENOSPC, str(error)) from error
 
+    def _download(self, url: str) -> Ending | None:
+        """Fetch an upload's file and store it, as if its user had sent it."""
+        limit, path = self._settings.max_upload_size, self._folder / "download"
+        with path.open("wb") as file:
+            for chunk in urls.read(url, self._settings.allowed_urls):
+                self._lease.check()
+                if file.tell() + len(chunk) > limit:
+                    raise TooLargeError(
+                        f"url: the file is larger than the limit of {limit:,} bytes, which "
+                        "SECATEUR_MAX_UPLOAD_SIZE sets"
+                    )
+                if ending := Stopped() if self._site.drain.begun else self._check_time():
+                    return ending
+                file.write(chunk)
+        self._recorder.downloaded(url, path)
+        return None
+
     def _compute(self) -> Ending:
         site, lease = self._site, self._lease
         self._folder.mkdir()
-        inputs = lease.persist(lambda: Inputs(site.store, self._job))
+        inputs = lease.persist(lambda: JobInputs(site.store, self._job))
+        if inputs.url:
+            if unfinished := self._download(inputs.url):
+                return unfinished
+            inputs = lease.persist(lambda: JobInputs(site.store, self._job))
         if self._job.kind == "job":
             self._recorder.ancestor = inputs.ancestor
         slots = self._settings.cpu_slots
@@ -153,6 +182,7 @@ class Supervisor:
 
     def _follow(self, process: JobProcess) -> Ending:
         heard = inspected = time.monotonic()
+        turn_is_over = False
         activity = Activity(process, self._settings.stuck_seconds)
         while True:
             message = process.receive(timeout=0.5)
@@ -160,6 +190,9 @@ class Supervisor:
                 case Log() | Progress() | Point():
                     self._recorder.add(message)
                 case SnapshotSaved():
+                    if turn_is_over:  # it stops here, or at its next snapshot if it has trained on
+                        self._yielding = True
+                        process.signal(signal.SIGTERM)
                     self._recorder.snapshot(message)
                 case CheckpointSaved():
                     self._recorder.checkpoint(message)
@@ -172,7 +205,7 @@ class Supervisor:
             if message is not None or process.paused:
                 heard = now
             if now > inspected + 1:
-                inspected = now
+                inspected, turn_is_over = now, self._job.kind == "job" and self._turn.is_over()
                 ending = self._check_limits(process)
                 if ending := ending or self._check_life(process, activity, silence=now - heard):
                     return ending
@@ -191,6 +224,19 @@ class Supervisor:
             return Stopped()
         if drain.begun:
             process.signal(signal.SIGTERM)
+        if ending := self._check_time():
+            return ending
+        memory = settings.max_job_memory or int(self._site.hardware.memory_bytes * _MEMORY_SHARE)
+        if process.exceeds(memory):
+            return _failed(
+                "memory_limit",
+                f"the job needed more than its limit of {ByteSize(memory).human_readable()} of "
+                "memory; use a smaller batch or input, or raise SECATEUR_MAX_JOB_MEMORY",
+            )
+        return None
+
+    def _check_time(self) -> Failed | None:
+        settings = self._settings
         if self._lease.out_of_time and self._job.queue == "download":
             return _failed(
                 "time_limit",
@@ -202,13 +248,6 @@ class Supervisor:
                 "time_limit",
                 f"the job ran past its limit of {settings.max_job_seconds:g} seconds; "
                 "split it into several jobs, or raise SECATEUR_MAX_JOB_SECONDS",
-            )
-        memory = settings.max_job_memory or int(self._site.hardware.memory_bytes * _MEMORY_SHARE)
-        if process.exceeds(memory):
-            return _failed(
-                "memory_limit",
-                f"the job needed more than its limit of {ByteSize(memory).human_readable()} of "
-                "memory; use a smaller batch or input, or raise SECATEUR_MAX_JOB_MEMORY",
             )
         return None
 
@@ -237,6 +276,9 @@ class Supervisor:
                 log.warning("%s: %s", self._job.id, reason, extra=self._output())
             case Hindered():
                 self._give_back(ending)
+            case Stopped() if self._yielding:
+                self._recorder.requeue("blameless", "it made way for a project that had no slot")
+                log.info("%s: made way for another project", self._job.id)
             case _:
                 self._recorder.requeue("blameless", "its worker shut down")
                 log.info("%s: queued again", self._job.id)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 
 from celery.worker import state
 
@@ -20,8 +21,9 @@ from secateur.store.broker import WAKE, broker_queue
 from secateur.store.errors import StoreError
 from secateur.store.jobs import QUEUES
 from secateur.store.periodic import every
+from secateur.store.settings import DAY
 from secateur.store.tables import new_id
-from secateur_workers.disk import Cache, Workspace
+from secateur_workers.disk import InputCache, Workspace
 from secateur_workers.hardware import survey
 from secateur_workers.health import Health
 from secateur_workers.launcher import Launcher
@@ -29,6 +31,7 @@ from secateur_workers.lease import Drain
 from secateur_workers.slots import Slots
 from secateur_workers.supervisor import Site, Supervisor
 from secateur_workers.timing_lock import TimingLock
+from secateur_workers.turn import Turn
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class Worker:
         self._slots = Slots(site.store, self.id, site.store.settings.cpu_slots, site.hardware)
         self._announced: tuple[str | None, float] = (None, 0.0)
         """The trouble that was last announced, and when the next heartbeat is due."""
+        self._cache_bytes = 0
 
     @property
     def trouble(self) -> str | None:
@@ -51,7 +55,8 @@ class Worker:
             while self._is_ready() and (claim := self._slots.claim()):
                 logged = logs.job_id.set(claim.job.id)
                 try:
-                    Supervisor(self._site, claim.job, claim.gpus).run()
+                    turn = Turn(self._site.store.settings, partial(self._slots.is_wanted, claim))
+                    Supervisor(self._site, claim.job, claim.gpus, turn).run()
                 finally:
                     self._slots.release(claim)
                     logs.job_id.reset(logged)
@@ -87,11 +92,18 @@ class Worker:
         )
         log.info("worker %s started: %s", self.id, _describe(hardware))
         tick = store.settings.tick_seconds
-        with every(tick, self._announce), every(tick, self._site.health.check):
+        with (
+            every(tick, self._announce),
+            every(tick, self._site.health.check),
+            every(30 * tick, self._tidy_cache),
+        ):
             controller.start()
         with suppress(StoreError), store.write() as db:
             fleet.leave(db, self.id)
         return int(not self._site.drain.begun)
+
+    def _tidy_cache(self) -> None:
+        self._cache_bytes = self._site.cache.expire(self._site.store.settings.cache_days * DAY)
 
     def _announce(self) -> None:
         site, (told, due) = self._site, self._announced
@@ -99,7 +111,8 @@ class Worker:
         if trouble == told and time.monotonic() < due:
             return
         with site.store.write() as db:
-            fleet.announce(db, self.id, socket.gethostname(), site.hardware, seconds, trouble)
+            host = socket.gethostname()
+            fleet.announce(db, self.id, host, site.hardware, seconds, trouble, self._cache_bytes)
         self._announced = trouble, time.monotonic() + seconds / 5
 
 
@@ -122,7 +135,9 @@ def trouble_here(store: Store) -> str | None:
 def open_worker(store: Store, hardware: Hardware) -> Iterator[Worker]:
     settings, worker_id = store.settings, new_id("worker")
     engine_cache = read_settings().cache_dir or settings.home / "cache"
-    cache = Cache(store.blobs, settings.home / "inputs", settings.input_cache_size, engine_cache)
+    cache = InputCache(
+        store.blobs, settings.home / "inputs", settings.input_cache_size, engine_cache
+    )
     launcher = Launcher(has_gpus=bool(hardware.gpus))
     with closing(Workspace(settings.home / "work", worker_id)) as workspace:
         site = Site(

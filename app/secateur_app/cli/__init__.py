@@ -13,7 +13,7 @@ import typer
 from secateur.spec.errors import SecateurError
 from secateur.store.errors import StorageFullError
 from secateur.store.space import ran_out
-from secateur_app.cli import demo, doctor, jobs, keys, measure, records, service
+from secateur_app.cli import demo, doctor, jobs, keys, measure, projects, records, service
 from secateur_app.cli.exits import status_of
 from secateur_app.cli.terminal import say, show_json
 
@@ -31,7 +31,15 @@ _HOSTING, _USING = "Run a service", "Use a service"
 app.command(rich_help_panel=_HOSTING)(service.serve)
 app.command(rich_help_panel=_HOSTING)(service.worker)
 app.add_typer(keys.app, name="keys", rich_help_panel=_HOSTING)
-for command in (records.upload, jobs.submit, jobs.watch, jobs.cancel, records.download):
+app.add_typer(projects.app, name="projects", rich_help_panel=_HOSTING)
+for command in (
+    records.upload,
+    jobs.submit,
+    jobs.watch,
+    jobs.cancel,
+    records.download,
+    records.rename,
+):
     app.command(rich_help_panel=_USING)(command)
 app.command("list", rich_help_panel=_USING)(records.list_records)
 app.command(rich_help_panel=_USING)(measure.measure)

@@ -15,7 +15,7 @@ def doctor(as_json: flags.Json = False) -> None:
 
     from secateur.store import logs
     from secateur.store.errors import SettingsError
-    from secateur.store.settings import Settings
+    from secateur.store.settings import ServiceSettings
     from secateur_app.demo.tour import SAMPLE
     from secateur_workers import self_test
     from secateur_workers.hardware import survey, try_device
@@ -24,7 +24,7 @@ def doctor(as_json: flags.Json = False) -> None:
     hardware = found.hardware
     problems = [*(f"CPU: {note}" for note in (cpu.error, *cpu.notes) if note), *found.problems]
     try:
-        settings = Settings.load()
+        settings = ServiceSettings.load()
         logs.configure(settings)
         logging.disable(logging.INFO)
         failure = self_test.run(settings, hardware, SAMPLE)

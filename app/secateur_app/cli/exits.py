@@ -10,7 +10,14 @@ FAILED, BAD_INPUT, OUT_OF_REACH, NO_SERVER, NOT_ACCEPTED, INTERRUPTED = 1, 2, 3,
 _STATUSES = {
     BAD_INPUT: ("invalid_request", "invalid_model", "invalid_dataset", "mismatch", "not_found"),
     OUT_OF_REACH: ("budget_unreachable",),
-    NO_SERVER: ("unreachable", "unavailable", "bad_answer", "unauthorized", "forbidden_host"),
+    NO_SERVER: (
+        "unreachable",
+        "unavailable",
+        "bad_answer",
+        "unauthorized",
+        "forbidden_host",
+        "read_only",
+    ),
     INTERRUPTED: ("interrupted",),
 }
 

@@ -8,7 +8,7 @@ import secateur
 from secateur.report.summary import SUMMARY_FILE, summarise
 from secateur.spec.errors import Interrupted, InvalidRequestError
 from secateur.spec.events import Event, Log, Progress
-from secateur.spec.jobs import Outcome
+from secateur.spec.jobs import Job, Outcome
 from secateur_app.cli.exits import InterruptedCommandError, interruptible
 from secateur_app.cli.plan import Invocation
 from secateur_app.cli.progress import Bar, describe
@@ -19,7 +19,9 @@ def run(invocation: Invocation, folder: Path) -> Outcome:
     model, dataset, request = invocation.model, invocation.dataset, invocation.recipe.request()
     if stored := next((source.id for source in (model, dataset) if source and source.id), None):
         raise InvalidRequestError(f"{stored} is on a server; add --server URL to run the job there")
-    request.pop("name", None)
+    if request.get("webhook") or any(s and s.options.get("url") for s in (model, dataset)):
+        raise InvalidRequestError("only a service calls a `url` or a `webhook`; add --server URL")
+    request = {field: value for field, value in request.items() if field in Job.model_fields}
 
     def on_event(event: Event) -> None:
         match event:

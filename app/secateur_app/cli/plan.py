@@ -10,12 +10,14 @@ from typing import Any
 
 from secateur.report.folder import REPORT_FILE, RESULT_FILE
 from secateur.report.summary import SUMMARY_FILE
+from secateur.report.usage import PLAN_FILE
 from secateur.spec.base import Spec
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.service import MODEL_FILE, PLAN_FILE
+from secateur.spec.service import MODEL_FILE
 from secateur_app.cli.recipes import Inputs, Recipe
 
 _HUBS = ("timm:", "torchvision:", "hf:")
+_URLS = ("https://", "http://", "s3://")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RESULT = (
     REPORT_FILE,
@@ -33,7 +35,7 @@ _RESULT = (
 
 
 @dataclass(frozen=True)
-class Source:
+class InputReference:
     """A model or dataset input: a path, options alone (such as an architecture), or an id."""
 
     path: Path | None
@@ -44,14 +46,16 @@ class Source:
     def name(self) -> str:
         if self.path:
             return self.path.absolute().name
+        if url := self.options.get("url"):
+            return url.partition("?")[0].rpartition("/")[2]
         return self.id or self.options.get("architecture") or self.options["source"]
 
 
 @dataclass(frozen=True)
 class Invocation:
     recipe: Recipe
-    model: Source | None
-    dataset: Source | None
+    model: InputReference | None
+    dataset: InputReference | None
 
     def __post_init__(self) -> None:
         self.recipe.check_inputs(has_model=bool(self.model), has_dataset=bool(self.dataset))
@@ -63,7 +67,7 @@ class Invocation:
 
 def sources(
     model: str | None, dataset: str | None, inputs: Inputs
-) -> tuple[Source | None, Source | None]:
+) -> tuple[InputReference | None, InputReference | None]:
     options = inputs.model
     if model and model.startswith(_HUBS) and not Path(model).exists():
         options = options.model_copy(update={"architecture": model, "pretrained": True})
@@ -74,22 +78,26 @@ def sources(
     )
 
 
-def _source(kind: str, given: str | None, spec: Spec, *, needs_no_file: bool) -> Source | None:
+def _source(
+    kind: str, given: str | None, spec: Spec, *, needs_no_file: bool
+) -> InputReference | None:
     options = spec.model_dump(mode="json", exclude_unset=True)
+    if given and given.startswith(_URLS):
+        return InputReference(None, {**options, "url": given})
     if given is None:
-        return Source(None, options) if needs_no_file else None
+        return InputReference(None, options) if needs_no_file or options.get("url") else None
     if re.fullmatch(kind + r"_[0-9a-f]{26}", given):
         if options:
             raise InvalidRequestError(
                 f"{kind}.{next(iter(options))}: {given} got its options when it was uploaded; "
                 "leave this out, or give the file again"
             )
-        return Source(None, {}, given)
+        return InputReference(None, {}, given)
     if not (path := Path(given).expanduser()).exists():
         on_hub = kind == "model" and _HUB_NAME.fullmatch(given) and not path.parent.exists()
         hint = f"; for the model on the Hugging Face Hub, write hf:{given}" if on_hub else ""
         raise InvalidRequestError(f"--{kind}: there is no file or folder {given}{hint}")
-    return Source(path, options)
+    return InputReference(path, options)
 
 
 @contextmanager

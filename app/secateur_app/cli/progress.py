@@ -65,5 +65,6 @@ def describe(phase: str, eta_seconds: float | None) -> str:
 
 def _state(job: JobInfo) -> str:
     if job.status != "running":
-        return f"waiting for {job.waiting_for}" if job.waiting_for else job.status
+        behind = f", with {job.ahead} ahead" if job.ahead else ""
+        return f"waiting for {job.waiting_for}{behind}" if job.waiting_for else job.status
     return describe(job.progress.phase, job.progress.eta_seconds) if job.progress else "starting"

@@ -9,7 +9,7 @@ from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.jobs import Job
 from secateur.spec.models import ModelOptions
-from secateur.spec.service import Named
+from secateur.spec.service import Linked, Queued
 from secateur_app.cli import documents
 
 MINUTES = 5
@@ -17,18 +17,26 @@ MINUTES = 5
 Fields = dict[str, Any]
 
 
+class _LinkedModel(ModelOptions, Linked):
+    pass
+
+
+class _LinkedDataset(DatasetOptions, Linked):
+    pass
+
+
 class Inputs(Spec):
     """How to read the model and the dataset."""
 
-    model: ModelOptions = ModelOptions()
-    dataset: DatasetOptions = DatasetOptions()
+    model: _LinkedModel = _LinkedModel()
+    dataset: _LinkedDataset = _LinkedDataset()
 
     @classmethod
     def parse(cls, data: Any) -> Self:
         return super().parse(documents.settled(cls, data))
 
 
-class Recipe(Inputs, Job, Named):
+class Recipe(Inputs, Job, Queued):
     """A job request whose `model` and `dataset` are loading options instead of ids."""
 
     def request(self) -> Fields:

@@ -95,6 +95,18 @@ def download(
     show_json(paths) if as_json else show(*paths)
 
 
+def rename(
+    id: Annotated[str, typer.Argument(metavar="ID", help="A job, a model or a dataset.")],
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    server: flags.Server = None,
+) -> None:
+    """Give a job, a model or a dataset another name."""
+    from secateur_app.cli import remote
+
+    with remote.connect(server) as client:
+        client.rename(id, name)
+
+
 def _row(record: "JobInfo | AssetInfo") -> tuple[str, ...]:
     created = f"{record.created_at.astimezone():%Y-%m-%d %H:%M}"
     return record.id, record.status, created, record.name or "-", _gist(record) or "-"

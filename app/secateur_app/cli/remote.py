@@ -10,7 +10,7 @@ from secateur.report.summary import SUMMARY_FILE
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import AssetInfo, JobInfo, JobResult
 from secateur_app.cli.exits import interruptible
-from secateur_app.cli.plan import Invocation, Source
+from secateur_app.cli.plan import InputReference, Invocation
 from secateur_app.cli.progress import Bar, follow
 from secateur_app.cli.terminal import say
 
@@ -30,7 +30,9 @@ def connect(url: str | None) -> Iterator[Client]:
         yield client
 
 
-def upload(client: Client, kind: str, source: Source, *, checked: bool = False) -> AssetInfo:
+def upload(
+    client: Client, kind: str, source: InputReference, *, checked: bool = False
+) -> AssetInfo:
     add = client.add_model if kind == "model" else client.add_dataset
     with Bar(source.name) as bar:
         info = add(source.path, on_progress=bar.show_bytes, **source.options)

@@ -25,9 +25,9 @@ def open_store(home: Path | None, *, log: bool = False) -> "Store":
 
     from secateur.store import logs
     from secateur.store.backends import Store
-    from secateur.store.settings import Settings
+    from secateur.store.settings import ServiceSettings
 
-    settings = Settings.load(home=home)
+    settings = ServiceSettings.load(home=home)
     if log:
         logs.configure(settings)
     else:

@@ -19,31 +19,38 @@ from secateur.spec.service import (
     Named,
     Page,
 )
-from secateur.store import assets, jobs
+from secateur.store import assets, jobs, urls
 from secateur.store.errors import NotFoundError, StoreError
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 from secateur_app import openapi, uploads, views
 from secateur_app.access import Caller, Identity, look_up
-from secateur_app.bodies import IdempotencyKey, IdWindow, NamePart, reply, reply_page
+from secateur_app.bodies import IdempotencyKey, IdWindow, NamePart, NewName, reply, reply_page
 from secateur_app.downloads import download
 from secateur_app.uploads import Upload
 
 
-def _model_options(upload: Upload, settings: Settings) -> Named:
+def _model_options(upload: Upload, settings: ServiceSettings) -> Named:
     options = ModelUpload.parse(upload.options)
-    options.check_source(has_file=upload.file is not None)
+    if upload.file and options.url:
+        raise InvalidRequestError("url: give either a `file` or the option `url`, not both")
+    options.check_source(has_file=bool(upload.file or options.url))
+    if options.url:
+        urls.check("url", options.url, settings.allowed_urls)
     return options
 
 
-def _dataset_options(upload: Upload, settings: Settings) -> Named:
+def _dataset_options(upload: Upload, settings: ServiceSettings) -> Named:
     options = DatasetUpload.parse(upload.options)
-    if sum(given is not None for given in (upload.file, options.source, options.path)) != 1:
+    origins = (upload.file, options.url, options.source, options.path)
+    if sum(origin is not None for origin in origins) != 1:
         raise InvalidRequestError(
-            "give exactly one of: a `file`; the option `source`, to download a public dataset; "
-            "the option `path`, for data on the server's disk"
+            "give exactly one of: a `file`; the option `url`; the option `source`, to download a "
+            "public dataset; the option `path`, for data on the server's disk"
         )
     if options.path is not None:
         assets.permitted_path(options.path, settings)
+    if options.url:
+        urls.check("url", options.url, settings.allowed_urls)
     return options
 
 
@@ -63,10 +70,10 @@ def _router(
     kind: assets.Kind,
     info: type[AssetInfo],
     schema: type[Named],
-    parse: Callable[[Upload, Settings], Named],
+    parse: Callable[[Upload, ServiceSettings], Named],
 ) -> APIRouter:
     router = APIRouter(prefix=f"/{kind}s", tags=[f"{kind}s"])
-    body = openapi.upload_body(schema)
+    body, naming = openapi.upload_body(schema), openapi.json_body(Named)
 
     @router.post("", name=f"add_{kind}", status_code=202, response_model=info, openapi_extra=body)
     async def add(
@@ -95,6 +102,11 @@ def _router(
     def get(caller: Caller, id: str) -> Response:
         with caller.store.read() as db:
             return reply(views.asset(assets.get(db, caller.project, kind, id)))
+
+    @router.patch("/{id}", name=f"rename_{kind}", response_model=info, openapi_extra=naming)
+    def rename(caller: Caller, id: str, name: NewName) -> Response:
+        with caller.store.write() as db:
+            return reply(views.asset(assets.rename(db, caller.project, kind, id, name)))
 
     @router.delete("/{id}", name=f"delete_{kind}", status_code=204)
     def delete(caller: Caller, id: str) -> None:

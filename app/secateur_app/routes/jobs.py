@@ -14,9 +14,10 @@ from secateur.spec.service import (
     JobStatus,
     MetricPoint,
     ModelInfo,
+    Named,
     Page,
 )
-from secateur.store import assets, fleet, jobs, journal, logs
+from secateur.store import assets, jobs, journal, logs, urls, waits
 from secateur_app import openapi, views
 from secateur_app.access import Caller
 from secateur_app.bodies import (
@@ -24,6 +25,7 @@ from secateur_app.bodies import (
     IdempotencyKey,
     IdWindow,
     NamePart,
+    NewName,
     NumberWindow,
     read_json,
     reply,
@@ -34,7 +36,7 @@ router = APIRouter(prefix="/jobs", tags=["jobs"])
 
 
 def _view(db: Connection, row: Row[Any]) -> views.View:
-    return views.job(row, fleet.waits(db, [row]))
+    return views.job(row, waits.of(db, [row]))
 
 
 @router.get("/{id}", response_model=JobInfo, openapi_extra=openapi.PATH_ID)
@@ -57,8 +59,11 @@ async def submit_job(
 
     def submit() -> tuple[Row[Any], views.View]:
         job = JobRequest.parse(body)
+        if job.webhook:
+            urls.check("webhook", job.webhook, caller.store.settings.allowed_urls, urls.WEB)
         with caller.store.write() as db:
             row = jobs.submit(db, caller.admission(idempotency_key), job)
+        with caller.store.read() as db:
             return row, _view(db, row)
 
     row, view = await run_in_threadpool(submit)
@@ -74,14 +79,21 @@ def list_jobs(
     """Newest first."""
     with caller.store.read() as db:
         page = jobs.page(db, caller.project, window, status, name)
-        waits = fleet.waits(db, page[0])
-    return reply_page(page, lambda row: views.job(row, waits))
+        waiting = waits.of(db, page[0])
+    return reply_page(page, lambda row: views.job(row, waiting))
 
 
 @router.post("/{id}/cancel", response_model=JobInfo)
 def cancel_job(caller: Caller, id: str) -> Response:
     """Repeatable. A job that has already ended stays as it is."""
     return reply(caller.store.free(lambda db: _view(db, jobs.cancel(db, caller.project, id))))
+
+
+@router.patch("/{id}", response_model=JobInfo, openapi_extra=openapi.json_body(Named))
+def rename_job(caller: Caller, id: str, name: NewName) -> Response:
+    """The models that it has made keep their names."""
+    with caller.store.write() as db:
+        return reply(_view(db, jobs.rename(db, caller.project, id, name)))
 
 
 @router.delete("/{id}", status_code=204)

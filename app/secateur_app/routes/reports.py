@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse, StreamingResponse
 from sqlalchemy import Connection, Row
 
 from secateur.report.page import Report, policy, render
-from secateur.report.summary import summarise
+from secateur.report.summary import summarise, summarise_status
 from secateur.report.verdict import Verdict
 from secateur.spec.events import Point
 from secateur.spec.jobs import Outcome
@@ -20,7 +20,7 @@ from secateur.store import assets, jobs, journal, previews, stored_requests
 from secateur.store.backends import Store
 from secateur.store.database import moment
 from secateur.store.errors import NotFoundError
-from secateur.store.paging import Window
+from secateur.store.paging import PageWindow
 from secateur_app.access import Caller
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -64,14 +64,15 @@ def get_report(caller: Caller, id: str) -> Response:
     "/{id}/summary.md", response_class=Response, responses={200: {"content": {"text/markdown": {}}}}
 )
 def get_summary(caller: Caller, id: str) -> Response:
-    """The verdict of a job that has succeeded, for a pull request."""
+    """For a pull request: the job's verdict, or else what became of it."""
     with caller.store.read() as db:
         job = jobs.get(db, caller.project, id)
         title = _title(job, _cited(db, job, job.request))
-    if not job.result:
-        raise NotFoundError(f"{id} has no result to summarise; its status is {job.status}")
-    changed = stored_requests.load(job.request).changes_model
-    summary = summarise(Outcome.model_validate(job.result), changed=changed, title=title)
+    if job.result:
+        changed = stored_requests.load(job.request).changes_model
+        summary = summarise(Outcome.model_validate(job.result), changed=changed, title=title)
+    else:
+        summary = summarise_status(_status_verdict(job), title)
     headers = {"X-Content-Type-Options": "nosniff"}
     return Response(summary, headers=headers, media_type="text/markdown")
 
@@ -115,7 +116,7 @@ def _points(store: Store, job_id: str) -> Iterator[Point]:
     after, more = 0, True
     while more:
         with store.read() as db:
-            rows, more = journal.read_points(db, job_id, Window(_PAGE, after))
+            rows, more = journal.read_points(db, job_id, PageWindow(_PAGE, after))
         for row in rows:
             yield Point(row.step, row.iteration, row.values)
             after = row.id

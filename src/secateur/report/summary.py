@@ -3,7 +3,7 @@
 import json
 import re
 
-from secateur.report.verdict import judge
+from secateur.report.verdict import Verdict, judge
 from secateur.spec.jobs import Outcome
 
 SUMMARY_FILE = "summary.md"
@@ -28,6 +28,12 @@ def summarise(outcome: Outcome, *, changed: bool, title: str | None = None) -> s
         steps = ",\n".join(f"  {json.dumps(step, ensure_ascii=False)}" for step in outcome.plan)
         blocks += ["<details><summary>Plan</summary>", f"```json\n[\n{steps}\n]\n```", "</details>"]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def summarise_status(verdict: Verdict, title: str | None = None) -> str:
+    """For a job that has no result."""
+    blocks = [f"### {_text(title or 'Secateur')}", f"**{_text(verdict.headline)}**"]
+    return "\n\n".join([*blocks, *map(_text, verdict.basis)]) + "\n"
 
 
 def _row(*cells: str) -> str:

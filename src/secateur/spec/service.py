@@ -17,12 +17,11 @@ UNFINISHED = ("queued", "running")
 
 MODEL_FILE = "model.safetensors"
 """The one file that every ready model has."""
-PLAN_FILE = "plan.json"
-"""The steps that made a job's result, as a recipe."""
 SPLITS_FILE = "splits.npz"
 """What jobs read of a dataset that a job made: its training images, and real ones to score on."""
 
 T = TypeVar("T")
+Url = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 
 class Named(Spec):
@@ -30,18 +29,32 @@ class Named(Spec):
     """A label for people. It need not be unique."""
 
 
-class ModelUpload(ModelOptions, Named):
+class Linked(Spec):
+    url: Url | None = None
+    """In place of a file: where the service fetches it, under a prefix that the operator lists."""
+
+
+class Queued(Named):
+    """What a job has only on a service."""
+
+    priority: int = Field(default=0, ge=-10, le=10)
+    """Within its project, a job with a higher one starts first."""
+    webhook: Url | None = None
+    """Is called when the job ends. It must lie under a prefix that the operator lists."""
+
+
+class ModelUpload(ModelOptions, Linked, Named):
     """How to read a model."""
 
 
-class DatasetUpload(DatasetOptions, Named):
+class DatasetUpload(DatasetOptions, Linked, Named):
     """How to read a dataset."""
 
     path: Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]+$")] | None = None
     """A file or folder on the workers' disk, under a folder that the operator lists."""
 
 
-class JobRequest(Job, Named):
+class JobRequest(Job, Queued):
     """A job, and the ids of its inputs."""
 
     model: str | None = None
@@ -136,6 +149,8 @@ class JobInfo(Record):
     status: JobStatus
     waiting_for: str | None = None
     """What a queued job waits for."""
+    ahead: int | None = None
+    """How many queued jobs would start before it, if all took equally long."""
     model: str | None = None
     dataset: str | None = None
     steps: tuple[dict[str, Any], ...]
@@ -146,6 +161,8 @@ class JobInfo(Record):
     target: Target
     metric: str | None = None
     require: Requirements | None = None
+    priority: int = 0
+    webhook: str | None = None
     attempt: int
     resumed_from: int
     """Optimiser steps kept from earlier attempts."""

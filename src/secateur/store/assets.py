@@ -11,8 +11,8 @@ from secateur.store import blob_gc, names
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, NotFoundError
-from secateur.store.paging import Rows, Window
-from secateur.store.settings import Settings
+from secateur.store.paging import PageWindow, Rows
+from secateur.store.settings import ServiceSettings
 from secateur.store.tables import assets, is_id, jobs, needs
 
 Kind = Literal["model", "dataset"]
@@ -25,7 +25,7 @@ def add(
     values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
     values["folded_name"] = names.of_asset(more.get("name"), more.get("options", {}))
     db.execute(
-        assets.insert().values(id=asset_id, project=project, kind=kind, files=files, **values)
+        assets.insert().values(id=asset_id, project=project, kind=kind, **_holding(files), **values)
     )
 
 
@@ -45,12 +45,14 @@ def get(
     return row
 
 
-def page(db: Connection, project: str, kind: Kind, window: Window, name: str | None = None) -> Rows:
+def page(
+    db: Connection, project: str, kind: Kind, window: PageWindow, name: str | None = None
+) -> Rows:
     query = names.containing(assets.select().filter_by(project=project, kind=kind), name)
     return window.fetch(db, query, newest_first=True)
 
 
-def checkpoints(db: Connection, job_id: str, window: Window) -> Rows:
+def checkpoints(db: Connection, job_id: str, window: PageWindow) -> Rows:
     return window.fetch(db, assets.select().filter_by(checkpoint_of=job_id), newest_first=False)
 
 
@@ -70,7 +72,17 @@ def replace_files(db: Connection, asset_id: str, files: Mapping[str, Blob], grac
     old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
     blob_gc.retire(db, old.values(), asset_id, grace)
     blob_gc.keep(db, files.values())
-    update(db, asset_id, files=files)
+    update(db, asset_id, **_holding(files))
+
+
+def _holding(files: Mapping[str, Blob]) -> dict[str, Any]:
+    return {"files": files, "size": sum(blob["size"] for blob in files.values())}
+
+
+def rename(db: Connection, project: str, kind: Kind, asset_id: str, name: str | None) -> Row[Any]:
+    row = get(db, project, kind, asset_id, lock="update")
+    update(db, asset_id, name=name, folded_name=names.of_asset(name, row.options))
+    return get(db, project, kind, asset_id)
 
 
 def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
@@ -85,7 +97,7 @@ def delete(db: Connection, project: str, kind: Kind, asset_id: str) -> None:
     blob_gc.discard_retired(db, asset_id)
 
 
-def permitted_path(path: str, settings: Settings) -> Path:
+def permitted_path(path: str, settings: ServiceSettings) -> Path:
     """Resolve a dataset's path on this machine, and refuse one outside the data roots."""
     try:
         real = Path(path).resolve()

@@ -10,19 +10,19 @@ from pathlib import Path
 
 from secateur.store import blob_gc, space
 from secateur.store.blob_gc import Blob
-from secateur.store.blobs import Folder, open_blobs, storage_errors
+from secateur.store.blobs import BlobFolder, open_blobs, storage_errors
 from secateur.store.broker import Broker
 from secateur.store.database import Database
 from secateur.store.errors import SettingsError, StoreError, UnavailableError
 from secateur.store.homes import adopt_stray, sqlite_url
 from secateur.store.migrations import upgrade
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 
 _STARTUP_SECONDS = 20
 
 
 class Store:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ServiceSettings) -> None:
         """Open everything and migrate the database, waiting a little for it to come up."""
         self.settings = settings
         home = settings.home
@@ -91,7 +91,7 @@ class Store:
         folders = {self.settings.home}
         if self.database.reserve:
             folders.add(self.database.reserve.path.parent)
-        if isinstance(self.blobs, Folder):
+        if isinstance(self.blobs, BlobFolder):
             folders.add(self.blobs.root)
         return any(map(space.is_full, folders))
 

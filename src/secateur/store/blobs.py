@@ -44,7 +44,7 @@ def open_blobs(url: str) -> Blobs:
     if parts.scheme == "s3":
         return Bucket(url)
     if parts.scheme in ("file", ""):
-        return Folder(Path(unquote(parts.path) if parts.scheme else url).resolve())
+        return BlobFolder(Path(unquote(parts.path) if parts.scheme else url).resolve())
     raise SettingsError("SECATEUR_STORAGE_URL: write s3://BUCKET/PREFIX or file:///FOLDER")
 
 
@@ -64,7 +64,7 @@ def _missing(key: str) -> NotFoundError:
     return NotFoundError(f"{key} is no longer in the file store; upload or make it again")
 
 
-class Folder:
+class BlobFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         root.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import pydantic_core
-from sqlalchemy import URL, Connection, Double, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Double, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
@@ -47,6 +48,11 @@ def moment(seconds: float) -> datetime: ...
 def moment(seconds: None) -> None: ...
 def moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def upsert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """An insert that takes `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
 
 
 class Database:

@@ -44,5 +44,10 @@ class StorageFullError(StoreError):
     status = 507
 
 
+class QuotaError(StoreError):
+    code = "quota_exceeded"
+    status = 507
+
+
 class SettingsError(StoreError):
     code = "invalid_settings"

@@ -1,4 +1,4 @@
-"""Which workers are alive, what they run, and what queued jobs wait for."""
+"""Which workers are alive, what they can do, and what they run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from secateur.spec.service import Hardware
 from secateur.spec.speed import ENERGY_METERS
 from secateur.store import demands
 from secateur.store.database import now
-from secateur.store.tables import assets, jobs, needs, workers
+from secateur.store.tables import jobs, workers
 
 _ALIVE = workers.c.alive_until > now()
 
@@ -22,9 +22,11 @@ def announce(
     hardware: Hardware,
     seconds: float,
     trouble: str | None = None,
+    cache_bytes: int = 0,
 ) -> None:
     """Record a heartbeat: the worker counts as alive for the next `seconds`."""
-    state = {"seen_at": now(), "alive_until": now() + seconds, "trouble": trouble}
+    state: dict[str, Any] = {"seen_at": now(), "alive_until": now() + seconds, "trouble": trouble}
+    state["cache_bytes"] = cache_bytes
     if not db.execute(workers.update().filter_by(id=worker).values(state)).rowcount:
         db.execute(workers.delete().where(~_ALIVE))
         new = workers.insert().values(id=worker, host=host, **state)
@@ -41,10 +43,10 @@ def alive(db: Connection) -> Sequence[Row[Any]]:
 
 def with_gpus(db: Connection) -> list[Hardware]:
     """The hardware of the healthy workers that have GPUs."""
-    return [_hardware(worker) for worker in alive(db) if worker.gpus and not worker.trouble]
+    return [hardware_of(worker) for worker in alive(db) if worker.gpus and not worker.trouble]
 
 
-def _hardware(worker: Row[Any]) -> Hardware:
+def hardware_of(worker: Row[Any]) -> Hardware:
     return Hardware.model_validate(worker.hardware)
 
 
@@ -53,7 +55,7 @@ def check_able(db: Connection, job: Row[Any]) -> None:
 
     With no worker online any is accepted, and so is one that lacks only GPUs to compute on.
     """
-    lacks = [demands.lack(_hardware(worker), job) for worker in alive(db)]
+    lacks = [demands.lack(hardware_of(worker), job) for worker in alive(db)]
     wanted = dict(filter(None, lacks))
     if not lacks or None in lacks or "gpus" in wanted:
         return
@@ -82,35 +84,3 @@ def census(db: Connection) -> Sequence[Row[str, str, int, str]]:
 
 def seconds_since_made(db: Connection, job_id: str) -> float:
     return db.scalar(select(now() - jobs.c.created_at).where(jobs.c.id == job_id)) or 0.0
-
-
-def waits(db: Connection, listed: Sequence[Row[Any]]) -> dict[str, str]:
-    """What each of the `listed` jobs that is queued waits for, by job id."""
-    queued = {job.id: job for job in listed if job.status == "queued"}
-    if not queued:
-        return {}
-    checking = select(needs).join(assets).where(assets.c.status == "checking")
-    rows = db.execute(checking.where(needs.c.job_id.in_(list(queued))))
-    unchecked = {row.job_id: row.asset_id for row in rows}
-    fleet = [(_hardware(worker), worker.trouble) for worker in alive(db)]
-    return {name: _wait(job, unchecked.get(name), fleet) for name, job in queued.items()}
-
-
-def _wait(job: Row[Any], unchecked: str | None, fleet: list[tuple[Hardware, str | None]]) -> str:
-    gpus = demands.gpus_in_words(job.gpus)
-    if job.queue == "cuda" and all(job.gpus > len(hardware.gpus) for hardware, _ in fleet):
-        return f"a worker with {gpus}; none is online"
-    if not fleet:
-        return "a worker; none is online (start one with `secateur worker`)"
-    lacks = [demands.lack(hardware, job) for hardware, _ in fleet]
-    if None not in lacks:
-        return f"a worker with {' and '.join(dict(filter(None, lacks)).values())}; none is online"
-    able = [worker for worker, lack in zip(fleet, lacks, strict=True) if lack is None]
-    healthy = [hardware for hardware, trouble in able if not trouble]
-    if not healthy:
-        return f"a healthy worker; one is online, but {able[0][1]}"
-    if unchecked:
-        return f"the check of {unchecked}"
-    if job.queue != "cpu" and any(job.gpus <= len(hardware.gpus) for hardware in healthy):
-        return f"{gpus} to come free"
-    return "a CPU slot to come free"

@@ -11,11 +11,22 @@ from sqlalchemy import Connection, Row, Text, bindparam, cast, func, select
 
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Named
-from secateur.store import assets, blob_gc, demands, fleet, journal, lineage, names, stored_requests
+from secateur.store import (
+    assets,
+    blob_gc,
+    demands,
+    fleet,
+    journal,
+    lineage,
+    names,
+    outbox,
+    projects,
+    stored_requests,
+)
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, KeyReusedError, NotFoundError, QueueFullError
-from secateur.store.paging import Rows, Window
+from secateur.store.paging import PageWindow, Rows
 from secateur.store.tables import is_id, jobs, needs, new_id
 
 QUEUES = ("check", "download", "cpu", "auto", "cuda")
@@ -26,13 +37,13 @@ _GET_MANY = jobs.select().where(jobs.c.id.in_(bindparam("ids")), jobs.c.kind == 
 
 @dataclass(frozen=True)
 class Admission:
-    """Admission control for one request: the project's queue limit and the idempotency key."""
+    """Admission control for one request: the project's limits, and the idempotency key."""
 
     project: str
     max_queued: int
     idempotency_key: str | None = None
 
-    def admit(self, db: Connection, content: Any, **job: Any) -> str:
+    def admit(self, db: Connection, content: Any, size: int = 0, **job: Any) -> str:
         """Queue `job` and give its id, or the id that this same request was given before."""
         if db.dialect.name == "postgresql":
             # One admission at a time for each project, as SQLite's write lock has it.
@@ -40,7 +51,8 @@ class Admission:
         fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         if earlier := self._earlier(db, fingerprint, content):
             return earlier
-        self.check_room(db)
+        projects.ensure(db, self.project)
+        self.check_room(db, size)
         db.execute(
             jobs.insert().values(
                 project=self.project,
@@ -53,7 +65,9 @@ class Admission:
         )
         return job["id"]
 
-    def check_room(self, db: Connection) -> None:
+    def check_room(self, db: Connection, size: int = 0) -> None:
+        """For one more job, and a file of `size` bytes."""
+        projects.check_storage(db, self.project, size)
         queued = select(func.count()).select_from(jobs)
         count = db.execute(queued.filter_by(project=self.project, status="queued")).scalar_one()
         if count >= self.max_queued:
@@ -83,9 +97,8 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     )
     stored = stored_requests.dump(request)
     fresh, name = new_id("job"), names.of_job(stored)
-    job_id = admission.admit(
-        db, stored, id=fresh, kind="job", request=stored, folded_name=name, **demands.of(request)
-    )
+    columns = {"folded_name": name, "nice": -request.priority, **demands.of(request)}
+    job_id = admission.admit(db, stored, id=fresh, kind="job", request=stored, **columns)
     if job_id == fresh:
         _hold_inputs(db, admission.project, job_id, request)
         fleet.check_able(db, get(db, admission.project, job_id))
@@ -101,9 +114,10 @@ def submit_check(
     content = [kind, options, given.name, [blob["sha256"] for blob in files.values()]]
     fresh = new_id(kind)
     queue = "download" if _downloads(options) else "check"
-    asset_id = admission.admit(db, content, id=fresh, kind="check", request={}, queue=queue, gpus=0)
+    check: dict[str, Any] = {"id": fresh, "kind": "check", "request": {}, "queue": queue, "gpus": 0}
+    asset_id = admission.admit(db, content, sum(blob["size"] for blob in files.values()), **check)
     if asset_id == fresh:
-        name = given.name or next(iter(files), None)
+        name = given.name or next(iter(files), None) or names.of_url(options.get("url"))
         values = {"status": "checking", "name": name, "options": options}
         assets.add(db, admission.project, kind, asset_id, files, **values)
     return assets.get(db, admission.project, kind, asset_id)
@@ -112,7 +126,7 @@ def submit_check(
 def _downloads(options: dict[str, Any]) -> bool:
     """Whether the check waits for another's server. An `hf:` model's configuration is on one."""
     on_the_hub = (options.get("architecture") or "").startswith("hf:")
-    return bool(options.get("pretrained") or options.get("source") or on_the_hub)
+    return bool(on_the_hub or any(map(options.get, ("pretrained", "source", "url"))))
 
 
 def _hold_inputs(db: Connection, project: str, job_id: str, request: JobRequest) -> None:
@@ -180,10 +194,21 @@ def of_any_project(db: Connection, ids: Iterable[str]) -> Sequence[Row[Any]]:
 
 
 def page(
-    db: Connection, project: str, window: Window, status: JobStatus | None, name: str | None = None
+    db: Connection,
+    project: str,
+    window: PageWindow,
+    status: JobStatus | None,
+    name: str | None = None,
 ) -> Rows:
     query = names.containing(jobs.select().filter_by(project=project, kind="job"), name)
     return window.fetch(db, query.filter_by(status=status) if status else query, newest_first=True)
+
+
+def rename(db: Connection, project: str, job_id: str, name: str | None) -> Row[Any]:
+    request = {**get(db, project, job_id, lock=True).request, "name": name}
+    renamed = jobs.update().values(request=request, folded_name=names.of_job(request))
+    db.execute(renamed.filter_by(id=job_id))
+    return get(db, project, job_id)
 
 
 def cancel(db: Connection, project: str, job_id: str) -> Row[Any]:
@@ -216,7 +241,9 @@ def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values
     values |= {"status": status, "finished_at": now(), "snapshot": None, "lease_until": None}
     if job.progress and "progress" not in values:
         values["progress"] = {**job.progress, "eta_seconds": None}
-    db.execute(jobs.update().filter_by(id=job.id).values(values))
+    ended = db.execute(jobs.update().filter_by(id=job.id).values(values).returning(jobs)).one()
+    if job.request.get("webhook"):
+        outbox.announce(db, ended)
     db.execute(needs.delete().filter_by(job_id=job.id))
     if job.snapshot:
         blob_gc.discard(db, [job.snapshot["blob"]])

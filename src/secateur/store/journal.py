@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, func, select
 
 from secateur.spec.events import Point
 from secateur.store.database import now
-from secateur.store.paging import Rows, Window
+from secateur.store.paging import PageWindow, Rows
 from secateur.store.tables import events, jobs, points
 
 
@@ -37,11 +37,11 @@ def write_points(db: Connection, job_id: str, kept: int, new: Sequence[Point] = 
         db.execute(points.insert(), rows)
 
 
-def read_log(db: Connection, job_id: str, window: Window) -> Rows:
+def read_log(db: Connection, job_id: str, window: PageWindow) -> Rows:
     return window.fetch(db, events.select().where(events.c.job_id == job_id), newest_first=False)
 
 
-def read_points(db: Connection, job_id: str, window: Window) -> Rows:
+def read_points(db: Connection, job_id: str, window: PageWindow) -> Rows:
     return window.fetch(db, points.select().where(points.c.job_id == job_id), newest_first=False)
 
 

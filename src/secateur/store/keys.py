@@ -1,14 +1,13 @@
 """API keys. Only their digests are stored."""
 
 import hashlib
-import re
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, select
 
-from secateur.spec.errors import InvalidRequestError
+from secateur.store import projects
 from secateur.store.database import now
 from secateur.store.errors import NotFoundError
 from secateur.store.tables import keys, new_id
@@ -17,9 +16,9 @@ DEFAULT_PROJECT = "default"
 """Owns what is made while there are no keys."""
 
 _ANY = select(keys.c.id).limit(1)
-_PROJECT = select(keys.c.project).where(
-    keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None)
-)
+_EXPIRED = keys.c.expires_at.is_not(None) & (keys.c.expires_at <= now())
+_VALID = keys.c.revoked_at.is_(None) & ~_EXPIRED
+_FIND = select(keys.c.project, keys.c.read_only).where(keys.c.digest == bindparam("digest"), _VALID)
 
 
 def _digest(secret: str) -> str:
@@ -27,16 +26,15 @@ def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
-def create(db: Connection, project: str) -> tuple[str, str]:
-    """A new key's id and its secret."""
-    if not re.fullmatch(r"\w[\w.-]{0,63}", project):
-        raise InvalidRequestError(
-            f"{project!r} cannot name a project; use up to 64 letters, digits, '.', '_' or '-'"
-        )
+def create(
+    db: Connection, project: str, *, read_only: bool = False, seconds: float | None = None
+) -> tuple[str, str]:
+    """A new key's id and its secret. It expires after `seconds`, or never."""
+    projects.ensure(db, project)
     key_id, secret = new_id("key"), f"sct_{secrets.token_urlsafe(32)}"
-    db.execute(
-        keys.insert().values(id=key_id, project=project, digest=_digest(secret), created_at=now())
-    )
+    new = keys.insert().values(id=key_id, project=project, digest=_digest(secret), created_at=now())
+    expires_at = None if seconds is None else now() + seconds
+    db.execute(new.values(read_only=read_only, expires_at=expires_at))
     return key_id, secret
 
 
@@ -49,7 +47,7 @@ def revoke(db: Connection, key: str) -> None:
 
 
 def every(db: Connection) -> Sequence[Row[Any]]:
-    return db.execute(keys.select().order_by(keys.c.id)).all()
+    return db.execute(select(keys, _EXPIRED.label("expired")).order_by(keys.c.id)).all()
 
 
 def required(db: Connection) -> bool:
@@ -58,9 +56,11 @@ def required(db: Connection) -> bool:
 
 
 def revision(db: Connection) -> int:
-    """A number that grows whenever a key is made or revoked."""
-    return db.execute(select(func.count(keys.c.id) + func.count(keys.c.revoked_at))).scalar_one()
+    """A number that grows whenever a key is made, is revoked or expires."""
+    counts = select(func.count(keys.c.id) + func.count(keys.c.id).filter(~_VALID))
+    return db.execute(counts).scalar_one()
 
 
-def project_of(db: Connection, secret: str) -> str | None:
-    return db.scalar(_PROJECT, {"digest": _digest(secret)})
+def find(db: Connection, secret: str) -> Row[str, bool] | None:
+    """A valid key's `project`, and whether it is `read_only`."""
+    return db.execute(_FIND, {"digest": _digest(secret)}).first()

@@ -1,13 +1,12 @@
 """The workers' operations on jobs: claiming, renewing the lease, fencing and requeueing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, and_, exists, func, select
+from sqlalchemy import Connection, Row, func, select
 
-from secateur.spec.service import Failure, Hardware
-from secateur.store import blob_gc, demands, journal
+from secateur.spec.service import Failure
+from secateur.store import blob_gc, journal, projects, scheduling
 from secateur.store import jobs as records
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
@@ -22,65 +21,35 @@ Setback = Literal["crash", "overflow", "lapse", "blameless"]
 
 _CODES = {"crash": "crashed", "overflow": "storage_full", "lapse": "worker_lost"}
 
-_UNCHECKED_INPUT = exists().where(
-    needs.c.job_id == jobs.c.id, needs.c.asset_id == assets.c.id, assets.c.status == "checking"
-)
-_RUNNABLE = (jobs.c.status == "queued") & ~_UNCHECKED_INPUT
+_CLAIM_SECONDS = 1
+"""Charged at once, so that slots which come free together go to different projects."""
 
 
 class FencedError(Exception):
     """This attempt no longer owns its job, which was cancelled, deleted or given to another."""
 
 
-@dataclass(frozen=True)
-class Lane:
-    """The work that one kind of slot on a worker may take."""
-
-    queues: Sequence[str]
-    hardware: Hardware
-    free_gpus: int | None = None
-    """None for slots that are not GPUs."""
-    rivals: Sequence[Hardware] = ()
-    """Workers with GPUs. CPU slots take only the `auto` jobs that none of them can."""
-
-    def suits(self, queue: str) -> ColumnElement[bool]:
-        own = demands.met_by(self.hardware, on_gpus=self.free_gpus is not None)
-        rivals = self.rivals if queue == "auto" else ()
-        return and_(jobs.c.queue == queue, own, *(~demands.met_by(r, on_gpus=True) for r in rivals))
-
-
-def _oldest(condition: ColumnElement[bool]) -> Select[Any]:
-    return select(jobs.c.id, jobs.c.gpus).where(_RUNNABLE, condition).order_by(jobs.c.id).limit(1)
-
-
-def candidate(db: Connection, lane: Lane) -> str | None:
-    """The oldest job for this lane. One that needs more GPUs than are free is not overtaken."""
-    # One query to a queue, so that each is a single step along an index.
-    heads = [row for queue in lane.queues for row in db.execute(_oldest(lane.suits(queue)))]
-    oldest = min(heads, key=lambda row: row.id, default=None)
-    if oldest is None or (lane.free_gpus is not None and oldest.gpus > lane.free_gpus):
+def claim(
+    db: Connection, job_id: str, worker: str, lane: str, lease_seconds: float
+) -> Row[Any] | None:
+    """Start the job's next attempt, unless another worker has just taken it or its place."""
+    project = db.scalar(select(jobs.c.project).filter_by(id=job_id, kind="job"))
+    if project and not projects.may_start_a_job(db, project):
         return None
-    return oldest.id
-
-
-def has_runnable(db: Connection, queue: str) -> bool:
-    return db.execute(_oldest(jobs.c.queue == queue)).first() is not None
-
-
-def claim(db: Connection, job_id: str, worker: str, lease_seconds: float) -> Row[Any] | None:
-    """Start the job's next attempt, unless another worker has just done so."""
     take = jobs.update().filter_by(id=job_id, status="queued")
     job = db.execute(
         take.values(
             status="running",
             attempt=jobs.c.attempt + 1,
             worker=worker,
+            lane=lane,
             lease_until=now() + lease_seconds,
             started_at=func.coalesce(jobs.c.started_at, now()),
         ).returning(jobs)
     ).first()
     if job is None:
         return None
+    scheduling.charge(db, job, _CLAIM_SECONDS)
     message = f"Attempt {job.attempt} started on {worker}"
     if job.snapshot:
         kept = job.snapshot["iterations"]
@@ -104,7 +73,9 @@ def fence(db: Connection, attempt: Row[Any], **values: Any) -> Row[Any]:
 
 
 def renew(db: Connection, attempt: Row[Any], lease_seconds: float, elapsed: float) -> None:
-    fence(db, attempt, lease_until=now() + lease_seconds, seconds=attempt.seconds + elapsed)
+    job, seconds = fence(db, attempt, lease_until=now() + lease_seconds), attempt.seconds + elapsed
+    db.execute(jobs.update().filter_by(id=job.id).values(seconds=seconds))
+    scheduling.charge(db, job, seconds - job.seconds)
 
 
 def set_snapshot(db: Connection, job: Row[Any], blob: Blob, iterations: int, points: int) -> None:

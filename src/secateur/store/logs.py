@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import pydantic_core
 
-from secateur.store.settings import Settings
+from secateur.store.settings import ServiceSettings
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 job_id: ContextVar[str | None] = ContextVar("job_id", default=None)
@@ -42,7 +42,7 @@ def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def configure(settings: Settings) -> None:
+def configure(settings: ServiceSettings) -> None:
     """Log to standard error: plain lines on a terminal, JSON anywhere else."""
     handler = logging.StreamHandler()
     if settings.log_format == "text" or (settings.log_format == "auto" and sys.stderr.isatty()):

@@ -1,11 +1,13 @@
-"""Searching records by name.
+"""The names of records and files, and searching by them.
 
 Each record keeps a folded copy of its name, because a database's own `lower` may know only ASCII.
 """
 
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from sqlalchemy import Select
 
@@ -19,6 +21,17 @@ def of_asset(name: str | None, options: Mapping[str, Any]) -> str:
 def of_job(request: Mapping[str, Any]) -> str:
     """An unnamed job goes by its steps."""
     return _folded(request["name"] or ", ".join(step["type"] for step in request["steps"]))
+
+
+def of_file(given: str) -> str:
+    """The last part of a client's file name, made safe as a path and as a segment of a URL."""
+    name = re.split(r"[/\\]", given)[-1]
+    name = "".join(filter(str.isprintable, name)).encode()[-200:].decode(errors="ignore").strip()
+    return name if name.strip(".") else "upload"
+
+
+def of_url(url: str | None) -> str | None:
+    return url and of_file(unquote(url.partition("?")[0].partition("#")[0]))
 
 
 def containing(query: Select[Any], part: str | None) -> Select[Any]:

@@ -10,7 +10,7 @@ Rows = tuple[list[Row[Any]], bool]
 
 
 @dataclass(frozen=True)
-class Window:
+class PageWindow:
     limit: int
     after: str | int | None = None
 

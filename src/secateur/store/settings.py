@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -19,6 +20,7 @@ from secateur.spec.base import describe
 from secateur.store.errors import SettingsError
 
 GIB = 2**30
+DAY = 24 * 3600
 
 
 def _split(value: Any) -> Any:
@@ -27,10 +29,19 @@ def _split(value: Any) -> Any:
     return value
 
 
+def _url_prefix(prefix: str) -> str:
+    address = urlsplit(prefix)
+    is_whole = address.hostname and address.port != 0 and not address.query
+    if address.scheme not in ("http", "https", "s3") or not is_whole:
+        raise ValueError(f"{prefix!r} is no prefix like https://HOST/FOLDER or s3://BUCKET/FOLDER")
+    return prefix
+
+
+UrlPrefix = Annotated[str, AfterValidator(_url_prefix)]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
-class Settings(BaseSettings):
+class ServiceSettings(BaseSettings):
     """docs/deployment.md and docs/limits.md explain each of these."""
 
     model_config = SettingsConfigDict(env_prefix="SECATEUR_", env_ignore_empty=True, frozen=True)
@@ -41,6 +52,7 @@ class Settings(BaseSettings):
     storage_url: str | None = None
     data_roots: Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_split)] = ()
     hub_names: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)] = ()
+    allowed_urls: Annotated[tuple[UrlPrefix, ...], NoDecode, BeforeValidator(_split)] = ()
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
@@ -49,10 +61,11 @@ class Settings(BaseSettings):
     max_queued_jobs: PositiveInt = 10_000
     max_event_streams: PositiveInt = 500
     max_download_seconds: PositiveFloat = 3600
-    max_job_seconds: PositiveFloat = 14 * 24 * 3600
+    max_job_seconds: PositiveFloat = 14 * DAY
     max_job_memory: ByteSize | None = None
     stall_seconds: PositiveFloat = 3600
     stuck_seconds: PositiveFloat = 90
+    turn_seconds: PositiveFloat = 600
 
     cpu_slots: PositiveInt = 1
     input_cache_size: ByteSize = ByteSize(50 * GIB)
@@ -60,7 +73,9 @@ class Settings(BaseSettings):
     snapshot_seconds: PositiveFloat = 30
     drain_seconds: PositiveFloat = 20
     abandoned_seconds: PositiveFloat = 6 * 3600
-    backup_seconds: NonNegativeFloat = 24 * 3600
+    backup_seconds: NonNegativeFloat = DAY
+    cache_days: PositiveFloat = 30
+    checkpoint_days: NonNegativeFloat | None = None
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:

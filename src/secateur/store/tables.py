@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     ForeignKey,
@@ -16,6 +17,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
 )
 
 metadata = MetaData()
@@ -43,6 +45,26 @@ def _job() -> Column[str]:
 
 # Times are seconds since the epoch, on the database's clock.
 
+projects = Table(
+    "projects",
+    metadata,
+    Column("name", Text, primary_key=True),
+    _required("weight", Double, server_default="1"),
+    Column("max_running", Integer),
+    Column("max_stored", BigInteger),
+    Column("webhook_secret", Text),
+)
+
+# How long each project has lately held each kind of slot.
+usage = Table(
+    "usage",
+    metadata,
+    Column("project", Text, primary_key=True),
+    Column("lane", Text, primary_key=True),
+    _required("seconds", Double),
+    _required("as_of", Double),
+)
+
 keys = Table(
     "keys",
     metadata,
@@ -51,6 +73,8 @@ keys = Table(
     _required("digest", Text),
     _required("created_at", Double),
     Column("revoked_at", Double),
+    Column("expires_at", Double),
+    _required("read_only", Boolean, server_default=false()),
     Index("keys_by_digest", "digest", unique=True),
 )
 
@@ -68,6 +92,7 @@ assets = Table(
     _required("options", Json),
     _required("details", Json),
     _required("files", Json),
+    _required("size", BigInteger, server_default="0"),
     Column("lineage", Json),
     Column("checkpoint_of", Text),
     _required("created_at", Double),
@@ -87,6 +112,7 @@ jobs = Table(
     Column("idempotency_key", Text),
     Column("fingerprint", Text),
     _required("queue", Text),
+    _required("nice", Integer, server_default="0"),  # minus its priority, to sort like its id
     _required("gpus", Integer),
     _required("cores", Integer, server_default="1"),
     Column("runtime", Text),
@@ -97,6 +123,7 @@ jobs = Table(
     _required("lapses", Integer, default=0),
     _required("seconds", Double, default=0),
     Column("worker", Text),
+    Column("lane", Text),
     Column("lease_until", Double),
     Column("snapshot", Json),
     _required("resumed_from", BigInteger, default=0),
@@ -108,7 +135,7 @@ jobs = Table(
     Column("finished_at", Double),
     Index("jobs_by_project", "project", "kind", "id"),
     Index("jobs_by_status", "project", "status", "kind", "id"),
-    Index("jobs_by_queue", "status", "queue", "id"),
+    Index("jobs_by_turn", "status", "queue", "project", "nice", "id"),
     Index("jobs_by_idempotency_key", "project", "idempotency_key", unique=True),
 )
 
@@ -152,8 +179,21 @@ workers = Table(
     _required("hardware", Json),
     _required("gpus", Integer),
     Column("trouble", Text),
+    _required("cache_bytes", BigInteger, server_default="0"),
     _required("seen_at", Double),
     _required("alive_until", Double),
+)
+
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _required("project", Text),
+    _required("url", Text),
+    _required("body", Text),
+    _required("attempts", Integer),
+    _required("due", Double),
+    Index("outbox_by_due", "due"),
 )
 
 # Blobs that no record points to, and when each may be deleted.

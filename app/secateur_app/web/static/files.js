@@ -11,6 +11,7 @@ const PURPOSES = {
   "model.onnx": "For any runtime that reads ONNX",
   "model.pt2": "For plain PyTorch",
   "model.safetensors": "For Secateur",
+  "pretrained.zip": "For transformers",
   "plan.json": "The steps that give the next checkpoint these shapes",
   "tokenizer.json": "Turns text into the model’s inputs",
   "masked.pt": "For the original class, with zeros",

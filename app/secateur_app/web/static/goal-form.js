@@ -24,7 +24,7 @@ export function goalForm(schemaOf) {
     threads: ["Threads to time with"],
     length: ["Tokens to time at"],
   });
-  const compute = options("JobRequest", { device: ["Compute on"], devices: ["GPUs or processes"], seed: ["Seed"] });
+  const compute = options("JobRequest", { device: ["Compute on"], devices: ["GPUs or processes"], seed: ["Seed"], priority: ["Priority"] });
   const own = h("textarea", { name: "goal.own", rows: 5, spellcheck: false, value: OWN_STEPS });
   const ownField = field("Steps, as JSON", own, [h("a", { href: "docs" }, "The API’s reference"), " has an example of each."]);
 

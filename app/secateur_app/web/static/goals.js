@@ -45,13 +45,13 @@ export function draftOf(job, schemaOf) {
   const values = (owner, options) => Object.fromEntries(Object.entries(options)
     .filter(([key, value]) => value != null && value !== schemaOf(`${owner}.${key}`)?.default)
     .map(([key, value]) => [`${owner}.${key}`, Array.isArray(value) ? value : String(value)]));
-  const { name, metric, seed, device, devices } = job;
+  const { name, metric, seed, device, devices, priority } = job;
   return {
     model: job.model,
     dataset: job.dataset,
     "model.without": job.model ? [] : ["yes"],
     "dataset.without": job.dataset ? [] : ["yes"],
-    ...values("JobRequest", { name, metric, seed, device, devices }),
+    ...values("JobRequest", { name, metric, seed, device, devices, priority }),
     ...values("Target", job.target),
     ...values("Requirements", job.require ?? {}),
     ...goalOf(job),

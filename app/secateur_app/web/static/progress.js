@@ -25,8 +25,8 @@ export function progressPanel() {
   }
 
   return (job) => {
-    const { status, waiting_for, progress, steps, attempt } = job;
-    let [doing, left] = [waiting_for ? `Waiting for ${waiting_for}` : "Starting", []];
+    const { status, waiting_for, ahead, progress, steps, attempt } = job;
+    let [doing, left] = [waiting_for ? `Waiting for ${waiting_for}` : "Starting", [ahead && `${ahead} ahead`]];
     if (status === "running" && progress) {
       const [phase, percent] = progressWords(job);
       doing = progress.step === null ? phase : `Step ${progress.step + 1} of ${steps.length}, ${steps[progress.step].type}: ${phase}`;
