@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The GPU targets install nothing, so they also run where a machine has a torch of its own.
 ENGINE := PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install demo serve test test-quick test-gpu test-oldest lint bench bench-gpu
+.PHONY: install demo serve test test-quick test-slow test-gpu test-oldest lint bench bench-gpu
 
 install: .venv/installed
 
@@ -19,8 +19,14 @@ serve: install
 	$(BIN)/secateur serve
 
 # One thread for each test process: two that each want every core slow each other tenfold.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# Sweeps, and whole commands as a user runs them: those take none of the tests' variables.
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
 
 # The engine on small nets, with no server and no browser.
 test-quick: ARGS += $(addprefix tests/,cuts data quantize seams tasks text test_pipeline.py \

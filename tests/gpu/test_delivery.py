@@ -1,5 +1,7 @@
 """The delivered `.pt2` on another device, and timing and energy there."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -64,7 +66,9 @@ def test_an_energy_budget_is_met_by_nvml(monkeypatch):
     assert 0 < result.after.energy_mj < result.before.energy_mj
 
 
-def test_the_benchmark_runs():
-    times = gpu.seconds(gpu.SMALL, [DEVICE])[DEVICE]
-    assert len(times) == len(gpu.STEPS)
-    assert min(times) > 0
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "FULL", gpu.SMALL)
+    gpu.main()
+    said = capsys.readouterr().out
+    assert re.search(r"search: [1-9]\d* models", said)
+    assert re.search(rf"recovery on the {DEVICE}: [1-9]", said)

@@ -4,12 +4,15 @@ import pytest
 import torch
 
 import secateur
+from secateur.data.feed import Feed
 from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
 from secateur.pipeline import execute
 from secateur.pipeline.steps import STEPS
+from secateur.spec.datasets import Augmentation
 from secateur.spec.events import Snapshot
 from secateur.spec.jobs import Job
+from tests.cuts.nets import ViT, built
 from tests.gpu.simulation import simulated_gpu
 
 HALF = {"macs": 0.5}
@@ -28,12 +31,18 @@ JOBS = {
     "profile": {"type": "profile", "samples": 8, "align": 1, "export": True},
     "tucker": {"type": "decompose", "budget": {"macs": 0.8}, "passes": 1},
     "cp": {"type": "decompose", "ranks": {"features.4": 2}, "method": "cp", "passes": 0},
+    "resize": {"type": "resize", "size": 6},
     "quantize": {"type": "quantize", "images": 8},
     "compress": {"type": "compress", "budget": HALF, "epochs": 1, "minutes": 0.01},
     "expert": MATCH | {"evaluation": {"seeds": 1, "epochs": 1}},
     "dsa": MATCH | {"method": "dsa", "matching_steps": 2, "network_steps": 1},
     "dm": MATCH | {"method": "dm", "start": "kmeans"},
 }
+ON_A_VIT = [
+    {"type": "drop_blocks", "blocks": ["layers.0.mlp"], "passes": 0},
+    {"type": "merge_tokens", "keep": 0.7},
+    {"type": "distill", "steps": 30, "minutes": 1},
+]
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +60,7 @@ def inputs():
 
 
 def test_no_step_is_left_out():
-    assert {step["type"] for step in JOBS.values()} == STEPS.keys()
+    assert {step["type"] for step in (*JOBS.values(), *ON_A_VIT)} == STEPS.keys()
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -61,6 +70,26 @@ def test_each_step(name, inputs, on_gpu):
         assert all(tensor.is_cpu for tensor in result.model.tensors().values())
     assert result.after.top1 > 0.6
     assert result.after.macs <= JOBS[name].get("budget", {}).get("macs", 1) * result.before.macs
+
+
+def test_a_transformer_is_cut_and_recovered(on_gpu):
+    model, images = built(ViT, 3, 24, 24)[1], torch.rand(40, 3, 24, 24)
+    with on_gpu():
+        result = secateur.run(ON_A_VIT, model=model, dataset=secateur.load_dataset({"x": images}))
+    assert result.after.macs < 0.8 * result.before.macs and result.steps[2].iterations == 30
+
+
+def test_crops_taken_on_the_gpu_are_those_taken_on_the_host(inputs, on_gpu):
+    split = Feed(inputs["dataset"], inputs["model"].card).train
+    options = {"seed": 1, "augment": Augmentation(area=0.3, color=0.2)}
+    expected = next(split.batches(16, **options))
+    with on_gpu():
+        found = next(split.batches(16, device="cuda", **options))
+        images, labels = found.images.cpu(), found.labels.cpu()
+    assert split._residents[torch.device("cuda")] is not None
+    torch.testing.assert_close(
+        (images, labels), (expected.images, expected.labels), atol=1e-4, rtol=0
+    )
 
 
 def test_a_job_resumes_from_the_middle_of_training(inputs, on_gpu, tmp_path):

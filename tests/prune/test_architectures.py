@@ -27,5 +27,5 @@ def test_resnet20_keeps_most_of_its_accuracy_at_half_the_macs_with_no_training(s
     data = secateur.load_dataset(shared / "data/cifar10.zip")
     result = secateur.run([{"type": "prune", "budget": {"macs": 0.5}}], model=model, dataset=data)
     assert result.before.top1 == 0.9173  # as published
-    assert result.after.top1 > 0.82
+    assert result.after.top1 > 0.87  # 88.2 on average over seeds, with a deviation of 0.35
     assert result.after.macs <= result.before.macs / 2

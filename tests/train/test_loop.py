@@ -76,13 +76,13 @@ def test_a_resumed_run_ends_as_an_unbroken_one(stop_at, precision):
 def test_a_resumed_run_keeps_its_mode_and_the_values_that_await_their_point(monkeypatch):
     monkeypatch.setattr("secateur.train.series._POINTS", 2)
     monkeypatch.setattr(
-        "secateur.train.loop.choose_mode", lambda *_: Mode("channels_last", "bfloat16")
+        "secateur.train.settling.choose_mode", lambda *_: Mode("channels_last", "bfloat16")
     )
     model = classifier()
     whole, _ = run(model, context_for(model, reporter=(unbroken := Diary())), epochs=1)
     with pytest.raises(Interrupted):
         run(model, context_for(model, reporter=(first := Diary(stop_at=11))), epochs=1)
-    monkeypatch.setattr("secateur.train.loop.choose_mode", lambda *_: Mode())
+    monkeypatch.setattr("secateur.train.settling.choose_mode", lambda *_: Mode())
     resumed, _ = run(
         model, context_for(model, reporter=(second := Diary(saved=first.saved))), epochs=1
     )

@@ -40,7 +40,8 @@ def new_log(
         divergence=0.0,
         scored=judge.score(dense),
     )
-    return TrialLog(inputs=inputs, scoring=judge.scoring, trials=(unchanged,))
+    budget = step.model_dump_json(include={"budget"})
+    return TrialLog(inputs=inputs, scoring=judge.scoring, budget=budget, trials=(unchanged,))
 
 
 def earlier_log(name: str, context: Context) -> TrialLog:
@@ -66,25 +67,27 @@ def continued(new: TrialLog, earlier: TrialLog) -> TrialLog:
                 f"continue_from: that search had another {name}; {_FIXES[name]}"
             )
     units, places, trials = new.trials[0].shares.keys(), {0: 0}, list(new.trials)
+
+    def moved(design: Design) -> Design:
+        base = None if design.base is None else places.get(design.base)
+        return design.model_copy(update={"base": base})
+
+    same_aim = earlier.budget == new.budget
     for place, trial in enumerate(earlier.trials[1:], 1):
-        # One that was only timed may be worth building now.
-        if trial.divergence is None or not units <= trial.shares.keys():
+        # One that was abandoned is tried again, and one that was only timed may be worth more now.
+        known = trial.divergence is not None or (same_aim and trial.stages)
+        if not (known and units <= trial.shares.keys()):
             continue
-        places[place] = len(trials)
-        design = trial.design.model_copy(
-            update={"base": places.get(trial.design.base or 0) or None}
-        )
-        trials.append(
-            trial.model_copy(
-                update={
-                    # Where it landed says nothing of where it would land in another budget.
-                    "asked": design.model_copy(update={"land": False}),
-                    "design": design,
-                    "scored": trial.scored if earlier.scoring == new.scoring else None,
-                }
-            )
-        )
-    return earlier.model_copy(update={"scoring": new.scoring, "trials": tuple(trials)})
+        places[place], design = len(trials), moved(trial.design)
+        changes = {
+            # Where it landed says nothing of where it would land in another budget.
+            "asked": moved(trial.asked) if same_aim else design.model_copy(update={"land": False}),
+            "design": design,
+            "scored": trial.scored if earlier.scoring == new.scoring else None,
+        }
+        trials.append(trial.model_copy(update=changes))
+    known_of_model = {"ladders": earlier.ladders, "inapplicable": earlier.inapplicable}
+    return new.model_copy(update={"trials": tuple(trials), **known_of_model})
 
 
 def adopt_models(job: EarlierJob, log: TrialLog, builder: Builder) -> None:

@@ -75,7 +75,7 @@ class SearchSession:
         self.deadline.binding = False
         if strategy.best is None:
             self._refuse_the_unreachable(strategy)
-            raise self.meter.refusal(min(self.log.trials, key=self._excess).shares)
+            raise self.meter.refusal(min(self.log.trials, key=self._problem.excess).shares)
 
     def _attempt(self, move: Move) -> None:
         deadline, began = self.deadline, self.deadline.elapsed
@@ -112,6 +112,8 @@ class SearchSession:
                 return outline
             simulate = bool(move.seconds) and self._is_rounding_to_blame(outline)
             plan = self._planner.finished(outline, move, trials, simulate)
+            if any(trial.plan == plan and self._problem.is_judged(trial) for trial in trials):
+                return outline.model_copy(update={"stages": ()})  # two designs came to one plan
             self._pending = outline.model_copy(update={"plan": plan})
         return self._measured(self._pending, self.builder.build(self._pending.plan))
 
@@ -129,7 +131,9 @@ class SearchSession:
             rival = self.strategy.best if design.rounding and design.levels else self.log.trials[0]
             return bool(rival and outline.shares["latency"] * WORTHWHILE < rival.shares["latency"])
         aimed = design.land or not design.levels
-        return not aimed or self._excess(outline) < (_HOPEFUL if problem.measured else 1 + 1e-9)
+        return not aimed or self._problem.excess(outline) < (
+            _HOPEFUL if problem.measured else 1 + 1e-9
+        )
 
     def _is_rounding_to_blame(self, outline: Trial) -> bool:
         """Whether it causes most of the divergence, so that a recovery has to simulate it."""
@@ -143,7 +147,7 @@ class SearchSession:
     def _measured(self, trial: Trial, built: BuiltModel) -> Trial:
         """A model that misses the budget is not scored."""
         problem, model = self._problem, built.model
-        careful = problem.measured and self._excess(trial) < _HOPEFUL
+        careful = problem.measured and self._problem.excess(trial) < _HOPEFUL
         runnable, design = as_delivered(model), trial.design
         if samples := sum(map(_samples_seen, built.plan)):
             design = design.model_copy(update={"recovery": min(samples, design.recovery)})
@@ -158,13 +162,9 @@ class SearchSession:
                 **self.judge.compare(runnable),
             }
         )
-        if self._excess(trial) > 1:
+        if self._problem.excess(trial) > 1:
             return trial
         return trial.model_copy(update={"scored": self.judge.score(runnable)})
-
-    def _excess(self, trial: Trial) -> float:
-        limits = self._problem.limits
-        return max((trial.shares[unit] / limit for unit, limit in limits.items()), default=0.0)
 
     def _refuse_the_unreachable(self, strategy: Strategy) -> None:
         """Before time goes into repairs, by a sketch of the deepest cuts."""

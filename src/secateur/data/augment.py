@@ -70,7 +70,7 @@ class AugmentationPolicy:
         self, images: Tensor, masks: Tensor | None, draws: Floats
     ) -> tuple[Tensor, Tensor | None]:
         """Everything but the crop. Float (N, C, H, W), and (N, H, W) labels."""
-        chance = torch.from_numpy(draws).float().to(images.device)
+        chance = torch.from_numpy(draws).float().to(images.device, non_blocking=True)
         if self.color:
             images = _jitter(images, 1 + self.color * (2 * chance[:, 7:10] - 1))
         if masks is not None:

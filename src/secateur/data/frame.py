@@ -128,7 +128,7 @@ class Frame:
 
     def _sample(self, images: Tensor, crops: Floats, mode: str) -> Tensor:
         boxes = self.boxes(self.height, self.width, crops) / ([self.width, self.height] * 2)
-        near, far = torch.from_numpy(boxes).float().chunk(2, dim=1)
+        near, far = torch.from_numpy(boxes).float().to(images.device, non_blocking=True).chunk(2, 1)
         theta = torch.cat([torch.diag_embed(far - near), (near + far - 1)[..., None]], dim=2)
         grid = F.affine_grid(theta, list(images.shape), align_corners=False)
         return F.grid_sample(images, grid, mode, padding_mode="border", align_corners=False)

@@ -20,6 +20,7 @@ from secateur.data.frame import (
     normalize,
 )
 from secateur.data.objective import Objective
+from secateur.data.resident import Resident
 from secateur.data.samples import Array, Ints, Samples
 from secateur.data.threads import read_ahead
 from secateur.spec.datasets import Augmentation
@@ -99,16 +100,19 @@ class Split:
         """
         rank, world = shard
         policy, order = self._policy(augment), self._order(batch_size, seed)
+        resident = self._resident(torch.device(device)) if policy else None
 
         def load(number: int) -> Loaded:
             indices = order[number * batch_size : (number + 1) * batch_size]
             draws = np.random.default_rng([seed or 0, number, 1]).random(
                 (len(indices), AugmentationPolicy.DRAWS)
             )
-            return self._load(indices[rank::world], draws[rank::world], policy)
+            return self._load(indices[rank::world], draws[rank::world], policy, resident)
 
         numbers = range(start, -(-len(order) // batch_size))
-        loads = read_ahead(load, numbers, self.samples.loader_workers(self.frame))
+        loads = read_ahead(
+            load, numbers, 0 if resident else self.samples.loader_workers(self.frame)
+        )
         for number, loaded in enumerate(loads, start):
             images, labels = self._finish(loaded, policy, device)
             if isinstance(augment, Distortion):
@@ -164,13 +168,37 @@ class Split:
         wanted = Augmentation() if augment is True else augment
         return AugmentationPolicy.choose(wanted, self.samples, self.card)
 
-    def _load(self, indices: Ints, draws: Floats, policy: AugmentationPolicy | None) -> Loaded:
+    def _resident(self, device: torch.device) -> Resident | None:
+        """On a GPU, decoding would be slower than training, so images that fit stay there."""
+        if device.type != "cuda" or self.frame is None or self.samples.masks is not None:
+            return None
+        if device not in self._residents:
+            self._residents[device] = Resident.of(self.samples, self.indices, self.frame, device)
+        return self._residents[device]
+
+    @cached_property
+    def _residents(self) -> dict[torch.device, Resident | None]:
+        return {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_residents"}
+
+    def _load(
+        self,
+        indices: Ints,
+        draws: Floats,
+        policy: AugmentationPolicy | None,
+        resident: Resident | None = None,
+    ) -> Loaded:
         """The part that waits for files and decoders, and so may run in a thread."""
         if len(indices) == 0:
             _, images, labels, _ = self._load(self.indices[:1], draws, None)
             return indices, images[:0], None if labels is None else labels[:0], draws
         crops = policy.crops(draws) if policy else None
-        images, labels = self.samples.read(indices, self.frame, crops)
+        if resident:
+            images, labels = resident.read(indices, crops), None
+        else:
+            images, labels = self.samples.read(indices, self.frame, crops)
         if self.samples.targets is not None:
             # Images and boxes do not follow their input's crop, so they are left out with it.
             usable = self.labelled and not (policy and self.card.task_info.dense)
@@ -183,12 +211,12 @@ class Split:
         self, loaded: Loaded, policy: AugmentationPolicy | None, device: torch.device | str
     ) -> tuple[Tensor, Tensor | None]:
         _, images, values, draws = loaded
-        images = as_float(images.to(device))
+        images = as_float(images.to(device, non_blocking=True))
         labels = None
         if self.labelled and values is not None:
-            labels = values.to(device)
+            labels = values.to(device, non_blocking=True)
             if self.samples.targets is None:
-                labels = self._lookup.to(device)[labels]
+                labels = self._lookup.to(device, non_blocking=True)[labels]
         if policy and self.samples.masks is None:
             images, _ = policy.apply(images, None, draws)
         elif policy:
@@ -209,5 +237,6 @@ class Split:
             given = (
                 array[indices, :longest] if longest and spec.shape[1:2] == free else array[indices]
             )
-            inputs[place] = torch.from_numpy(given.astype(spec.dtype)).to(images.device)
+            tensor = torch.from_numpy(given.astype(spec.dtype))
+            inputs[place] = tensor.to(images.device, non_blocking=True)
         return Batch.of(self.card, inputs, labels)

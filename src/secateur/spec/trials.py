@@ -81,6 +81,8 @@ class TrialLog(Record):
     """Hashes of what the trials hold for: the model, the data, the seed and the target."""
     scoring: str = ""
     """What their scores hold for."""
+    budget: str = ""
+    """What their last cuts were aimed at."""
     trials: tuple[Trial, ...] = ()
     """The input model comes first."""
     ladders: dict[CutKind, tuple[float, ...]] = Field(default_factory=dict)

@@ -43,6 +43,14 @@ class Problem:
     work: Mapping[str, float] = field(default_factory=dict)
     """Seconds at the input model's size: for each kind, `refined`, `rounding` and `judging`."""
 
+    def is_judged(self, trial: Trial) -> bool:
+        """Whether it is measured well enough to be delivered."""
+        return trial.scored is not None and (trial.careful or not self.measured)
+
+    def excess(self, trial: Trial) -> float:
+        """Its largest share, as a multiple of that share's limit."""
+        return max((trial.shares[unit] / limit for unit, limit in self.limits.items()), default=0.0)
+
 
 @dataclass(frozen=True)
 class Move:

@@ -23,7 +23,9 @@ class WithinBudget(Strategy):
     def ranking(self) -> list[Trial]:
         """By divergence. That can fall while answers get worse, so a trial that clearly changes
         more answers than a simple trick does comes after all others."""
-        held = [trial for trial in self.trials if self._holds(trial) and self._is_judged(trial)]
+        held = [
+            trial for trial in self.trials if self._holds(trial) and self.problem.is_judged(trial)
+        ]
         least = min((t.expected_drop for t in held if _is_trick(t.design)), default=inf)
         most = _MORE_MISTAKES * least + _NEGLIGIBLE
         return sorted(held, key=lambda trial: (trial.expected_drop > most, _harm(trial)))
@@ -49,7 +51,7 @@ class WithinBudget(Strategy):
 
     def _inherited(self) -> Iterator[Move]:
         """An earlier search's trials that may beat the best, once they are judged for this one."""
-        waiting = (t for t in self.trials if self._holds(t) and not self._is_judged(t))
+        waiting = (t for t in self.trials if self._holds(t) and not self.problem.is_judged(t))
         for trial in sorted(waiting, key=_harm):
             if _harm(trial) < (_harm(self.best) if self.best else inf):
                 yield Move(self._again(trial), essential=self.best is None)
@@ -110,27 +112,24 @@ class WithinBudget(Strategy):
     def _fastest_rounding(self) -> Rounding | None:
         """Of those that are worth having, the one that comes nearest to the budget by itself."""
         alone = filter(None, map(self._alone, self.problem.roundings))
-        nearest = min(filter(self._saves, alone), key=self._excess, default=None)
+        nearest = min(filter(self._saves, alone), key=self.problem.excess, default=None)
         return nearest.design.rounding if nearest else None
 
     @property
     def _rounding(self) -> Rounding | None:
         """For cuts to build on. None where it meets the budget with no cut."""
         alone = self._fastest_rounding and self._alone(self._fastest_rounding)
-        return self._fastest_rounding if alone and self._excess(alone) > 1 else None
+        return self._fastest_rounding if alone and self.problem.excess(alone) > 1 else None
 
     @property
     def _aim(self) -> float:
         """The share that the cuts have to leave."""
         start = (self._rounding and self._alone(self._rounding)) or self.trials[0]
-        return min(1 / self._excess(start), 0.99)
+        return min(1 / self.problem.excess(start), 0.99)
 
     @property
     def _ladders(self) -> dict[CutKind, tuple[float, ...]]:
         return {kind: self.log.ladders[kind] for kind in self.kinds if kind in self.log.ladders}
-
-    def _excess(self, trial: Trial) -> float:
-        return max(trial.shares[unit] / limit for unit, limit in self.problem.limits.items())
 
     def _saves(self, trial: Trial) -> bool:
         """Whether it is any cheaper, in a unit that the input model has too much of."""
@@ -138,10 +137,9 @@ class WithinBudget(Strategy):
         return any(trial.shares[unit] * WORTHWHILE < 1 for unit in limits if limits[unit] < 1)
 
     def _holds(self, trial: Trial) -> bool:
-        return trial.divergence is not None and self._excess(trial) <= 1 and self.allows(trial)
-
-    def _is_judged(self, trial: Trial) -> bool:
-        return trial.scored is not None and (trial.careful or not self.problem.measured)
+        return (
+            trial.divergence is not None and self.problem.excess(trial) <= 1 and self.allows(trial)
+        )
 
 
 def _harm(trial: Trial) -> float:
