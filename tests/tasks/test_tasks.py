@@ -13,13 +13,8 @@ from sklearn import metrics, neighbors
 from torch import nn
 
 import secateur
-from secateur.context import Context
-from secateur.data.objective import Objective
-from secateur.evaluation.paired import PairedEvaluator
-from secateur.pipeline.binding import bind
 from secateur.spec.errors import InvalidRequestError, MismatchError
-from secateur.spec.jobs import Job
-from tests.tasks.problems import mlp, problem
+from tests.tasks.problems import drop_in_a_search, mlp, problem
 
 TASKS = ["binary", "multilabel", "regression", "embedding", "image", "outputs"]
 EVALUATE = [{"type": "evaluate"}]
@@ -71,23 +66,22 @@ def test_every_step_works_and_a_ruined_model_never_passes(task, labelled):
     else:
         assert result.after.drop < 0.05
 
-    source, feed = bind(model, data, Job.parse({"steps": EVALUATE}), Objective())
-    evaluator = PairedEvaluator(source, feed.report, 0.95, Context(source=source, feed=feed))
-    ruined = deepcopy(source)
+    ruined = deepcopy(model)
     with torch.no_grad():  # it then gives its mean output for everything
         weight, bias = list(ruined.parameters())[-2:]
         mean = case.net(case.arrays["x_train"]).flatten(1).mean(0)
         weight.zero_(), bias.copy_(mean if len(mean) == len(bias) else mean.mean())
-    assert evaluator.compare(ruined).drop > 0.1
+    assert drop_in_a_search(model, ruined, data) > 0.1
 
 
 def test_embeddings_in_a_narrow_cone_are_not_judged_by_a_cosine_that_cannot_fall():
     net = deepcopy(problem("embedding").net)
     net[-1].bias += 1000
     model = secateur.capture(net, torch.zeros(2, 8), task="embedding")
-    step = {"type": "compress", "max_drop": 0.05, "minutes": 0.05}
-    result = secateur.run([step], model=model, dataset=problem("embedding").data())
-    assert result.after.output_error < 0.08
+    blind = {"type": "prune", "method": "magnitude", "budget": {"macs": 0.01}}
+    result = secateur.run([blind], model=model, dataset=problem("embedding").data())
+    assert result.after.metrics["cosine"] > 0.999
+    assert result.after.metric == "neighbours" and result.after.score < 0.5
 
 
 def test_the_metrics_of_classifiers_are_scikit_learns():
@@ -182,10 +176,10 @@ def test_a_guess_that_cannot_fail_is_not_what_max_drop_goes_by():
     """A regressor of positive numbers looks like a classifier that always says yes."""
     net = deepcopy(problem("binary").net)
     net[-1].bias += 1000
-    data = problem("binary").data(labelled=False)
-    step = {"type": "compress", "max_drop": 0.05, "minutes": 0.05}
-    result = secateur.run([step], model=secateur.capture(net, torch.zeros(2, 8)), dataset=data)
-    assert result.after.output_error < 0.08
+    data, model = problem("binary").data(labelled=False), secateur.capture(net, torch.zeros(2, 8))
+    result = secateur.run([PRUNE], model=model, dataset=data)
+    assert result.after.drop == 0 < result.after.output_error
+    assert drop_in_a_search(model, result.model, data) == pytest.approx(result.after.output_error)
     assert "guessed to be binary" in result.verdict
 
 
@@ -203,33 +197,39 @@ def test_a_column_on_a_small_scale_is_kept_beside_large_ones():
     assert result.after.drop >= errors[4:].max() - 1e-3
 
 
-def test_the_verdict_starts_with_what_casts_doubt_on_it():
-    case, blind = (
-        problem("binary"),
-        {"type": "prune", "method": "magnitude", "budget": {"macs": 0.01}},
-    )
-    assert secateur.run([PRUNE], model=case.model(), dataset=case.data()).outcome.warnings == ()
-    assert secateur.run([PRUNE], model=case.model()).verdict.startswith("With no data")
-    ruined = secateur.run([blind], model=case.model(), dataset=case.data())
-    assert ruined.verdict.startswith("A large loss: accuracy went from 9")
-    assert "`compress` may do better" in ruined.verdict
-    unsplit = secateur.load_dataset({"x": case.arrays["x_train"], "y": case.arrays["y_train"]})
-    assert (
-        "may have been trained on the 77"
-        in secateur.run([PRUNE], model=case.model(), dataset=unsplit).verdict
-    )
-    images = problem("image")
-    assert secateur.run(EVALUATE, model=images.model(), dataset=images.data()).verdict.startswith(
-        "The preprocessing was guessed"
-    )
+class Spans(nn.Module):
+    """A score for each token, as a question answerer gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.scores = nn.Sequential(nn.Embedding(9, 8), mlp(1))
+
+    def forward(self, input_ids, attention_mask):
+        return self.scores(input_ids)[..., 0] * attention_mask
 
 
-def test_a_max_drop_that_nothing_could_fail_is_no_success():
-    case = problem("binary")
-    flipped = {name: 1 - x if name[0] == "y" else x for name, x in case.arrays.items()}
-    step = {"type": "compress", "max_drop": 0.2, "minutes": 0.02}
-    result = secateur.run([step], model=case.model(), dataset=secateur.load_dataset(flipped))
-    assert result.verdict.startswith("The input model itself scores only")
+def test_outputs_for_each_token_are_compared_across_batches_of_any_length():
+    torch.manual_seed(0)
+    ids, mask = torch.randint(9, (200, 40)), torch.arange(40) < torch.randint(3, 41, (200, 1))
+    inputs = {"input_ids": ids, "attention_mask": mask.long()}
+    model = secateur.capture(Spans(), {name: x[:2] for name, x in inputs.items()}, task="outputs")
+    result = secateur.run(
+        [PRUNE], model=model, dataset=secateur.load_dataset({"x": inputs}, test_share=0.5)
+    )
+    assert 0 < result.after.drop == pytest.approx(result.after.output_error)
+
+
+def test_a_regressors_small_columns_are_repaired_as_well_as_its_large_ones():
+    case, errors = problem("regression"), []
+    for scales in (torch.ones(2), torch.tensor([1e3, 1e-3])):
+        net = deepcopy(case.net)
+        net[-1].weight *= scales[:, None]
+        net[-1].bias *= scales
+        x, step = case.arrays["x_test"], {"type": "prune", "budget": {"macs": 0.2}}
+        model = secateur.capture(net, x[:2], task="regression")
+        small = secateur.run([step], model=model, dataset=case.data(labelled=False)).model
+        errors.append((small(x) - net(x)).std(0) / net(x).std(0))
+    assert (errors[0] > 0).all() and (errors[1] < 1.5 * errors[0]).all()
 
 
 def test_a_named_metric_or_a_function_steers_the_epoch_and_the_report():

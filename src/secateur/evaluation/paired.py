@@ -50,7 +50,9 @@ class PairedEvaluator:
         self._before = before = self._evaluate(reference)
         trivial = before.against_input and before.metric.trivial_score() >= _TRIVIAL
         self._by_outputs = trivial or (
-            before.against_input and metric_info(before.metric.name).relative
+            metric_info(before.metric.name).relative
+            if before.against_input
+            else before.metric.at_chance
         )
         if trivial:
             context.reporter.warn(

@@ -9,7 +9,7 @@ import torch
 
 from secateur.compress.step import interrupted
 from secateur.condense.originals import condensed
-from secateur.condense.step import headline, stand_in
+from secateur.condense.step import stand_in
 from secateur.context import Context, EarlierJob
 from secateur.cost.bench import Bench
 from secateur.data.dataset import Dataset
@@ -18,26 +18,23 @@ from secateur.data.objective import Objective
 from secateur.evaluation.measures import measure
 from secateur.evaluation.paired import set_aside
 from secateur.model.module import Model
+from secateur.model.readout import as_returned, with_scores
 from secateur.pipeline.binding import bind
-from secateur.pipeline.caveats import caveats, overruns
+from secateur.pipeline.conclusion import conclude
 from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
 from secateur.pipeline.resume import State
 from secateur.pipeline.steps import run_step
-from secateur.pipeline.timing import measure_speed, with_sizes, with_speed
-from secateur.quantize.int8 import as_delivered
 from secateur.report import previews
 from secateur.report.page import Report
-from secateur.report.verdict import judge
 from secateur.spec.base import Plan, StepSpec
 from secateur.spec.compression import Compress
-from secateur.spec.condensation import Condense, CondenseResult
+from secateur.spec.condensation import Condense
 from secateur.spec.errors import InvalidRequestError
-from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
+from secateur.spec.evaluation import Evaluate
 from secateur.spec.events import Event
-from secateur.spec.jobs import Job, Outcome
-from secateur.spec.previews import Previews
+from secateur.spec.jobs import Job
 from secateur.spec.quantization import Quantize
 
 
@@ -61,6 +58,7 @@ def execute(
     job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
     objective = objective or Objective(job.metric)
     source, feed = bind(stand_in(job, dataset) if model is None else model, dataset, job, objective)
+    ancestor = ancestor and with_scores(ancestor)
     state = State.load(resume) if resume else State(source, ancestor)
     reporter = JobReporter(job, state, on_event or (lambda _: None))
     context = Context(
@@ -70,7 +68,7 @@ def execute(
         device=_choose_device(job.device),
         devices=job.devices,
         reporter=reporter,
-        teachers=teachers or {},
+        teachers={name: with_scores(each) for name, each in (teachers or {}).items()},
         ancestor=ancestor,
         earlier=earlier or {},
         bench=Bench(job.target, reporter),
@@ -94,10 +92,10 @@ def execute(
     for index in range(len(state.results), len(job.steps)):
         execution.run_step(index)
     try:
-        return execution.finish(has_model=model is not None)
+        return execution.finish(model)
     except KeyboardInterrupt as error:  # only the last scoring and timing are lost
         if state.compressed:
-            raise interrupted(state.model) from error
+            raise interrupted(as_returned(state.model)) from error
         raise
 
 
@@ -114,7 +112,10 @@ class _Execution:
             self.reporter.warn(note)
         preflight(self.job, self.context)
         if self.job.changes_model:
-            self.state.before = self._measure(self.context.source)
+            context, split = self.context, feed.report if feed else None
+            self.state.before = measure(
+                context.source, split, device=context.device, reporter=self.reporter
+            )
 
     def run_step(self, index: int) -> None:
         step, state, start = self.job.steps[index], self.state, time.perf_counter()
@@ -137,31 +138,13 @@ class _Execution:
         state.results.append(result.model_copy(update={"seconds": time.perf_counter() - start}))
         self.reporter.finish_step()
 
-    def finish(self, *, has_model: bool) -> Result:
-        job, state, context = self.job, self.state, self.context
-        delivered, dataset = as_delivered(state.model), self._condensed()
-        before, after = self._final_measures(delivered, has_model)
-        shown = previews.of_change(delivered, context) if job.changes_model else Previews()
-        timed = state.compressed or (job.require and job.require.speedup and has_model)
-        speed = measure_speed(job, state.model, context) if timed else None
-        self.reporter.progress("done", 1)
-        outcome = Outcome(
-            before=before, after=after, steps=state.results, notes=state.notes, plan=self._plan()
-        )
-        if state.compressed or (job.require and has_model):
-            outcome = with_sizes(outcome, context.source, state.model)
-        warnings = tuple(caveats(job, context, before, after)) if has_model else ()
-        warnings += tuple(overruns(job, context, speed))
-        outcome = with_speed(outcome, speed).model_copy(update={"warnings": warnings})
-        if job.require:
-            unmet = tuple(job.require.unmet(outcome.after, speed))
-            outcome = outcome.model_copy(update={"accepted": not unmet, "unmet": unmet})
-        verdict = judge(outcome, changed=job.changes_model)
-        outcome = outcome.model_copy(update={"verdict": str(verdict)})
+    def finish(self, given: Model | None) -> Result:
+        job, state, context, dataset = self.job, self.state, self.context, self._condensed()
+        model, outcome, shown = conclude(job, context, state, given, self._plan())
         return Result(
-            model=state.model if has_model else None,
+            model=model,
             outcome=outcome,
-            models=tuple(self.reporter.offered),
+            models=tuple(map(as_returned, self.reporter.offered)),
             dataset=dataset,
             _report=Report(
                 job, outcome, previews.with_samples(shown, dataset), self.reporter.points
@@ -197,24 +180,6 @@ class _Execution:
     def _condensed(self) -> Dataset | None:
         tiles = self.state.tiles
         return None if tiles is None else condensed(self.context.data, tiles)
-
-    def _final_measures(self, delivered: Model, has_model: bool) -> tuple[Measures, Measures]:
-        state = self.state
-        if not has_model and isinstance(only := state.results[0], CondenseResult):
-            return headline(only)
-        looks = [result for result in state.results if isinstance(result, EvaluateResult)]
-        if looks and not self.job.changes_model:  # report what was asked for, and score no more
-            after = Measures.model_validate(dict(looks[-1]))
-        else:
-            after = self._measure(delivered)
-        return state.before or after, after
-
-    def _measure(self, model: Model) -> Measures:
-        context = self.context
-        split = context.feed.report if context.feed else None
-        return measure(
-            model, split, device=context.device, reporter=self.reporter, reference=context.source
-        )
 
 
 def _judges_a_drop(step: StepSpec) -> bool:

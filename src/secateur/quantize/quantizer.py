@@ -42,7 +42,7 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
         )
     asked = {*select(names | model.layers(), step.spare, "spare"), *quantizer.always_spared}
     quantized = quantizer.convert(spared := [name for name in quantizer.layers if name in asked])
-    guarded = context.feed is not None and step.tolerance is not None
+    guarded = context.feed is not None and context.feed.trainable and step.tolerance is not None
     drop = quantizer.expected_drop(quantized) if guarded else None
     if drop is not None and step.tolerance is not None and drop > step.tolerance:
         quantized, spared, drop = quantizer.spare(spared, step.tolerance)

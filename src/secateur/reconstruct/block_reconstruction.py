@@ -27,6 +27,7 @@ _LAYERS = 4  # in a block. Longer ones converge too slowly, and shorter ones see
 _BATCH = 16
 _RATE = 0.03  # of each tensor's root mean square
 _WARMUP = 16
+_DISPARITY = 10  # a head's row that is this many times smaller than another has a scale of its own
 _HELD = 16  # one batch in this many is not learnt from, and judges the result
 
 
@@ -116,12 +117,15 @@ class BlockReconstruction:
         start = {name: weight.clone() for name, weight in weights.items()}
         groups = [{"params": [w], "peak": _RATE * _size(w)} for w in weights.values()]
         optimizer = torch.optim.Adam(groups, betas=(0.9, 0.99), fused=True)
-        order = self._order(passes, generator)
+        order, shares = self._order(passes, generator), self._row_shares(weights)
         for step, index in enumerate(order):
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * min((step + 1) / _WARMUP, 1 - step / len(order))
             self._backward(index, list(weights.values()), before)
+            earlier = {name: weights[name].clone() for name in shares}
             optimizer.step()
+            for name, share in shares.items():
+                weights[name].copy_(earlier[name] + share * (weights[name] - earlier[name]))
             optimizer.zero_grad()
             for name in weights.keys() & masks.keys():
                 weights[name] *= masks[name].to(weights[name].device)
@@ -129,6 +133,24 @@ class BlockReconstruction:
         if not self._held_error() < before:
             for name, weight in weights.items():
                 weight.copy_(start[name])
+
+    def _row_shares(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For a head whose outputs differ in scale, the share of a step that each row takes.
+
+        Adam moves every weight alike, which would drown a regressor's small columns.
+        """
+        graph = self.model.graph
+        head = next((n for n in reversed(graph.nodes) if n.args.get("weight") is not None), None)
+        if head is None or head not in self.nodes or head["weight"].name not in weights:
+            return {}
+        sizes = weights[head["weight"].name].unsqueeze(-1).flatten(1).norm(dim=1)
+        shares = torch.where(_DISPARITY * sizes < sizes.max(), sizes / sizes.max(), 1)
+        tensors = (ref.name for ref in head.operands if ref.name in weights)
+        return {
+            name: shares.view(-1, *[1] * (weights[name].ndim - 1))
+            for name in tensors
+            if len(weights[name]) == len(shares) and shares.min() < 1
+        }
 
     def _order(self, passes: int, generator: torch.Generator) -> list[int]:
         learnt = [index for index in range(len(self.student)) if index % _HELD]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
+from secateur.model.readout import returned
 from secateur.tasks.base import Task
 
 
@@ -94,7 +95,7 @@ class JointLoss:
     def _label_sum(self, output: Any, batch: Batch) -> Tensor:
         if self.own is None:
             return self.task.loss(output, batch).sum()
-        return self.own(output, batch.labels).mean() * len(batch)
+        return self.own(returned(output), batch.labels).mean() * len(batch)
 
     def _for_task(self, batch: Batch) -> Batch:
         """Labels that only the user's loss reads may mean nothing to the task."""
