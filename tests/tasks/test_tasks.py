@@ -122,6 +122,12 @@ def test_the_other_metrics_are_scikit_learns_and_scipys():
     assert got["knn"] == pytest.approx((labels[nearest] == labels).float().mean())
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 1), (0, 255)])
+def test_psnr_is_for_the_targets_own_range(low, high):
+    y = torch.rand(6, 1, 8, 8, generator=torch.Generator().manual_seed(0)) * (high - low) + low
+    assert scores(nn.Identity(), y + 0.1 * (high - low), y, task="image").score == pytest.approx(20)
+
+
 @pytest.mark.parametrize(
     ("width", "tail"),
     [(4, nn.Softmax(1)), (4, nn.LogSoftmax(1)), (1, nn.Sigmoid()), (4, nn.Unflatten(1, (4, 1, 1)))],

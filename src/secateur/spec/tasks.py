@@ -82,7 +82,8 @@ TASKS = {
         labels=("image",),
         numeric=True,
         dense=True,
-        decoding="pixels = np.uint8(255 * outputs[0].clip(0, 1) + 0.5).transpose(1, 2, 0)",
+        decoding="# For outputs from 0 to 1:\n"
+        "pixels = np.uint8(255 * outputs[0].clip(0, 1) + 0.5).transpose(1, 2, 0)",
     ),
     "detection": TaskInfo(
         "secateur.tasks.detection.task:Detection", labels=("detection",), learns=False, dense=True

@@ -41,9 +41,8 @@ class Embedding(Task):
 
     def main(self, output: Any) -> Tensor:
         """The first output that is one vector a sample, or else the main one."""
-        pooled = (
-            x for x in leaves(output) if x is not None and sum(n > 1 for n in x.shape[1:]) < 2
-        )
+        floats = (x for x in leaves(output) if x is not None and x.is_floating_point())
+        pooled = (x for x in floats if sum(n > 1 for n in x.shape[1:]) < 2)
         return next(pooled, main_output(output))
 
     def scores(self, output: Any) -> Tensor:

@@ -1,6 +1,7 @@
-"""An image from an image, as a denoiser or an upscaler gives it, with pixels from 0 to 1."""
+"""An image from an image, as a denoiser or an upscaler gives it."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from secateur.tasks.metric import Metric, Rows
 from secateur.tasks.regression import Pairs
 
 _SHOWN_SCENES = 3
+_RANGES, _OVERSHOOT = ((0, 1), (-1, 1), (0, 255)), 0.25
 _LEAST_ERROR = 1e-10  # 100 dB stands for no error at all
 
 
@@ -75,7 +77,7 @@ class ImageToImage(Task):
 
 
 class Psnr(Metric):
-    """Of the mean squared error over the whole split, for a peak of 1. Outputs are not clipped."""
+    """Of the mean squared error over the whole split, for the targets' range. Outputs are not clipped."""
 
     name = "psnr"
 
@@ -84,18 +86,31 @@ class Psnr(Metric):
         self._pairs = pairs
 
     def statistics(self, output: Any, batch: Batch) -> Tensor:
-        """(N, 3): the mean squared error, and the targets' mean and mean square."""
+        """(N, 5): the mean squared error, and the targets' mean, mean square, least and most."""
         ours, targets = (x.double() for x in self._pairs(output, batch))
         terms = (ours - targets).square(), targets, targets.square()
-        return torch.stack([term.mean(1) for term in terms], 1)
+        return torch.stack([*(term.mean(1) for term in terms), *targets.aminmax(dim=1)], 1)
 
     def score_of(self, rows: Rows) -> float:
-        return -10 * math.log10(max(float(rows[:, 0].mean()), _LEAST_ERROR))
+        return self._decibels(rows[:, 0].mean())
 
     def chance(self) -> float:
         """That of a flat grey."""
-        _, mean, square = self.rows.mean(0)
-        return -10 * math.log10(max(float(square - mean**2), _LEAST_ERROR))
+        mean, square = self.rows[:, 1:3].mean(0)
+        return self._decibels(square - mean**2)
+
+    @cached_property
+    def _peak(self) -> float:
+        """The usual range that the targets lie in, or else their own."""
+        least, most = self.rows[:, 3].min(), self.rows[:, 4].max()
+        for low, high in _RANGES:
+            margin = _OVERSHOOT * (high - low)
+            if low - margin <= least and (high <= 1 or most > margin) and most <= high + margin:
+                return high - low
+        return float(most - min(least, 0))
+
+    def _decibels(self, error: float) -> float:
+        return -10 * math.log10(max(error / self._peak**2, _LEAST_ERROR))
 
     def drop_of(self, before: float, after: float) -> float:
         """The relative rise of the mean squared error."""
