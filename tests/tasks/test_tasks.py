@@ -31,7 +31,7 @@ def scores(net, x, y, **options):
 @pytest.mark.parametrize("task", TASKS)
 def test_compress_reports_what_its_file_scores(task, tmp_path):
     case = problem(task)
-    step = {"type": "compress", "max_drop": 0.05, "minutes": 0.05}
+    step = {"type": "compress", "max_drop": 0.05, "minutes": 0.02}
     result = secateur.run([step], model=case.model(task=task), dataset=case.data())
     report = result.save(tmp_path).read_text()
     file = min(tmp_path.glob("*.onnx"), key=lambda path: "int8" not in path.name)

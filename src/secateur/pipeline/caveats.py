@@ -24,7 +24,6 @@ from secateur.spec.pruning import Budget, Prune
 _UNCHANGED, _LARGE_ERROR, _RUINOUS_ERROR = 0.02, 0.3, 0.7  # of the outputs' deviation
 _LARGE_SHARE = 0.2  # of a score, which for a low one is less than five points
 _LEAST_DROP = 0.01
-_LARGE_EXPECTED_DROP = 0.03  # it runs at about two thirds of the drop on labels
 _COMPANIONS = ("balanced_accuracy", "auroc", "spearman", "r2")
 """They fall where a headline may not, as accuracy does not when a rare class is lost."""
 _ONE_ANSWER = 0.9  # of the samples
@@ -131,8 +130,7 @@ class Caveats:
         if before.at_chance or drop <= (self._allowed or 0):
             return False
         if after.against_input:
-            doubted = drop > info.large and (after.expected_drop or 0) > _LARGE_EXPECTED_DROP
-            return doubted or drop > info.large_unlabelled
+            return (after.expected_drop or 0) > info.large or drop > info.large_unlabelled
         if info.share:
             return drop > min(info.large, max(_LEAST_DROP, _LARGE_SHARE * (before.score or 0)))
         # A function of the user's has units of its own.

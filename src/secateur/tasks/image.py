@@ -77,7 +77,7 @@ class ImageToImage(Task):
 
 
 class Psnr(Metric):
-    """Of the mean squared error over the whole split, for the targets' range. Outputs are not clipped."""
+    """Of the whole split's mean squared error, for the targets' range. Outputs are not clipped."""
 
     name = "psnr"
 
