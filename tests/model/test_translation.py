@@ -67,6 +67,9 @@ NETS = {
     "movement": lambda: branches(
         lambda x: F.pad(x[:, 1:, ::2, :-3], (1, 0, 0, 2, 3, 1), value=0.5),
         lambda x: torch.cat(x.split([1, 2], 1)[::-1], 1).permute(0, 3, 1, -2)[:, -1],
+        lambda x: F.pad(x, (1, 0, 2, 3), mode="reflect") + F.pad(x.mT, (0, 1, 5, 0), "replicate"),
+        lambda x: F.pixel_shuffle(x.reshape(-1, 12, 4, 4), 2),
+        lambda x: F.grid_sample(x, x[..., :2], padding_mode="border", align_corners=False),
         lambda x: x.unbind(2)[3].unsqueeze(1).expand(-1, 2, -1, -1),
         lambda x: x.reshape(x.shape[0] * 3, 64).unflatten(1, (4, 16)),
         lambda x: F.scaled_dot_product_attention(x, x, x, torch.eye(8), scale=0.2) @ x,
@@ -76,6 +79,7 @@ NETS = {
         lambda x: (x > 0).cumsum(1).clamp(1, 2) * x.masked_fill((x <= 1) & ~(x != x.abs()), 3),
         lambda x: torch.where(x.long() == 0, torch.arange(x.shape[0])[:, None, None, None], x),
         lambda x: x[torch.arange(x.shape[0])[:, None], (x[:, 0, 0] > 0).long()],
+        lambda x: (x * 4).long() % 3,
         lambda x: x.argmax(1) - x.argmin(-3, keepdim=True)[:, 0],
         lambda x: torch.mul(*x.max(2)) + torch.add(*x.min(-2)),
         lambda x: x.gather(2, (x > 0).long()).repeat(2, 1, 1, 1, 2).amax(0),

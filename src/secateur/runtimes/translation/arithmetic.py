@@ -59,6 +59,11 @@ def _extreme(op: str, out: Writer, node: Node) -> str | list[str]:
     return _numeric(op, 2, out, node)
 
 
+def _remainder(out: Writer, node: Node) -> str:
+    require(not out.dtype(node).is_floating_point)  # for floats, ONNX has only C's fmod
+    return _numeric("Mod", 2, out, node)
+
+
 def _clamp(out: Writer, node: Node) -> str:
     dtype = out.dtype(node)
     result = out.typed(node.operand, dtype)
@@ -139,6 +144,7 @@ RULES: dict[str, Rule] = {
     **{op.lower(): partial(_numeric, op, 1) for op in ("Abs", "Neg", "Sign")},
     **{op.lower(): partial(_numeric, op, 2) for op in ("Add", "Sub", "Mul", "Pow")},
     **dict.fromkeys(["matmul", "bmm", "mm"], partial(_numeric, "MatMul", 2)),
+    "remainder": _remainder,
     "rsub": _subtract_from,
     **dict.fromkeys(["div", "floor_divide"], _divide),
     **dict.fromkeys(["min", "minimum"], partial(_extreme, "Min")),

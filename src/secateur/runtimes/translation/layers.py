@@ -121,6 +121,17 @@ def _resize(out: Writer, node: Node) -> str:
     )
 
 
+def _grid_sample(out: Writer, node: Node) -> str:
+    return out.emit(
+        "GridSample",
+        node.operand,
+        node["grid"],
+        mode=["linear", "nearest", "cubic"][node["interpolation_mode"]],
+        padding_mode=["zeros", "border", "reflection"][node["padding_mode"]],
+        align_corners=node["align_corners"],
+    )
+
+
 def _attention(out: Writer, node: Node) -> str:
     mask, shape = node["attn_mask"], out.shape(node["query"])
     require(not (node["is_causal"] or node["dropout_p"] or node["enable_gqa"]))
@@ -143,6 +154,7 @@ RULES: dict[str, Rule] = {
     "layer_norm": _layer_norm,
     "group_norm": _group_norm,
     "scaled_dot_product_attention": _attention,
+    "grid_sampler": _grid_sample,
     "max_pool2d": partial(_pool, "MaxPool"),
     "avg_pool2d": partial(_pool, "AveragePool"),
     "adaptive_avg_pool2d": _adaptive_pool,

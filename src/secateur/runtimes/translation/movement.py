@@ -8,6 +8,8 @@ import torch
 from secateur.model.graph import Node, Size, Value
 from secateur.runtimes.translation.writer import FREE, Rule, Writer, require
 
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
+
 
 def _same(out: Writer, node: Node) -> str:
     require(not node.args.get("train"))
@@ -42,6 +44,8 @@ def _transpose(out: Writer, node: Node) -> str:
     order = list(range(len(out.shape(node.operand))))
     if node.kind == "permute":
         order = [order[dim] for dim in node["dims"]]
+    elif node.kind == "mT":
+        order[-2:] = order[:-3:-1]
     else:
         order[node["dim0"]], order[node["dim1"]] = order[node["dim1"]], order[node["dim0"]]
     return out.emit("Transpose", node.operand, perm=order)
@@ -73,10 +77,11 @@ def _join(out: Writer, node: Node) -> str:
 
 
 def _pad(out: Writer, node: Node) -> str:
-    require(node.args.get("mode", "constant") == "constant")
+    require(mode := _PADDINGS.get(node.args.get("mode", "constant")))
+    # torch lists the last axis first.
     pads = node["pad"] + [0] * (2 * len(out.shape(node.operand)) - len(node["pad"]))
     value = out.typed(node["value"] or 0, out.dtype(node))
-    return out.emit("Pad", node.operand, pads[-2::-2] + pads[::-2], value)  # last axis first
+    return out.emit("Pad", node.operand, pads[-2::-2] + pads[::-2], value, mode=mode)
 
 
 def _expand(out: Writer, node: Node) -> str:
@@ -131,12 +136,15 @@ RULES: dict[str, Rule] = {
         ["dropout", "feature_dropout", "contiguous", "clone", "alias", "detach"], _same
     ),
     **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "unsqueeze"], _reshape),
-    **dict.fromkeys(["permute", "transpose"], _transpose),
+    **dict.fromkeys(["permute", "transpose", "mT"], _transpose),
     **dict.fromkeys(["chunk", "split", "split_with_sizes", "unbind"], _split),
     **dict.fromkeys(["cat", "stack"], _join),
     **dict.fromkeys(["pad", "constant_pad_nd"], _pad),
     **dict.fromkeys(["expand", "expand_as"], _expand),
     "repeat": _repeat,
+    "pixel_shuffle": lambda out, n: out.emit(
+        "DepthToSpace", n.operand, blocksize=n["upscale_factor"], mode="CRD"
+    ),
     "slice": _slice,
     **dict.fromkeys(["select", "index_select"], _select),
     "index": _index,
