@@ -27,6 +27,12 @@ def test_memory_that_runs_out_is_not_blamed_on_the_module():
         secateur.capture(Net(forward), inputs())
 
 
+def test_a_head_that_ends_in_a_decision_is_not_cut():
+    net = Net(lambda net, x: net.fc(x.flatten(1)).argmax(1), fc=nn.Linear(192, 3))
+    with pytest.raises(InvalidRequestError, match="returns a decision"):
+        secateur.capture(net, inputs(), classes=list("abc"), keep_classes=["c", "a"])
+
+
 def test_a_failed_capture_prints_nothing(capfd):
     with pytest.raises(InvalidModelError, match=r"depends on the values.*test_advice\.py"):
         secateur.capture(Net(lambda net, x: x if x.sum() > 0 else -x), inputs())

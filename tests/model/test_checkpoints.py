@@ -15,8 +15,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from secateur import load_model
+from secateur.architectures import catalog
+from secateur.formats.checkpoints import open_old_checkpoint, open_zip_checkpoint
+from secateur.formats.weights import fill
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
-from tests.model.nets import CONVNET, assert_same, convnet, inputs
+from secateur.spec.models import ModelOptions
+from tests.model.nets import CONVNET, SIZE, assert_same, convnet, inputs
 
 NET = convnet()
 STATE = NET.state_dict()
@@ -70,10 +74,15 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("opener", [open_zip_checkpoint, open_old_checkpoint])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_logits(load, layout, zipped):
-    assert_same(load(LAYOUTS[layout], zipped=zipped), NET)
+def test_every_layout_gives_the_same_logits(tmp_path, layout, opener):
+    """Up to the capture, which is the slow part and the same for all."""
+    zipped = opener is open_zip_checkpoint
+    torch.save(LAYOUTS[layout], path := tmp_path / "w", _use_new_zipfile_serialization=zipped)
+    architecture, variant = catalog.find(CONVNET["architecture"]), catalog.Variant(SIZE, 10)
+    with opener(path) as checkpoint:
+        assert_same(fill(architecture, variant, checkpoint, ModelOptions())[0], NET)
 
 
 @pytest.mark.parametrize("protocol", [3, 4, 5])

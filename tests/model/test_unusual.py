@@ -108,7 +108,9 @@ NETS = [
 
 
 @pytest.mark.parametrize("build", NETS)
-def test_it_is_captured_exactly_and_then_pruned_and_trained(build, tmp_path):
+def test_it_is_captured_exactly_and_then_pruned_and_trained(build, tmp_path, monkeypatch):
+    # Only for the size of its file, a job would take each through torch's slow ONNX exporter.
+    monkeypatch.setattr("secateur.pipeline.timing.deployed", lambda model: None)
     net = build()
     model = secateur.capture(net, inputs(2))
     assert_same(model, net)

@@ -13,6 +13,7 @@ from secateur.model.graph import Node, Stored, Value, main_output, map_leaves
 from secateur.model.inputs import examples
 from secateur.model.layers import CONVOLUTIONS
 from secateur.model.module import Model
+from secateur.model.readout import find_readout
 from secateur.spec.base import suggest
 from secateur.spec.classes import find_classes, imagenet
 from secateur.spec.errors import InvalidModelError, InvalidRequestError
@@ -21,6 +22,11 @@ from secateur.spec.models import Card
 
 def keep_classes(model: Model, names: Sequence[str]) -> Model:
     """The model with only these outputs, in this order."""
+    if (readout := find_readout(model)).decision or readout.channels_last:
+        raise InvalidRequestError(
+            "keep_classes: the model returns a decision, or has its classes last, so its head "
+            "cannot be cut; export it with plain scores"
+        )
     classes, places = _locate(model.card, names)
     card = model.card.model_copy(
         update={"classes": classes, "num_classes": len(classes), "class_offset": 0}
