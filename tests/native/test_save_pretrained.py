@@ -17,7 +17,6 @@ from torch.testing import assert_close
 
 import secateur
 from secateur.native.hub_folder import deliver_archive, deliver_layout
-from secateur.native.model_card import attach_evidence
 from secateur.prune.resolution import lower_resolution
 from secateur.spec.errors import ExportError, InvalidRequestError
 from tests.native.kit import ROOT, advised, pruned, run_without_secateur, without_blocks
@@ -94,9 +93,7 @@ def quantized(embedder, home):
         exec(GUIDE[0], names := {"secateur": secateur})
     data = secateur.load_dataset(home / "texts.txt")
     result = secateur.run([{"type": "quantize"}], model=names["result"].model, dataset=data)
-    attach_evidence(result.model, result.outcome)
     result.save(home / "result")
-    deliver_layout(result.model, home / "result")
     return result
 
 

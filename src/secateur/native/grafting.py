@@ -12,7 +12,7 @@ from secateur.model.graph import Node, Value
 from secateur.model.layers import layer_spec
 from secateur.model.module import Model
 from secateur.native.stand_ins import reshaping_zeros, stand_in
-from secateur.native.survey import Survey
+from secateur.native.survey import LayerSurvey
 from secateur.spec.errors import MismatchError
 
 _LAYER_SIZES = {
@@ -24,7 +24,9 @@ _LAYER_SIZES = {
 class Graft:
     """Changes `module` in place."""
 
-    def __init__(self, model: Model, module: nn.Module, source: nn.Module, survey: Survey) -> None:
+    def __init__(
+        self, model: Model, module: nn.Module, source: nn.Module, survey: LayerSurvey
+    ) -> None:
         self.model, self.module = model, module
         self.modules = dict(module.named_modules(remove_duplicate=False))
         """By the paths that the model knows them by, wherever they are now."""
@@ -50,7 +52,7 @@ class Graft:
                     if hasattr(layer, name):
                         setattr(layer, name, spec.options[name])
 
-    def _put_layers(self, survey: Survey) -> None:
+    def _put_layers(self, survey: LayerSurvey) -> None:
         """Factors, and a plain layer for one whose weight was computed and is now stored."""
         own = set(self.modules)
         for name, path in self.model.lifted.items():
@@ -96,7 +98,7 @@ class Graft:
                 "weight that is in no layer of its own, so add that to the step's `exclude`"
             )
 
-    def _put_stand_ins(self, source: nn.Module, survey: Survey) -> None:
+    def _put_stand_ins(self, source: nn.Module, survey: LayerSurvey) -> None:
         gone = [*survey.computed & {*self.model.lifted.values()}, *self.factors]
         for path, call in survey.dropped.items():
             if any(path.startswith(f"{outer}.") for outer in (*gone, *self.dropped)):

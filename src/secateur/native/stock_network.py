@@ -41,14 +41,24 @@ def stock_network(model: Model, kind: Any, config: Any, expected: Expectation) -
 
     def build(config: Any, state: State) -> StockNetwork:
         stock = _filled(skeleton(kind, config).state_dict(), kind, config, state, channels, names)
-        expected.check(as_function(stock.network, model))
+        expected.check(as_function(stock.network, model), _inexact(kind))
         return stock
 
     # A class may refuse such sizes in any way, or treat its first layer as special.
     with suppress(Exception):
         shallow, renumbered = with_fewer_layers(kind, config, state)
         return build(with_least_widths(kind, shallow, renumbered), renumbered)
-    return build(config, state)
+    try:
+        return build(config, state)
+    except (RuntimeError, ValueError) as error:  # a cut that leaves an axis in unequal parts
+        raise ExportError(_inexact(kind)) from error
+
+
+def _inexact(kind: Any) -> str:
+    return (
+        f"{kind.__name__} gives other outputs with zeros in place of the cuts; use apply_to(net) "
+        "or the ONNX file"
+    )
 
 
 def _refuse_other_graphs(model: Model, homeless: set[str], kind: Any) -> None:

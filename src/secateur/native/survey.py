@@ -17,7 +17,7 @@ from secateur.native.stand_ins import ModuleCall
 
 
 @dataclass(frozen=True)
-class Survey:
+class LayerSurvey:
     computed: set[str]
     """The layers that run on a weight which is not their parameter, as with weight norm."""
     dropped: dict[str, ModuleCall]
@@ -28,7 +28,7 @@ class Survey:
 
 def survey(
     module: nn.Module, call: Callable[..., Any], inputs: Inputs, kept: Collection[str]
-) -> Survey:
+) -> LayerSurvey:
     """`kept` has the keys of the cut model's tensors, and `call` runs the module."""
     modules = dict(module.named_modules())
     living = {key[:end] for key in kept for end, letter in enumerate(key) if letter == "."}
@@ -70,7 +70,7 @@ def survey(
             output = call(*(tensor.clone() for tensor in inputs))
     needed = _parameters_behind(output)
     unneeded = [path for path, held in absent.items() if needed.isdisjoint(held)]
-    return Survey(computed, {p: calls[p] for p in calls if p not in unneeded}, unneeded)
+    return LayerSurvey(computed, {p: calls[p] for p in calls if p not in unneeded}, unneeded)
 
 
 def _snapshot(value: Any) -> Any:
