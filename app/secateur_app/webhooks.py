@@ -51,7 +51,7 @@ def _deliver(store: Store, http: httpx.Client, message: Row[Any]) -> None:
         fate = "it will be sent again" if again else "giving up"
         log.warning("webhook %s of %s: %s; %s", message.id, message.project, fault, fate)
     with store.write() as db:
-        outbox.postpone(db, message) if again else outbox.remove(db, message)
+        (outbox.postpone if again else outbox.remove)(db, message)
 
 
 def _headers(message: Row[Any], secret: str) -> dict[str, str]:
