@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 import secateur
+from secateur.spec.errors import MismatchError
 from tests.tasks.problems import drop_in_a_search, problem
+from tests.text import kit
 
 EVALUATE = [{"type": "evaluate"}]
 PRUNE = {"type": "prune", "budget": {"macs": 0.5}, "passes": 0}
@@ -106,3 +108,12 @@ def test_a_reranker_goes_by_its_order_and_keeps_its_scale(grades, metric):
     assert good.warnings == () and good.after.output_error < 0.1
     ruined = secateur.run([BLIND | {"budget": {"macs": 0.005}}], model=model, dataset=data)
     assert ruined.verdict.startswith("A large loss")
+
+
+def test_a_text_model_at_chance_is_told_that_its_texts_were_cut(tmp_path):
+    model = secateur.load_model(kit.save(kit.encoder(id2label=kit.MOODS), tmp_path))
+    moods = [mood.lower() for mood in kit.MOODS.values()]
+    rows = [{"text": "dull " * 60 + str(n), "label": moods[n % 2]} for n in range(60)]
+    with pytest.raises(MismatchError, match="100% were cut to the model's 40 tokens") as refusal:
+        secateur.run([PRUNE], model=model, dataset=secateur.load_dataset(rows))
+    assert "`mean`" not in str(refusal.value)
