@@ -80,7 +80,7 @@ class Predictor:
         """Each batch of a split with its output; augmented if there is a seed to do it with."""
         # A CPU is fastest when a batch stays in its cache, a GPU when it is kept full.
         budget = 2**17 if self.device.type == "cpu" else 2**23
-        size = max(1, min(512, budget // positions(self.model.card)))
+        size = max(1, min(512, budget // positions(split.card)))
         augment = augment_seed is not None
         batches = split.batches(size, seed=augment_seed, augment=augment, device=self.device)
         for index, batch in enumerate(batches):
