@@ -13,7 +13,7 @@ from secateur.report.detection_code import detection_code
 from secateur.spec.models import Card, Input
 from secateur.spec.previews import Wiring
 from secateur.spec.quantization import file_name
-from secateur.spec.runtimes import INT4_RUNTIME, RUNTIMES
+from secateur.spec.runtimes import RUNTIMES
 from secateur.spec.speed import Target
 from secateur.spec.text import ENCODING_FIELDS, TOKENIZER_FILE
 
@@ -53,7 +53,7 @@ def loading_code(
     """For the target's runtime if that reads ONNX, and otherwise for the default one."""
     runtime = RUNTIMES[target.runtime]
     runtime = runtime if runtime.loading else RUNTIMES[Target().runtime]
-    needs = f"  # {INT4_RUNTIME}" * (file == file_name("int4") and runtime.package == "onnxruntime")
+    needs = f"  # {runtime.for_int4}" if file == file_name("int4") and runtime.for_int4 else ""
     imports = ["import numpy as np", f"import {runtime.package}{needs}"]
     feeds = [
         slot(f"input {place}", Placeholder(filler("np", card, each)))

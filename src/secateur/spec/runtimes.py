@@ -29,6 +29,8 @@ class RuntimeInfo:
     """For each device, code that opens the ONNX file `{file}`. Empty if it reads none."""
     calling: str = ""
     """An expression for that file's outputs on the dict `inputs`."""
+    for_int4: str = ""
+    """The version that an int4 file needs, where older ones are in use."""
 
     @property
     def installed(self) -> bool:
@@ -46,6 +48,7 @@ RUNTIMES = {
             "session = onnxruntime.InferenceSession({file}, providers=providers)",
         },
         calling="session.run(None, inputs)",
+        for_int4=INT4_RUNTIME,
     ),
     "openvino": RuntimeInfo(
         "secateur.runtimes.openvino:OpenVino",
