@@ -44,7 +44,7 @@ _CAPTURE = "capture it with secateur.capture(module, example)"
 
 
 @dataclass(frozen=True)
-class Stage:
+class ListedModule:
     """An entry of modules.json."""
 
     kind: str
@@ -56,7 +56,7 @@ class Stage:
 class Embedder:
     """What sentence-transformers does to a text, besides running its encoder."""
 
-    stages: list[Stage]
+    stages: list[ListedModule]
     """The pooling, and what follows it."""
     prompt: str = ""
     truncate_dim: int | None = None
@@ -148,7 +148,7 @@ def attach_pooling(
     network: nn.Module, embedder: Embedder | None, repository: Repository
 ) -> list[str]:
     """Make the encoder return one embedding for each text. Returns what to note of that."""
-    stated = embedder or Embedder([Stage("Pooling", "", {"pooling_mode": "mean"})])
+    stated = embedder or Embedder([ListedModule("Pooling", "", {"pooling_mode": "mean"})])
     pooling, *rest = stated.stages
     network.sentence_head = nn.Sequential(
         *(_LAYERS[s.kind](s.config, partial(read_weights, repository, s.folder)) for s in rest)
@@ -162,14 +162,14 @@ def attach_pooling(
     ]
 
 
-def _stage(repository: Repository, kind: str, path: str) -> Stage:
+def _stage(repository: Repository, kind: str, path: str) -> ListedModule:
     config = repository.json(f"{path}/{CONFIG}")
     if config is None and kind != "Normalize":
         raise InvalidModelError(f"it lacks {path}/{CONFIG}; copy the whole folder again")
     for name in ("module_input_name", "module_output_name"):
         if (value := (config or {}).get(name)) not in (None, OUTPUT):
             raise _unfollowed(name, value)
-    return Stage(kind, f"{path}/", config or {})
+    return ListedModule(kind, f"{path}/", config or {})
 
 
 def _unfollowed(setting: str, value: Any) -> InvalidModelError:
