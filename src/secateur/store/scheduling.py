@@ -73,7 +73,7 @@ def charge(db: Connection, job: Row[Any], seconds: float) -> None:
     db.execute(new.on_conflict_do_update(index_elements=["project", "lane"], set_=added))
 
 
-def next_job(db: Connection, lane: Lane) -> Row[Any] | None:
+def next_job(db: Connection, lane: Lane) -> Row[str, str, int] | None:
     """One that needs more GPUs than are free is not overtaken while it is its project's turn."""
     first = min(_standings(db, lane), default=None)
     if first is None:
@@ -110,13 +110,11 @@ def count_ahead(db: Connection, lane: str, queued: Iterable[Row[Any]]) -> dict[s
             places[project][job.id] = place
             rest = own.where(tuple_(*_TURN) >= (job.nice, job.id))
 
-    lightest, heaviest = db.execute(
-        select(*(f(projects.c.weight) for f in (func.min, func.max)))
-    ).one()
+    weights = db.scalars(select(projects.c.weight)).all()
     deepest = max(max(each.values()) for each in places.values())
     # No project's queue is counted further than it could get ahead.
     some = select(jobs.c.id).where(waiting, jobs.c.project == projects.c.name).correlate(projects)
-    counted = some.limit(floor(deepest * heaviest / lightest) + 1).subquery()
+    counted = some.limit(floor(deepest * max(weights) / min(weights)) + 1).subquery()
     length = select(func.count()).select_from(counted).scalar_subquery().label("length")
     every = {
         row.name: row for row in db.execute(_loads(lane).add_columns(projects.c.weight, length))
@@ -133,7 +131,7 @@ def count_ahead(db: Connection, lane: str, queued: Iterable[Row[Any]]) -> dict[s
     }
 
 
-def _loads(lane: str) -> Select[Any]:
+def _loads(lane: str) -> Select[str, Any]:
     """Each project's recent use of one kind of slot, over its weight."""
     of_lane = (usage.c.project == projects.c.name) & (usage.c.lane == lane)
     return select(projects.c.name, _LOAD.label("load")).outerjoin_from(projects, usage, of_lane)
