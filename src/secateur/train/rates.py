@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from itertools import islice
-from math import inf
+from math import inf, log2
 
 import torch
 
@@ -14,7 +14,9 @@ from secateur.train.plan import TrainingPlan
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_SHARE = 4, 32, 0.04  # of one trial
 _JUDGED_BATCHES = 2
 _RATIO, _RATES = 2.5, 4
-_CLEARLY = 0.93  # a short trial flatters a low rate, so that has to win by this factor
+# A short trial flatters a low rate. So that has to win by this share for each doubling of the run
+# beyond the longest trial.
+_HANDICAP = 0.03
 
 
 def find_rate(
@@ -40,10 +42,11 @@ def find_rate(
         span.log(f"a rate of {rate:g} gives a loss of {loss:.4g} after {steps} steps")
         return loss if loss < inf else inf
 
+    clearly = (1 - _HANDICAP) ** max(0, log2(plan.iterations / _MOST_STEPS))
     rate, loss = plan.lr, loss_after(plan.lr)
     for _ in range(_RATES - 1):
         lower = float(f"{rate / _RATIO:.1e}")
-        if not (found := loss_after(lower)) <= _CLEARLY * loss:
+        if not (found := loss_after(lower)) <= clearly * loss:
             break
         rate, loss = lower, found
     return rate
