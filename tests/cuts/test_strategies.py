@@ -143,7 +143,8 @@ def test_a_drop_is_spent_nearly_whole_and_then_again_after_a_recovery(scale):
     depth = (0.1 / scale) ** 0.5  # at which the drop is 0.01
     plain, _ = world.search(3600, max_drop=0.01)
     assert plain.best.design.rounding == "int8" and plain.best.scored.drop <= 0.01
-    assert -log(plain.best.design.levels["channels"]) > 0.75 * depth
+    # It stops where the next trial would be less than 4% faster.
+    assert -log(plain.best.design.levels["channels"] / 1.04) > 0.75 * depth
     assert sum(bool(t.design.rounding and t.design.levels) for t in plain.trials) == 1
 
     taught, _ = world.search(3600, max_drop=0.01, first_recovery=4000)

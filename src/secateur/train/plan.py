@@ -187,6 +187,9 @@ def _rate(model: Model, step: Training, step_size: int, damage: float | None, hi
     least = 1 / 10 if isinstance(step, Distill) else 1 / 30  # a teacher holds the model in place
     least *= math.sqrt(max(1, hinted / 50))  # features hold it better, given the time to settle
     share = 1.0 if damage is None else min(max(2 * damage, least), 1 / 3)
+    frozen_norms = any(name.endswith("running_var") for name in model.graph.roles)
+    if frozen_norms and isinstance(step, Distill) and step.recovery:
+        share *= 0.4  # no batch statistics take back what a step adds to every channel alike
     return float(f"{full * share:.1e}")
 
 

@@ -12,11 +12,12 @@ from secateur.train.learner import Learner, Mode
 from secateur.train.plan import TrainingPlan
 
 _FEWEST_STEPS, _MOST_STEPS, _STEPS_SHARE = 4, 32, 0.04  # of one trial
-_JUDGED_BATCHES = 2
-_RATIO, _RATES = 2.5, 4
+_JUDGED_SAMPLES = 48
+_RATIO, _USUAL_RATES, _RATES = 2.5, 2, 6
 # A short trial flatters a low rate. So that has to win by this share for each doubling of the run
 # beyond the longest trial.
 _HANDICAP = 0.03
+_RUINOUS = 0.85  # below the usual rates, what the next has to leave of the loss
 
 
 def find_rate(
@@ -34,7 +35,7 @@ def find_rate(
     def loss_after(rate: float) -> float:
         trial = replace(plan, lr=rate, iterations=steps, answers=answers)
         learner = Learner(model, trial, mode, device)
-        batches = learner.batches(until=steps + _JUDGED_BATCHES)
+        batches = learner.batches(until=steps + max(2, _JUDGED_SAMPLES // plan.step_size))
         for batch in islice(batches, steps):
             span.report(0)
             learner.step(batch)
@@ -44,9 +45,10 @@ def find_rate(
 
     clearly = (1 - _HANDICAP) ** max(0, log2(plan.iterations / _MOST_STEPS))
     rate, loss = plan.lr, loss_after(plan.lr)
-    for _ in range(_RATES - 1):
+    for tried in range(1, _RATES):
         lower = float(f"{rate / _RATIO:.1e}")
-        if not (found := loss_after(lower)) <= clearly * loss:
+        needed = clearly if tried < _USUAL_RATES else min(clearly, _RUINOUS)
+        if not (found := loss_after(lower)) <= needed * loss:
             break
         rate, loss = lower, found
     return rate

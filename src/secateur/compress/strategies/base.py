@@ -1,7 +1,7 @@
 """What the strategies share: a list of ideas, of which the first that is new and fits is taken."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, isclose, log, prod
@@ -15,6 +15,7 @@ MIXING_COST = 1.05
 """What each further kind in a mix has to gain, for its time and for being harder to predict."""
 
 _RECOVERY_SHARE = 0.4  # of the allowance, which cuts may not use up
+_STATISTICS_SHARE = 0.4  # of a cut's work, which is kept where it is the first cut again
 _GROWTH = 4  # from one recovery's samples to the next one's
 _SAME_DEPTH = 0.08  # levels whose depths are this close make one design
 
@@ -161,12 +162,22 @@ class Strategy(ABC):
         timed = [t for t in self.trials[1:] if t.divergence is not None and not t.design.recovery]
         timed.sort(key=lambda trial: len(_tasks(trial.design) ^ _tasks(design)), reverse=True)
         nearest = timed[-1] if timed and _tasks(timed[-1].design) & _tasks(design) else None
-        pace = nearest.seconds / max(self._work(nearest.design), 1e-9) if nearest else 1.0
-        return pace * self._work(design)
+        if nearest is None:
+            return self._work(design, self.trials)
+        before = self.trials[: self.trials.index(nearest)]
+        pace = nearest.seconds / max(self._work(nearest.design, before), 1e-9)
+        return pace * self._work(design, self.trials)
 
-    def _work(self, design: Design) -> float:
+    def _work(self, design: Design, earlier: Sequence[Trial]) -> float:
         work, levels = self.problem.work, design.levels
         cutting = sum(work.get(task, 0) for task in _tasks(design) - {"rounding"})
+        first = [*levels][:1]
+        if (
+            first
+            and first[0] in _tasks(design)
+            and any([*t.design.levels][:1] == first for t in earlier)
+        ):
+            cutting -= _STATISTICS_SHARE * work.get(first[0], 0)
         finishing = work.get("judging", 0) + work.get("rounding", 0) * bool(design.rounding)
         return cutting * levels.get("resolution", 1) + finishing * prod(levels.values()) ** 0.5
 

@@ -10,9 +10,11 @@ from functools import cached_property
 from math import inf
 
 from secateur.compress.strategies.base import MIXING_COST, WORTHWHILE, Move, Strategy
-from secateur.spec.trials import REPAIRED, CutKind, Design, Rounding, Trial
+from secateur.spec.trials import CutKind, Design, Rounding, Trial
 
-_FIRST_LEVEL = 0.7
+_ORDER: tuple[CutKind, ...] = ("resolution", "tokens", "channels", "blocks", "ranks")
+"""The quick kinds first, and then by how often they pay. Each is used up before the next."""
+_FIRST_LEVEL = 0.6
 _AIM = 0.85  # of the drop, which leaves room for the margin
 _BOLDEST, _MOST_TIMID = 4.0, 1.5  # from the divergence of a trial that passed, to the next one's
 _NEAR_MISS = 1.3  # a recovery is tried where it is foreseen to miss by no more than this
@@ -25,12 +27,13 @@ class WithinDrop(Strategy):
 
     def _ideas(self, left: float) -> Iterator[Move]:
         reserve = self._for_rounding
-        cutting = reserve + self._for_recovery
+        # A recovery has nothing to win back until some cut has gone too far.
+        cutting = reserve + self._for_recovery * (not all(map(self._passes, self._cut)))
         yield from self._roundings()
         yield from self._inherited(reserve)
-        for repaired in (False, True):
-            for kind in (kind for kind in self.kinds if (kind in REPAIRED) == repaired):
-                yield from self._exploration(kind, cutting)
+        for kind in (kind for kind in _ORDER if kind in self.kinds):
+            if not any(kind in trial.asked.levels for trial in self.trials):
+                yield Move(Design(levels={kind: _FIRST_LEVEL}), reserve=cutting)
             yield from self._mixes(self._tolerable, _latency(self._floats[0]), cutting)
         if self.problem.first_recovery:
             yield from self._recoveries(left - reserve, reserve)
@@ -52,12 +55,6 @@ class WithinDrop(Strategy):
             rivals = self.ranking() if trial.design.rounding else self._floats
             if likely and _latency(trial) * WORTHWHILE < _latency(rivals[0]):
                 yield Move(self._again(trial), reserve=reserve)
-
-    def _exploration(self, kind: CutKind, reserve: float) -> Iterator[Move]:
-        """With no cut tried at all, the time for a recovery is better spent on one."""
-        if not any(kind in trial.design.levels for trial in self.trials):
-            reserve = reserve if self._cut else self._for_rounding
-            yield Move(Design(levels={kind: _FIRST_LEVEL}), reserve=reserve)
 
     def _mixes(self, divergence: float, to_beat: float, reserve: float) -> Iterator[Move]:
         surrogate = self._surrogate

@@ -106,7 +106,7 @@ class LabelReader:
             known, labels = self._of_columns({row: row for row in counts if any(row)}, self.titles)
         else:
             known, labels = self._of_column(Counter({row[0]: n for row, n in counts.items()}))
-        if labels.task == "multilabel" and (labels.values.sum(1) == 1).all():  # one-hot
+        if labels.values.dtype == bool and (labels.values.sum(1) == 1).all():  # one-hot
             labels = labels._replace(values=labels.values.argmax(1), task=None)
         places = {cells: place for place, cells in enumerate(known)}
         rows = [places.get(e.cells, -1) if e.split in shown else -1 for e in self.entries]

@@ -114,7 +114,7 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     unknown_head = (
         not head and re.search(r"For[A-Z]", saved_as) and not _PRETRAINING.search(saved_as)
     )
-    if unknown_head and not (embeds or width or options.task == "embedding"):
+    if unknown_head and not (embeds or width or options.task == _HEADS[None].task):
         raise InvalidModelError(
             f"the head of {saved_as} is not read; for its encoder alone give task='embedding', "
             f"and for the whole model {_LIVE}"

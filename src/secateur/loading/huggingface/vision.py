@@ -27,7 +27,7 @@ class VisionModel:
         else:
             replace_outputs(network, _features)
         images, card = torch.randn(2, *self.card.input_size), self.card
-        if self.blueprint.task == "detection":
+        if self.blueprint.head == "ObjectDetection":
             card = card.model_copy(update={"detections": _layout(network, images[:1])})
         return {"pixel_values": images}, card
 
