@@ -43,6 +43,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'secateur' has no attribute {name!r}")
+    if not _HOMES[name].startswith("secateur.data"):  # every other name leads to a `Model`
+        import_module("secateur.native.methods")
     return getattr(import_module(_HOMES[name]), name)
 
 

@@ -45,6 +45,9 @@ class Model(FixedChildren):
     writer: ClassVar[Callable[["Model", Path], Path]]
     """Installed by `runtimes.export`, a floor above, since it builds models to check its files."""
     _export_quantized: ClassVar[Callable[["Model"], bytes]]
+    _apply_to: ClassVar[Callable[["Model", nn.Module, Mapping[str, Any]], nn.Module]]
+    _save_pretrained: ClassVar[Callable[["Model", Path], Path]]
+    """These two are installed by `native.methods`."""
     _quantization: Quantization | None = None
 
     def __init__(
@@ -103,15 +106,11 @@ class Model(FixedChildren):
         The copy is in eval mode, and holds nothing of Secateur's. `fixed` are the arguments of the
         example that were not tensors.
         """
-        from secateur.native.own_class import apply_to  # it builds on this module
-
-        return apply_to(self, net, fixed)
+        return Model._apply_to(self, net, fixed)
 
     def save_pretrained(self, folder: str | Path) -> Path:
         """For a model from Hugging Face, write a folder that its own libraries load, checked."""
-        from secateur.native.hub_folder import save_pretrained
-
-        return save_pretrained(self, Path(folder))
+        return Model._save_pretrained(self, Path(folder))
 
     @property
     def quantization(self) -> Quantization | None:
