@@ -129,7 +129,7 @@ class Surrogate:
         return cuts + np.exp(fit.get(f"{design.rounding} scale", -np.inf))
 
     def _fitted(self) -> dict[str, float]:
-        logs = np.log([trial.divergence for trial in self._trials])
+        logs = np.log([trial.divergence or 0.0 for trial in self._trials])
         usual = float(np.mean(logs)) if len(logs) else 0.0
         roundings = dict.fromkeys(t.design.rounding for t in self._trials if t.design.rounding)
         priors = {name: prior for name, prior in _PRIORS.items() if name != "power"}

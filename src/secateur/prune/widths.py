@@ -89,7 +89,7 @@ class WidthTable:
             return f"it shares channels with {other}, which is to have {asked[other]}"
         least, most = (self._fixed[name] + row @ counts for counts in (bounds.floor, bounds.full))
         step = np.gcd.reduce(row * bounds.step)
-        groups = np.count_nonzero(row)
+        groups = int(np.count_nonzero(row))
         return f"give {least} to {most} in steps of {step}" + f", or {groups} parts" * (groups > 1)
 
 

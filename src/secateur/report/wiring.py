@@ -63,7 +63,7 @@ def _of_samples(split: Split) -> dict[str, Any]:
     if frame and _are_pictures(split):
         with Image.open(_picture(split, split.indices[0])) as image:
             deep = image.mode.startswith(("I", "F"))
-            top = np.max(image) if image.mode == "F" else None
+            top = np.asarray(image).max() if image.mode == "F" else None
         return {
             "samples": "pictures",
             "frame": (frame.channels, frame.height, frame.width),
@@ -103,7 +103,7 @@ def _picture(split: Split, index: int) -> io.BytesIO:
         return io.BytesIO(samples.tree.read(samples.inputs[index]))
     else:
         pixels = samples.inputs[index]
-    Image.fromarray(np.dstack(pixels) if len(pixels) > 1 else pixels[0]).save(
+    Image.fromarray(np.moveaxis(pixels, 0, -1) if len(pixels) > 1 else pixels[0]).save(
         file := io.BytesIO(), "PNG", compress_level=0
     )
     return file

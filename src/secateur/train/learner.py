@@ -167,7 +167,11 @@ class Learner:
             plan.hook.after_step(self.model, self.optimizer, self.iteration / plan.iterations)
             for name, mask in self.model.masks.items():
                 self.model.tensor(name).masked_fill_(~mask, 0)
-        values = {"loss": plan.loss.combine(terms), "lr": plan.lr * factor, "grad_norm": norm}
+        values: dict[str, Tensor | float] = {
+            "loss": plan.loss.combine(terms),
+            "lr": plan.lr * factor,
+            "grad_norm": norm,
+        }
         if 0 < plan.loss.teacher_weight < 1:
             values |= {"label_loss": terms[0], "teacher_loss": terms[1]}
         return {**values, **plan.hook.values()}

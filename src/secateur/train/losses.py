@@ -37,8 +37,8 @@ class MixedBatch:
         for length, at in zip(images.shape[2:], place, strict=True):
             side = round(length * area**0.5)
             box.append(slice(start := round(at * (length - side)), start + side))
-        patch = images[..., *box].roll(1, 0)
-        images[..., *box] = patch
+        rows, columns = box
+        images[..., rows, columns] = patch = images[..., rows, columns].roll(1, 0)
         return cls._with_labels(
             replace(batch, inputs=(images,)), 1 - patch.numel() / images.numel()
         )

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ def measure_pace(
     model: Model, plan: TrainingPlan, mode: Mode, device: torch.device, span: Span, seconds: float
 ) -> Pace:
     """Time real steps, the loading of their batches included, for a small share of `seconds`."""
-    answers = None if plan.answers is None else {}
+    answers: dict[Any, Any] | None = None if plan.answers is None else {}
     learner = Learner(
         model, replace(plan, iterations=_MOST_STEPS + 1, answers=answers), mode, device
     )

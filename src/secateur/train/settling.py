@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TypeVar
 
 from secateur.context import Context
 from secateur.model.module import Model
@@ -14,7 +13,7 @@ from secateur.train.plan import TrainingPlan
 from secateur.train.rates import find_rate
 from secateur.train.tuning import choose_mode
 
-Step = TypeVar("Step", bound=Train | Distill)
+Step = Train | Distill
 
 _LONG = 10**6  # steps, which stand for a length that is not yet known
 _RATE_SHARE = 0.15  # of the time, for trying rates

@@ -134,7 +134,8 @@ def read_encoder_settings(repository: Repository, *, decisive: bool) -> dict[str
     """What sentence-transformers says of the encoder, under the name of any of its releases."""
     if not decisive:
         return repository.json(ENCODER_FILES[0]) or {}
-    settings = next(filter(None, map(repository.decisive_json, ENCODER_FILES)), {})
+    found = filter(None, map(repository.decisive_json, ENCODER_FILES))
+    settings: dict[str, Any] = next(found, {})
     for name, value in settings.items():
         if value and name.endswith(("_args", "_kwargs")):
             raise _unfollowed(name, value)
