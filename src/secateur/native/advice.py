@@ -66,7 +66,7 @@ def _is_visible(graft: Graft, node: Node) -> bool:
 
 def _writers(model: Model, last: Node, between: set[str]) -> set[str]:
     """The layers whose output channels meet between the last layer in step and the next."""
-    found, seen, waiting = set(), set(), [last]
+    found, seen, waiting = set[str](), set[str](), [last]
     while waiting:
         node = waiting.pop()
         if writes := node.kind in ("linear", *CONVOLUTIONS):

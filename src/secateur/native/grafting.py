@@ -60,8 +60,8 @@ class Graft:
                 continue
             chain = [path]
             node = self.model.graph.by_name[name]
-            while (node := self._layer_before(node)) and self.model.layer_of(node) not in own:
-                chain.insert(0, self.model.layer_of(node))
+            while (earlier := self._layer_before(node)) and self.model.layer_of(earlier) not in own:
+                chain.insert(0, self.model.layer_of(node := earlier))
             if len(chain) > 1:
                 self.factors |= dict.fromkeys(chain, path)
                 self._replace(path, _sequence(*map(self._plain, chain)))

@@ -33,7 +33,8 @@ class StockNetwork:
 def stock_network(model: Model, kind: Any, config: Any, expected: Expectation) -> StockNetwork:
     """The smallest network that gives the model's outputs."""
     graph, channels = model.graph, analyse(model)
-    keys = {name: name for name, role in graph.roles.items() if role != "constant"} | graph.aliases
+    keys = {name: name for name, role in graph.roles.items() if role != "constant"}
+    keys.update(graph.aliases)
     keys = {key: name for key, name in keys.items() if not key.startswith(f"{SENTENCE_HEAD}.")}
     _refuse_other_graphs(model, {*keys} - skeleton(kind, config).state_dict().keys(), kind)
     state = {key: model.tensor(name).detach() for key, name in keys.items()}
