@@ -98,7 +98,7 @@ def test_a_request_repeated_across_an_upgrade_makes_one_job(store):
     ("options", "cuts"),
     [
         ({"decompose": True}, None),
-        ({"decompose": False}, ("channels", "blocks", "resolution", "tokens")),
+        ({"decompose": False}, ("resolution", "blocks", "channels", "tokens")),
         ({"decompose": False, "cuts": ["ranks", "blocks"]}, ("blocks",)),
     ],
 )

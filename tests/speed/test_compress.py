@@ -5,7 +5,7 @@ import torch
 import secateur
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
-from secateur.pipeline import execution
+from secateur.pipeline import conclusion
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.events import Progress
 from secateur.tasks.classification import paired_interval
@@ -166,7 +166,7 @@ def test_rounding_is_simulated_where_it_does_the_harm(chip, budget, rounded):
 
 
 def test_a_budget_that_the_last_timing_misses_leads_the_verdict(chip, monkeypatch):
-    chip.int8_speedup, real = 5, execution.measure_speed
+    chip.int8_speedup, real = 5, conclusion.measure_speed
     goal = {"budget": {"latency": 0.25}, "cuts": ["resolution"], "epochs": 0}
     assert "budget" not in run("compress", trained(), colours(), **goal).verdict
 
@@ -175,7 +175,7 @@ def test_a_budget_that_the_last_timing_misses_leads_the_verdict(chip, monkeypatc
         context.bench.compare(context.source, model, "latency")
         return real(job, model, context)
 
-    monkeypatch.setattr(execution, "measure_speed", under_load)
+    monkeypatch.setattr(conclusion, "measure_speed", under_load)
     verdict = run("compress", trained(), colours(), **goal).verdict
     assert "The budget of 0.25 of the latency held" in verdict and "gave 0.40" in verdict
 

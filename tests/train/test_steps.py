@@ -1,6 +1,7 @@
 """The defaults of `train` and `distill`, their teachers, and what is refused beforehand."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -140,7 +141,9 @@ def test_a_thousand_output_teacher_serves_a_student_with_a_background():
 
 
 def check(model, *steps, dataset=None, **teachers):
-    preflight(Job.parse({"steps": steps}), context_for(model, dataset, teachers=teachers))
+    context = context_for(model, dataset, teachers=teachers)
+    bound = variant(model, **dict(context.data.card))  # as a job binds it to its data
+    preflight(Job.parse({"steps": steps}), replace(context, source=bound))
 
 
 PRUNE = {"type": "prune", "budget": {"macs": 0.5}}

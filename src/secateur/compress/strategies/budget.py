@@ -35,8 +35,9 @@ class WithinBudget(Strategy):
             return
         yield from self._inherited()
         yield from self._tricks()
-        if self.best and not self.best.design.levels and self.best.expected_drop < _NEGLIGIBLE:
-            return  # rounding alone will do
+        uncut = self.best and not self.best.design.levels and self.best.design.rounding != "int4"
+        if self.best and uncut and self.best.expected_drop < _NEGLIGIBLE:
+            return  # eight bits or more are all that it takes
         yield from self._explorations()
         yield from self._mixes()
         if (best := self.best) is None:  # the surrogate cannot tell if the deepest cuts will do
