@@ -5,10 +5,13 @@ from torch import nn
 
 import secateur
 from secateur.channels.analysis import analyse
+from secateur.context import Context
 from secateur.data.feed import Feed
+from secateur.pipeline.steps import run_step
 from secateur.prune.importance.curvature import Curvature
 from secateur.prune.importance.obs import ObsImportance
 from secateur.reconstruct import activation_cache, block_reconstruction, regression
+from secateur.spec.pruning import Prune
 from tests.prune.kit import Kit
 from tests.prune.pieces import compose
 
@@ -22,8 +25,9 @@ def data():
 
 
 def prune(model, data, share, **options):
-    step = {"type": "prune", "budget": {"params": share}, **options}
-    return secateur.run([step], model=model, dataset=data).model
+    """The step alone, without the scoring and exporting that a job puts around it."""
+    context = Context(source=model, feed=Feed(data, model.card))
+    return run_step(model, Prune(budget={"params": share}, **options), context)[0]
 
 
 @torch.no_grad()

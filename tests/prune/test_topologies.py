@@ -1,5 +1,7 @@
 """The dead-channel check: pruning a wide net must give exactly the narrow one built by hand."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,6 +16,13 @@ from tests.prune.pieces import FUSED, PIECES, A, B, C, compose
 
 IMAGE = (3, 4, 4)
 CHANGE_STATISTICS = ("group_norm", "layer_norm", "attention")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def unsized():
+    """Only for the size of its file, a job would take many through torch's slow ONNX exporter."""
+    with mock.patch("secateur.pipeline.timing.deployed", lambda model: None):
+        yield
 
 
 def count(net):

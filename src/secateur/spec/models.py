@@ -108,9 +108,9 @@ class ModelOptions(Spec):
 class Input(Record):
     """One of a model's inputs."""
 
-    name: str = Field(pattern=r"^[A-Za-z]\w{0,127}$")
+    name: str = Field(pattern=r"^[A-Za-z]\w*$", max_length=128)
     dtype: Literal["float32", "int64", "int32", "bool"] = "float32"
-    shape: tuple[int | Annotated[str, Field(pattern=r"^[a-z]\w{0,31}$")], ...]
+    shape: tuple[int | Annotated[str, Field(pattern=r"^[a-z]\w*$", max_length=32)], ...]
     """Numbers, or the names of free dimensions. The first is `batch`."""
     values: tuple[int, int] | None = None
     """The least and the greatest whole number that is known to be valid."""

@@ -23,7 +23,10 @@ SETTINGS_FILES = (
 )
 """Kept beside `config.json`, and that of each module in `modules.json`."""
 
-SettingsName = Annotated[str, Field(pattern=r"^([A-Za-z0-9_][\w.-]{0,99}/)?\w[\w-]{0,99}\.json$")]
+# A length in the pattern itself would compile to tens of megabytes, since `\w` is all of Unicode.
+SettingsName = Annotated[
+    str, Field(pattern=r"^([A-Za-z0-9_][\w.-]*/)?\w[\w-]*\.json$", max_length=200)
+]
 
 
 class Evidence(Record):
