@@ -62,8 +62,8 @@ def test_every_delivered_model_is_made_again_by_its_plan_in_a_fresh_process(chip
     ]
     by_hand = secateur.run(steps, model=model, dataset=pictures())
     made = {
-        "search": (search.outcome.plan, search.model),
-        "steps": (by_hand.outcome.plan, by_hand.model),
+        "search": (search.plan, search.model),
+        "steps": (by_hand.plan, by_hand.model),
     }
     for index, candidate in enumerate(search.steps[0].frontier):
         if candidate.plan:
@@ -84,8 +84,8 @@ def test_a_plan_gives_a_retrained_model_the_same_shapes_and_its_own_channels(chi
     ]
     first, other = secateur.run(steps, model=trained()), retrained(trained())
     assert shapes(secateur.run(steps, model=other).model) != shapes(first.model)
-    assert shapes(secateur.run(first.outcome.plan, model=other).model) == shapes(first.model)
-    ours, theirs = (secateur.run(first.outcome.plan[:1], model=m).model for m in (trained(), other))
+    assert shapes(secateur.run(first.plan, model=other).model) == shapes(first.model)
+    ours, theirs = (secateur.run(first.plan[:1], model=m).model for m in (trained(), other))
     assert not torch.equal(*(each.origin.kept["body.0.weight"][0] for each in (ours, theirs)))
 
 
@@ -174,14 +174,14 @@ def test_a_search_goes_on_from_its_result_or_its_folder_under_any_goal(chip, tmp
         job={"on_event": events.append}, **options,
     ).steps[0]  # fmt: skip
     assert [c.plan for c in more.tried[: len(plans)]] == plans
-    assert more.tried[-1].plan[:-1] == first.outcome.plan and more.tried[-1].recipe[-1] == "distill"
+    assert more.tried[-1].plan[:-1] == first.plan and more.tried[-1].recipe[-1] == "distill"
     assert not any(e.phase == "refitting" for e in events if isinstance(e, Progress))
 
     other = run(
         "compress", trained(), colours(), max_drop=0.05, epochs=0, continue_from=first, **options
     )
     assert other.steps[0].chosen.drop <= 0.05 and other.speed.speedup >= first.speed.speedup
-    assert [t.plan for t in other.steps[0].log.trials[:2]] == plans[:2]
+    assert [list(t.plan) for t in other.steps[0].log.trials[:2]] == plans[:2]
 
     for change, message in (
         ({"model": retrained(trained())}, "another model; .* run its `plan`"),

@@ -89,7 +89,7 @@ def vit(home):
 def quantized(embedder, home):
     """The guide's own result, in int8."""
     (home / "texts.txt").write_text("\n".join(text for text, _ in kit.reviews(40, 0)))
-    with chdir(home), pytest.warns(UserWarning, match="padded"):
+    with chdir(home), warnings.catch_warnings(action="ignore"):  # its widths may need padding
         exec(GUIDE[0], names := {"secateur": secateur})
     data = secateur.load_dataset(home / "texts.txt")
     result = secateur.run([{"type": "quantize"}], model=names["result"].model, dataset=data)

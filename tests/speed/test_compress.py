@@ -197,7 +197,7 @@ def test_a_recovery_keeps_to_the_epochs_and_is_delivered_where_it_helps(chip):
     (step,) = run("compress", trained(), colours(), images=16, **options).steps
     cut, recovery = step.chosen.plan
     assert 11 < recovery["steps"] * recovery["batch_size"] / recovery["images"] <= 12
-    (start,) = (candidate for candidate in step.tried if candidate.plan == (cut,))
+    (start,) = (candidate for candidate in step.tried if candidate.plan == [cut])
     assert step.chosen.divergence < 0.8 * start.divergence
 
 

@@ -37,7 +37,7 @@ def candidate(trial: Trial, meter: Meter) -> Candidate:
     shares = trial.shares
     return Candidate(
         recipe=recipe(trial),
-        plan=trial.plan,
+        plan=list(trial.plan),
         macs=round(shares["macs"] * meter.counts["macs"]),
         params=round(shares["params"] * meter.counts["params"]),
         latency_ms=shares["latency"] * meter.dense_ms,

@@ -49,7 +49,7 @@ def conclude(
     made, original = as_returned(state.model), as_returned(source)
     scored, against = as_delivered(state.model), replace(context, source=as_delivered(source))
     before, after = _measures(job, against, scored, state)
-    outcome = Outcome(before=before, after=after, steps=state.results, plan=plan)
+    outcome = Outcome(before=before, after=after, steps=state.results, plan=list(plan))
 
     if state.compressed or (job.require and job.require.speedup):
         outcome = with_speed(outcome, measure_speed(job, made, replace(context, source=original)))

@@ -1,8 +1,10 @@
 """What a job leaves in memory."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from secateur.data.dataset import Dataset
 from secateur.data.saving import deliver_dataset
@@ -14,7 +16,6 @@ from secateur.native.model_card import attach_evidence
 from secateur.report.folder import RESULT_FILE, write_report
 from secateur.report.page import Report
 from secateur.runtimes.export import MODEL_FILES, deliver
-from secateur.spec.base import Plan
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome, StepResult
@@ -72,9 +73,9 @@ class Result:
         return self.outcome.warnings
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> list[dict[str, Any]]:
         """The steps that make this model again: `secateur.run(result.plan, ...)`."""
-        return self.outcome.plan
+        return deepcopy(self.outcome.plan)
 
     @property
     def accepted(self) -> bool | None:

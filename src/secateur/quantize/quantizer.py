@@ -33,6 +33,9 @@ _MARGIN = 0.8  # aim at this share of the tolerance, since harms are only estima
 
 
 def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, QuantizeResult]:
+    model = with_quantization(model, None)
+    if model.card.weights != "random":  # now, since the file that is exported here holds the card
+        model.card = model.card.model_copy(update={"weights": "derived"})
     names = dict.fromkeys(model.layer_of(node) for node in model.graph.nodes)
     exclude = select(names | model.layers(), step.exclude, "exclude")
     quantizer = Quantizer(model, context, step.images, step.precision, exclude)

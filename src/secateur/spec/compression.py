@@ -1,10 +1,10 @@
 """The `compress` step."""
 
-from typing import ClassVar, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from secateur.spec.base import Plan, Record, StepRecord
+from secateur.spec.base import Record, StepRecord
 from secateur.spec.pruning import Budget, Scope
 from secateur.spec.quantization import Drop
 from secateur.spec.trials import CutKind, TrialLog
@@ -73,7 +73,7 @@ class Candidate(Record):
     recipe: tuple[str, ...]
     """What made it, in order: `resolution`, `blocks`, `prune`, `decompose`, `tokens`, `distill`,
     `quantize`."""
-    plan: Plan = ()
+    plan: list[dict[str, Any]] = Field(default_factory=list)
     """The steps that make it from the search's input."""
     macs: int
     params: int

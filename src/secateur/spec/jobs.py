@@ -1,11 +1,11 @@
 """A job: its steps, where it runs, and its outcome."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from secateur.spec.acceptance import Requirements
-from secateur.spec.base import Plan, Record, Seed, Spec
+from secateur.spec.base import Record, Seed, Spec
 from secateur.spec.compression import Compress, CompressResult
 from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.decomposition import Decompose, DecomposeResult
@@ -172,7 +172,7 @@ class Outcome(Record):
     """What the verdict starts with: a large loss, a guess, or something left unmeasured."""
     verdict: str | None = None
     """The warnings, and then the result in one sentence."""
-    plan: Plan = ()
+    plan: list[dict[str, Any]] = Field(default_factory=list)
     """The steps that make this model again, and the same shapes from a retrained one."""
     accepted: bool | None = None
     """Whether the result meets the job's `require`. None where there is none."""
