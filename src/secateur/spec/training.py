@@ -137,9 +137,9 @@ class Distill(Training):
     loss: Literal["kl", "mse"] = "kl"
     """The teacher term: KL divergence at `temperature`, or the squared difference of logits."""
     temperature: float | None = Field(default=None, ge=0.01, le=1000)
-    """By default 4, or 2 in a `recovery`."""
+    """By default 4, or 2 in a `recovery` at the teacher's resolution."""
     feature_weight: float | None = Field(default=None, ge=0, le=10_000)
-    """Of matching a last feature map that resembles the teacher's: 80, or 5 in a `recovery`."""
+    """Of matching a last feature map that resembles the teacher's: 80, or 5 in such a recovery."""
     recovery: bool | None = None
     """Train gently, as suits a compressed copy of the teacher. By default where it is one."""
 

@@ -104,7 +104,7 @@ def find_hint(
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
     if not (weight and alike and task_of(card).matches_features):
         return None
-    coarser = _has_other_positions(student, teacher)
+    coarser = has_other_positions(student, teacher)
     pooled = coarser or (brief and all(map(head_input, models)) and bool(card.dims))
     if not all(map(head_input if pooled else last_map, models)):
         return None
@@ -128,7 +128,7 @@ def find_hint(
     return Hint(weight / variance, axis, columns, pooled, coarser, gain)
 
 
-def _has_other_positions(student: Model, teacher: Model) -> bool:
+def has_other_positions(student: Model, teacher: Model) -> bool:
     """Whether the student's last map is gone, or differs by more than its channels."""
     ours, theirs = last_map(student), last_map(teacher)
     if ours is None or theirs is None:

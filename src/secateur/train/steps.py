@@ -17,7 +17,7 @@ from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import MismatchError
 from secateur.spec.training import Distill, Review, Train, Training, TrainResult
-from secateur.train.hints import Hint, find_hint
+from secateur.train.hints import Hint, find_hint, has_other_positions
 from secateur.train.learner import Mode
 from secateur.train.loop import Loop
 from secateur.train.plan import Hook, TrainingPlan, plan_training
@@ -67,7 +67,8 @@ def fit(
         elif isinstance(step, Distill) and step.recovery is None:
             sound = taught and damage is not None and damage < _RECOVERABLE
             step = step.model_copy(update={"recovery": sound})
-        step = _with_weights(step) if isinstance(step, Distill) else step
+        if isinstance(step, Distill):
+            step = _with_weights(step, has_other_positions(model, teaching.model or model))
         planned = partial(
             plan_training,
             model,
@@ -94,9 +95,9 @@ def settled(step: Training | None, result: TrainResult | None) -> dict[str, Any]
     return result.plan[0] if result.plan else step.plain()
 
 
-def _with_weights(step: Distill) -> Distill:
-    """The teacher term's defaults."""
-    temperature, feature_weight = (2, 5) if step.recovery else (4, 80)
+def _with_weights(step: Distill, coarser: bool) -> Distill:
+    """The teacher term's defaults. A student with fewer pixels learns most from pooled features."""
+    temperature, feature_weight = (2, 5) if step.recovery and not coarser else (4, 80)
     usual = {"temperature": temperature, "feature_weight": feature_weight}
     return step.model_copy(update={k: v for k, v in usual.items() if getattr(step, k) is None})
 
