@@ -24,13 +24,17 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 -
 test: install
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-# Sweeps, and whole commands as a user runs them: those take none of the tests' variables.
+# Sweeps, faults, browsers and the distributed set-up. Then, alone and with every core, the
+# README's commands as a new user runs them.
+AS_SHIPPED := tests/product/test_as_shipped.py
 test-slow: install
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m slow --ignore $(AS_SHIPPED) $(ARGS)
+	$(BIN)/pytest $(AS_SHIPPED)
 
 # The engine on small nets, with no server and no browser.
-test-quick: ARGS += $(addprefix tests/,cuts data quantize seams tasks text test_pipeline.py \
-	model/test_capture.py prune/test_budgets.py train/test_steps.py)
+test-quick: ARGS += $(addprefix tests/,data seams test_pipeline.py cuts/test_blocks.py \
+	cuts/test_strategies.py model/test_capture.py prune/test_columns.py quantize/test_rounding.py \
+	train/test_losses.py train/test_options.py)
 test-quick: test
 
 test-gpu:

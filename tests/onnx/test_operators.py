@@ -18,6 +18,8 @@ from secateur.model.execution import run_with_hooks
 from secateur.model.graph import leaves
 from secateur.spec.errors import InvalidModelError
 
+pytestmark = pytest.mark.slow
+
 TYPES = {np.dtype(name) for name in ("float32", "float64", "int64", "int32", "bool")}
 
 

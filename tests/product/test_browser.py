@@ -5,11 +5,14 @@ import json
 import re
 import subprocess
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.product.browsing import confirming, fits, press, saved, visiting
 from tests.product.kit import CLASSES, NAME, PRUNE
 from tests.service.deployment import Deployment
+
+pytestmark = pytest.mark.slow
 
 
 def test_upload_submit_watch_and_download(browser, service, project):

@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 from tests.product.browsing import fits, press, saved, visiting
 from tests.product.kit import PRUNE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(browser, service):

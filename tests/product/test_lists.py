@@ -9,6 +9,8 @@ from tests.product.browsing import confirming, press, visiting
 from tests.service.deployment import Deployment
 from tests.service.workload import NET
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def idle(tmp_path_factory):

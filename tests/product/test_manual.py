@@ -19,6 +19,8 @@ from secateur_app.cli import app
 from tests.product.kit import ROOT, blocks, shortened
 from tests.tasks.problems import problem
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -7,6 +7,8 @@ import pytest
 from tests.product.installs import PACKAGES, call, install
 from tests.service.deployment import Deployment
 
+pytestmark = pytest.mark.slow
+
 # Reads the migrations, the pages, a report's templates and scripts, and the demo's sample.
 TOUR = """
 import sys

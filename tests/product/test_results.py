@@ -8,6 +8,8 @@ from secateur_app.web import architectures
 from tests.product.browsing import visiting
 from tests.product.kit import PRUNE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(browser, service):

@@ -18,6 +18,8 @@ from tests.product.kit import PRUNE
 from tests.prune.kit import Kit
 from tests.text import kit as text
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def page(browser, service):

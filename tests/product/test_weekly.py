@@ -16,6 +16,8 @@ from secateur.report.summary import summarise
 from secateur.spec.jobs import Outcome
 from tests.product.kit import NAME, PRUNE, ROOT, blocks
 
+pytestmark = pytest.mark.slow
+
 SEARCH = {"type": "compress", "budget": {"macs": 0.5}, "minutes": 0.01, "epochs": 0, "images": 32}
 
 

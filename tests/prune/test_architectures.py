@@ -5,6 +5,8 @@ import pytest
 import secateur
 from benchmarks.architectures import check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "name",

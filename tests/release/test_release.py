@@ -22,6 +22,8 @@ from secateur.client import Client
 from tests.release import probes
 from tests.service.deployment import Deployment
 
+pytestmark = pytest.mark.slow
+
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/home.tar.xz"))
 MODEL_FILES = sorted(
     path for release in RELEASES for path in (release / "models").iterdir() if path.suffix != ".pt"

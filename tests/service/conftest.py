@@ -12,7 +12,7 @@ from tests.service.servers import MissingProgramError, Servers
 from tests.service.web import Web
 from tests.service.workload import Workload
 
-SETUPS = ("embedded", "distributed")
+SETUPS = ("embedded", pytest.param("distributed", marks=pytest.mark.slow))
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,11 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.service.deployment import Deployment
+
+pytestmark = pytest.mark.slow
 
 DOCS = (Path(__file__).parents[2] / "docs" / "deployment.md").read_text()
 

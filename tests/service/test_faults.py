@@ -16,6 +16,8 @@ from tests.service.deployment import Deployment
 from tests.service.servers import until
 from tests.service.workload import NET, Workload, training
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"lease_seconds": 4, "snapshot_seconds": 0.1, "turn_seconds": 0.1}
 STEPS = [training(1), training(16, mixup=0.2, checkpoint_every=7)]
 

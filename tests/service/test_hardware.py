@@ -13,6 +13,8 @@ from secateur_workers.hardware import Finding
 from secateur_workers.health import failed_gpu
 from tests.service.deployment import SECATEUR
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_doctor_fails_where_a_job_does():
     environment = os.environ | {"SECATEUR_MAX_JOB_MEMORY": "1MiB"}

@@ -7,6 +7,8 @@ from tests.service.deployment import Deployment
 from tests.service.servers import until
 from tests.service.workload import NET, Workload, training
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def strict(tmp_path_factory, hub):

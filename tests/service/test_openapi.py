@@ -4,8 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.service.deployment import Deployment
 from tests.service.workload import NET
+
+pytestmark = pytest.mark.slow
 
 CHECKS = "not_a_server_error,content_type_conformance,response_schema_conformance"
 

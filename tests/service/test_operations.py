@@ -18,6 +18,8 @@ from tests.service.deployment import Deployment
 from tests.service.servers import program, until
 from tests.service.workload import Workload
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

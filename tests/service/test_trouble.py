@@ -14,7 +14,7 @@ from tests.service.disks import needs_namespaces
 from tests.service.servers import until
 from tests.service.workload import NET, Workload, training
 
-pytestmark = needs_namespaces
+pytestmark = [pytest.mark.slow, needs_namespaces]
 
 STEPS = [training(6)]
 

@@ -9,6 +9,8 @@ from secateur.runtimes.ort import load_onnx
 from secateur.runtimes.translation.unread import without_unread_positions
 from tests.text import kit
 
+pytestmark = pytest.mark.slow
+
 FAMILIES = {
     "bert": {},
     "roberta": {"type_vocab_size": 1},

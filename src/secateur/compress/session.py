@@ -178,8 +178,9 @@ class SearchSession:
         if trial.divergence is None:
             names = " + ".join([*trial.design.levels, *filter(None, [trial.design.rounding])])
             if trial.stages:
+                unit = self.meter.units[0]
                 self._reporter.log(
-                    f"{names} is not built: it takes {shares['latency']:.3f} of the time"
+                    f"{names} is not built: it leaves {shares[unit]:.3f} of the {unit}"
                 )
             return
         drop = f", drop {trial.scored.drop:.4f}" if trial.scored else ""

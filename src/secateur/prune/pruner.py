@@ -205,14 +205,13 @@ class Pruner:
         progress = self._span("calibrating", 0, 0.25)
         if self._calibration is None:
             return partial(deepcopy, score_by_magnitude(channels))
-        self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
-        if self.method == "taylor":
-            return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
-        fewer = self._calibration.fewer(0.5)
-        blocks = self._context.cache.get(
-            ("curvature", channels.model, channels.unit.tobytes(), len(fewer)),
-            lambda: measure_curvature(channels, fewer, progress),
-        )
+        key = "curvature", channels.model, channels.unit.tobytes(), len(self._calibration)
+        if (blocks := self._context.cache.find(key)) is None:
+            self._context.reporter.log(f"calibrating on {len(self._calibration)} training images")
+            if self.method == "taylor":
+                return partial(deepcopy, score_by_taylor(channels, self._calibration, progress))
+            blocks = measure_curvature(channels, self._calibration.fewer(0.5), progress)
+            self._context.cache.put(key, blocks)
         return partial(ObsImportance, blocks, channels.count)
 
     def _span(self, phase: str, start: float, end: float) -> Callable[[float], None]:
