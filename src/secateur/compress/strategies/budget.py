@@ -104,7 +104,9 @@ class WithinBudget(Strategy):
         ]
         for design in sorted(designs, key=promise):
             if promise(design) * WORTHWHILE < bar and not self._was_tried(_as_trick(design)):
-                yield Move(design, essential=self.best is None, reserve=self._for_recovery)
+                beats_recovery = promise(design) < bar * surrogate.recovery
+                reserve = 0 if beats_recovery else self._for_recovery
+                yield Move(design, essential=self.best is None, reserve=reserve)
 
     def _landed(self, kind: CutKind) -> Design:
         return Design(levels={kind: self._aim}, land=True, plain=True, rounding=self._rounding)
