@@ -13,7 +13,7 @@ HALF, ECC_BUDGET = {"macs": 0.5}, {"macs": 0.6}
 
 
 def recipes(epochs: float) -> dict[str, list[dict]]:
-    distill = {"type": "distill", "epochs": epochs}
+    distill = {"type": "distill", "epochs": epochs, "recovery": False}
     alone = {
         m: [{"type": "decompose", "method": m, "budget": HALF}] for m in ("tucker", "cp", "svd")
     }

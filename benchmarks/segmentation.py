@@ -16,7 +16,7 @@ TRAIN = [{"type": "train", "epochs": 30}]
 COMPRESS = [
     {"type": "prune", "budget": {"macs": 0.5}},
     {"type": "evaluate"},
-    {"type": "distill", "epochs": 5},
+    {"type": "distill", "epochs": 5, "recovery": False},
 ]
 MOST_LOST = 0.02
 

@@ -25,7 +25,7 @@ HALF_THE_LATENCY = {"type": "prune", "budget": {"latency": 0.5}}
 EMBEDDER_STEPS = {
     "evaluate": [{"type": "evaluate"}],
     "prune": [HALF_THE_LATENCY],
-    "distill": [HALF_THE_LATENCY, {"type": "distill", "epochs": 2}],
+    "distill": [HALF_THE_LATENCY, {"type": "distill", "epochs": 2, "recovery": False}],
 }
 
 

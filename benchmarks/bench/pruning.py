@@ -65,7 +65,7 @@ def peer(depth: int, macs: float, seed: int, save: str, criterion: str, ranking:
 def distilled(depth: int, pruned: str, epochs: float) -> dict:
     context, model = _context(depth), secateur.load_model(pruned)
     start = time.perf_counter()
-    model, result = distill(model, Distill(epochs=epochs), context)
+    model, result = distill(model, Distill(epochs=epochs, recovery=False), context)
     return {"seconds": time.perf_counter() - start, "lr": result.lr, **_scores(model, context)}
 
 
