@@ -62,8 +62,7 @@ class WithinBudget(Strategy):
         designs = [Design(rounding=rounding) for rounding in self.problem.roundings]
         for kind in ("resolution", "tokens", "channels"):
             if kind in self.kinds:
-                refined = kind == "channels" and self.problem.refines
-                designs.append(self._landed(kind).model_copy(update={"refined": refined}))
+                designs.append(self._landed(kind))
         for design in designs:
             drop = self.best.expected_drop if self.best else inf
             brief = drop > _NEGLIGIBLE and self._estimate(design) < _BRIEF_SECONDS
@@ -103,13 +102,17 @@ class WithinBudget(Strategy):
             if design.levels.keys() <= {*self.kinds}
         ]
         for design in sorted(designs, key=promise):
-            if promise(design) * WORTHWHILE < bar and not self._was_tried(_as_trick(design)):
+            if promise(design) * WORTHWHILE < bar and not self._was_tried(self._as_trick(design)):
                 beats_recovery = promise(design) < bar * surrogate.recovery
                 reserve = 0 if beats_recovery else self._for_recovery
                 yield Move(design, essential=self.best is None, reserve=reserve)
 
     def _landed(self, kind: CutKind) -> Design:
-        return Design(levels={kind: self._aim}, land=True, plain=True, rounding=self._rounding)
+        return self._as_trick(Design(levels={kind: self._aim}, land=True, rounding=self._rounding))
+
+    def _as_trick(self, design: Design) -> Design:
+        refined = self.problem.refines and "channels" in design.levels
+        return design.model_copy(update={"plain": True, "refined": refined})
 
     @cached_property
     def _fastest_rounding(self) -> Rounding | None:
@@ -151,7 +154,3 @@ def _harm(trial: Trial) -> float:
 
 def _is_trick(design: Design) -> bool:
     return (design.plain or not design.levels) and not (design.recovery or design.crop)
-
-
-def _as_trick(design: Design) -> Design:
-    return design.model_copy(update={"plain": True})
