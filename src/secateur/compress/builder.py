@@ -20,7 +20,8 @@ RunStep = Callable[[Model, StepSpec, Context], tuple[Model, StepRecord]]
 """The pipeline's own way to run a step, so that a plan's replay does just what the search did."""
 
 _STEP: TypeAdapter[StepSpec] = TypeAdapter(Step)
-_KINDS = {"resize": "resolution", "drop_blocks": "blocks", "merge_tokens": "tokens"}
+STRUCTURE_KINDS = {"resize": "resolution", "drop_blocks": "blocks", "merge_tokens": "tokens"}
+"""The kind of cut that each of these steps makes."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def _key(what: str, plan: Plan) -> tuple[str, str]:
 def _changes(result: Any) -> dict[str, str]:
     match result:
         case StructureResult():
-            return {_KINDS[result.type]: result.change}
+            return {STRUCTURE_KINDS[result.type]: result.change}
         case PruneResult(widths=widths):
             lost = [width.before - width.after for width in widths if width.after < width.before]
             return {

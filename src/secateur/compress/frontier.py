@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from secateur.compress.builder import STRUCTURE_KINDS
 from secateur.compress.meter import Meter
 from secateur.compress.strategies import Strategy
 from secateur.spec.compression import Candidate
 from secateur.spec.trials import Trial
 
 _MOST_MODELS = 5  # besides the best, since each is written in every format and held in memory
-_NAMES = {"resize": "resolution", "drop_blocks": "blocks", "merge_tokens": "tokens"}
 
 
 def frontier(strategy: Strategy) -> list[Trial]:
@@ -26,7 +26,7 @@ def frontier(strategy: Strategy) -> list[Trial]:
 
 def recipe(trial: Trial) -> tuple[str, ...]:
     names = (
-        (_NAMES.get(step["type"], step["type"]), step.get("during", {}).get("type"))
+        (STRUCTURE_KINDS.get(step["type"], step["type"]), step.get("during", {}).get("type"))
         for step in trial.plan
     )
     return tuple(name for pair in names for name in pair if name)
