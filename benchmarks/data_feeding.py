@@ -34,7 +34,7 @@ def timed(work: Callable[[], object]) -> tuple[float, object]:
 
 def read_everything(feed: Feed) -> int:
     splits = map(feed.split, feed.dataset.splits)
-    return sum(len(batch.images) for split in splits for batch in split.batches(BATCH))
+    return sum(len(batch.main_input) for split in splits for batch in split.batches(BATCH))
 
 
 def compare_with_training(feed: Feed, model: torch.nn.Module) -> None:
@@ -43,7 +43,7 @@ def compare_with_training(feed: Feed, model: torch.nn.Module) -> None:
 
     def step(batch: Batch) -> None:
         optimizer.zero_grad()
-        images = batch.images.contiguous(memory_format=torch.channels_last)
+        images = batch.main_input.contiguous(memory_format=torch.channels_last)
         F.cross_entropy(model(images), batch.labels).backward()
         optimizer.step()
 

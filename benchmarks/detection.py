@@ -110,7 +110,7 @@ def peer_files(source: Path, feed: Feed) -> dict[str, Path]:
     name = onnxruntime.InferenceSession(source).get_inputs()[0].name
     batches = feed.train.subset(PEER_IMAGES, 0).batches(1)
     feeds, named = (
-        [{name: batch.images.contiguous().numpy()} for batch in batches],
+        [{name: batch.main_input.contiguous().numpy()} for batch in batches],
         source.with_stem,
     )
     convolutions = ort_peer.static(source, named("conv"), feeds, "minmax", ["Conv"])

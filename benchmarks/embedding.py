@@ -51,7 +51,7 @@ def main() -> None:
     for (name, model), latency in zip(models.items(), latencies, strict=True):
         with torch.no_grad():
             vectors = torch.cat(
-                [task_of(dense.card).scores(model(b.images)) for b in split.batches(8)]
+                [task_of(dense.card).scores(model(b.main_input)) for b in split.batches(8)]
             )
         reference = vectors if reference is None else reference
         nearest = NearestNeighbors(n_neighbors=1).fit(vectors).kneighbors()[1][:, 0]

@@ -64,7 +64,7 @@ def main() -> None:
     dense, data = timm_resnet("resnet18"), imagenette()
     context = context_for(dense, data)
     split = context.data.train.subset(arguments.images, 0)
-    images = [batch.images for batch in split.batches(32, seed=0)]
+    images = [batch.main_input for batch in split.batches(32, seed=0)]
 
     def prune(budget: dict[str, float]) -> secateur.Model:
         return steps.prune(dense, Prune(budget=budget, images=arguments.images), context)[0]

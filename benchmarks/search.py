@@ -60,7 +60,7 @@ def short_of_time(arguments: argparse.Namespace) -> None:
     mean, std = (torch.tensor(x).view(3, 1, 1) for x in (model.card.mean, model.card.std))
     for name, split in (("train", feed.train.subset(400, 0)), ("test", feed.report)):
         batch = next(split.batches(len(split)))
-        pixels = ((batch.images * std + mean) * 255).round().byte()
+        pixels = ((batch.main_input * std + mean) * 255).round().byte()
         arrays |= {f"x_{name}": pixels.numpy(), f"y_{name}": batch.labels.numpy()}
     inputs, budget = {"model": model, "dataset": secateur.load_dataset(arrays)}, {"params": 0.8}
     print(f"prune: {secateur.run([{'type': 'prune', 'budget': budget}], **inputs).after.top1:.4f}")

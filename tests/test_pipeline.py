@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import secateur
+from secateur.loading.packing import pack
 from secateur.pipeline import execute
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Progress, Snapshot
@@ -116,3 +117,17 @@ def test_the_main_job_runs_on_a_gpu(inputs):
     result = secateur.run(STEPS, device="cuda", **inputs)
     assert result.after.macs <= result.before.macs / 2
     assert all(tensor.is_cpu for tensor in result.model.state_dict().values())
+
+
+def test_a_snapshot_that_holds_int8_as_a_file_alone_still_ends_in_int8(inputs, tmp_path):
+    job, path = Job.parse({"steps": [{"type": "quantize", "images": 32}]}), tmp_path / "snapshot"
+
+    def save(event):
+        if isinstance(event, Snapshot) and event.step_finished:
+            event.save(path)
+
+    whole = execute(job, on_event=save, **inputs)
+    file = torch.frombuffer(bytearray(whole.model.int8), dtype=torch.uint8)
+    torch.save(torch.load(path) | {"model": pack(inputs["model"]), "int8": file}, path)
+
+    assert execute(job, resume=path, **inputs).model.int8 == whole.model.int8

@@ -68,7 +68,7 @@ class Peer:
         """Cut, and estimate the batch norms' statistics again."""
         module = self._cut(setting, ratio)
         with torch.no_grad():
-            torch.optim.swa_utils.update_bn([batch.images for batch in self._batches], module)
+            torch.optim.swa_utils.update_bn([batch.main_input for batch in self._batches], module)
         return module.eval()
 
     def captured(self, module: nn.Module) -> secateur.Model:
@@ -79,7 +79,7 @@ class Peer:
     def _cut(self, setting: Setting, ratio: float) -> nn.Module:
         if setting.criterion == "taylor" and self._module.conv1.weight.grad is None:
             for batch in self._batches:
-                F.cross_entropy(self._module(batch.images), batch.labels).backward()
+                F.cross_entropy(self._module(batch.main_input), batch.labels).backward()
         module = deepcopy(self._module)
         for copy, original in zip(module.parameters(), self._module.parameters(), strict=True):
             copy.grad = original.grad
@@ -90,7 +90,7 @@ class Peer:
         streams = [m for name, m in module.named_modules() if name.endswith(ends)]
         torch_pruning.pruner.BasePruner(
             module,
-            self._batches[0].images[:1],
+            self._batches[0].main_input[:1],
             importance=CRITERIA[setting.criterion](**options),
             global_pruning=setting.ranking != "uniform",
             pruning_ratio=ratio,

@@ -89,7 +89,7 @@ def throughput(depth: int, rounds: int) -> dict:
     loader = DataLoader(Pictures(split, context.source.card), BATCH, shuffle=True, drop_last=True)
     loaded = (batch for epoch in repeat(loader) for batch in epoch)
     batches = split.subset(4 * BATCH, 0).batches(BATCH, device=context.device)
-    ready = cycle((batch.images, batch.labels) for batch in batches)
+    ready = cycle((batch.main_input, batch.labels) for batch in batches)
     turns = Turns(
         {
             "plain": plain_steps(module, loaded, Mode(), context.device),

@@ -89,7 +89,9 @@ def test_training_batches_are_the_same_sharded_or_resumed(options):
     split = Feed(insects(), card).train
 
     def second(**how):
-        return [batch.images for batch in split.batches(6, seed=1, **how)][1 - how.get("start", 0)]
+        return [batch.main_input for batch in split.batches(6, seed=1, **how)][
+            1 - how.get("start", 0)
+        ]
 
     whole = second(augment=options)
     assert not torch.allclose(whole, second())

@@ -54,7 +54,9 @@ def test_each_loss_is_that_of_dropping_the_block():
     (batch,) = calibration.batches()
     losses = block_losses(model, blocks, calibration, lambda _: None)
     for block, loss in zip(blocks, losses, strict=True):
-        p, q = (m(batch.images).softmax(1).double() for m in (model, drop_blocks(model, [block])))
+        p, q = (
+            m(batch.main_input).softmax(1).double() for m in (model, drop_blocks(model, [block]))
+        )
         kl = (p * (p / q).log()).sum(1)
         assert loss == pytest.approx(kl.sqrt().mean().square().item(), rel=0.02)
 

@@ -6,7 +6,7 @@ from math import log, prod
 import numpy as np
 import pytest
 
-from secateur.compress.strategies import Problem, strategy_for
+from secateur.compress.strategies import SearchProblem, strategy_for
 from secateur.compress.surrogate import Surrogate
 from secateur.spec.trials import Design, Score, Stage, Trial, TrialLog
 
@@ -26,7 +26,7 @@ class World:
 
     def problem(self, seconds, **options):
         usual = {"kinds": tuple(self.scales), "roundings": tuple(self.speedups), "work": WORK}
-        return Problem(seconds=seconds, **usual | options)
+        return SearchProblem(seconds=seconds, **usual | options)
 
     def search(self, seconds, trials=None, **options):
         problem, spent = self.problem(seconds, **options), 0.0

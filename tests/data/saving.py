@@ -78,7 +78,7 @@ def whole(split, **options):
 
 
 def unpack(batch):
-    return batch.images, batch.labels
+    return batch.main_input, batch.labels
 
 
 def levels(images):

@@ -61,21 +61,23 @@ def test_one_npz_for_each_split(tmp_path):
 def test_vectors_and_signals_reach_the_model_unchanged(shape, input_size, low):
     x = torch.rand(6, *shape, generator=torch.Generator().manual_seed(0)) * 100 + low
     split = feed_of(load_dataset({"x_test": x, "y_test": Y}), input_size, weights="random").report
-    torch.testing.assert_close(whole(split, augment=True).images, x.view(6, *input_size))
+    torch.testing.assert_close(whole(split, augment=True).main_input, x.view(6, *input_size))
 
 
 def test_grey_images_serve_a_colour_model_and_an_mlp():
     dataset = load_dataset({"x_test": X[..., 0], "y_test": Y})
-    np.testing.assert_array_equal(as_bytes(report(dataset).images), X[..., [0, 0, 0]])
-    np.testing.assert_allclose(report(dataset, (64,)).images, X[..., 0].reshape(6, 64) / 255, 1e-6)
+    np.testing.assert_array_equal(as_bytes(report(dataset).main_input), X[..., [0, 0, 0]])
+    np.testing.assert_allclose(
+        report(dataset, (64,)).main_input, X[..., 0].reshape(6, 64) / 255, 1e-6
+    )
 
 
 def test_images_that_are_normalised_already_are_not_normalised_again():
     x = torch.linspace(-2, 2, 6 * 192).view(6, 3, 8, 8)
     fields = {"mean": (0.5,) * 3, "std": (0.25,) * 3}
-    torch.testing.assert_close(report(load_dataset({"x_test": x}), **fields).images, x)
+    torch.testing.assert_close(report(load_dataset({"x_test": x}), **fields).main_input, x)
     raw = load_dataset({"x_test": x}, normalized=False)
-    torch.testing.assert_close(report(raw, **fields).images, (x - 0.5) / 0.25)
+    torch.testing.assert_close(report(raw, **fields).main_input, (x - 0.5) / 0.25)
 
 
 @pytest.mark.parametrize("void", [-1, -100, 255])
@@ -145,9 +147,9 @@ def test_floats_past_one_need_their_scale_for_a_mean_that_is_for_pixels():
     with pytest.raises(MismatchError, match=r"pixel_max=255.*normalized=True"):
         report(load_dataset({"x_test": x}), **fields)
     scaled = report(load_dataset({"x_test": x}, pixel_max=255), **fields)
-    np.testing.assert_allclose(scaled.images, (x / 255 - 0.5) / 0.25, atol=1e-6)
+    np.testing.assert_allclose(scaled.main_input, (x / 255 - 0.5) / 0.25, atol=1e-6)
     own = report(load_dataset({"x_test": x}), mean=(128,) * 3, std=(64,) * 3)
-    np.testing.assert_allclose(own.images, (x - 128) / 64)
+    np.testing.assert_allclose(own.main_input, (x - 128) / 64)
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])

@@ -45,7 +45,7 @@ def numbered(**sizes):
 
 
 def members(split):
-    return set(whole(split).images.flatten().long().tolist())
+    return set(whole(split).main_input.flatten().long().tolist())
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_dataset_for_scoring_alone_cannot_be_trained_on():
 def test_subsets_are_seeded_and_passes_are_shuffled_and_complete():
     split = feed_of(numbered(test=50), (1,)).report
     assert members(split.subset(9, 1)) == members(split.subset(9, 1)) != members(split.subset(9, 2))
-    order = torch.cat([batch.images for batch in split.batches(8, seed=3)]).flatten().tolist()
+    order = torch.cat([batch.main_input for batch in split.batches(8, seed=3)]).flatten().tolist()
     assert order != sorted(order) == list(range(50))
 
 
@@ -105,7 +105,7 @@ def test_a_batch_is_the_same_after_resuming_and_across_ranks(photos, size, seed,
     for rank in range(world):
         shards = split.batches(4, start=start, shard=(rank, world), **options)
         for shard, batch in zip(shards, expected, strict=True):
-            torch.testing.assert_close(shard.images, batch.images[rank::world])
+            torch.testing.assert_close(shard.main_input, batch.main_input[rank::world])
             assert torch.equal(shard.labels, batch.labels[rank::world])
 
 
@@ -119,7 +119,7 @@ def test_large_images_stream_through_workers_that_change_nothing(tmp_path, monke
         monkeypatch.setenv("SECATEUR_LOADER_WORKERS", workers)
         split = feed_of(load_dataset(path), (3, 100, 100)).report
         threads.clear()
-        batches.append(next(split.batches(2, seed=1, augment=True)).images)
+        batches.append(next(split.batches(2, seed=1, augment=True)).main_input)
         assert {thread is threading.main_thread() for thread in threads} == {workers == "0"}
         assert len(threads) <= 2 * (int(workers) + 1)
     assert torch.equal(*batches)
@@ -137,10 +137,10 @@ def test_the_cache_survives_damage_and_notices_changed_files(tmp_path, monkeypat
     monkeypatch.setenv("SECATEUR_CACHE_DIR", str(tmp_path / "cache"))
     seen(load_dataset(pack(tmp_path, PETS)))
     changed = pack(tmp_path, PETS | {"test/cat/0.png": flat(99)})
-    assert levels(whole(feed_of(load_dataset(changed)).report).images) == [99, 22]
+    assert levels(whole(feed_of(load_dataset(changed)).report).main_input) == [99, 22]
     for path in (tmp_path / "cache").rglob("*.rows"):
         path.write_bytes(b"\1" + path.read_bytes()[1:-5])
-    assert levels(whole(feed_of(load_dataset(changed)).report).images) == [99, 22]
+    assert levels(whole(feed_of(load_dataset(changed)).report).main_input) == [99, 22]
 
 
 def test_the_cache_keeps_to_its_limit(tmp_path, monkeypatch):
@@ -154,7 +154,7 @@ def test_the_cache_keeps_to_its_limit(tmp_path, monkeypatch):
 def augmented(classes, augment, image):
     arrays = {"x_test": image.expand(64, -1, -1, -1), "y_test": np.arange(64) % 2}
     dataset = load_dataset(arrays, classes=classes)
-    return whole(feed_of(dataset, tuple(image.shape)).report, seed=0, augment=augment).images
+    return whole(feed_of(dataset, tuple(image.shape)).report, seed=0, augment=augment).main_input
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_photographs_get_a_random_resized_crop(tmp_path):
     photo = np.dstack([*np.mgrid[:256, :256], np.zeros((256, 256))]).astype(np.uint8)
     files = {f"test/{name}/{i}.png": encode(photo) for name in ("cat", "dog") for i in range(16)}
     split = feed_of(load_dataset(zipped(tmp_path, files)), (3, 128, 128)).report
-    images = whole(split, seed=0, augment=True).images
+    images = whole(split, seed=0, augment=True).main_input
     tall, wide = (images[:, :2, -1, -1] - images[:, :2, 0, 0]).abs().T
     assert 0.33 < (tall * wide).min() < 0.5 < 0.8 < (tall * wide).max()
     assert 0.73 < (tall / wide).min() < 0.9 < 1.1 < (tall / wide).max() < 1.36
@@ -200,7 +200,7 @@ def test_photographs_get_a_random_resized_crop(tmp_path):
 def test_random_weights_take_the_datas_normalisation_and_names():
     dataset = load_dataset({"x_test": noise(50, 8, 8, 3) // 2, "y_test": ["a", "b"] * 25})
     feed = feed_of(dataset, weights="random")
-    std, mean = torch.std_mean(whole(feed.report).images, dim=(0, 2, 3))
+    std, mean = torch.std_mean(whole(feed.report).main_input, dim=(0, 2, 3))
     assert [*mean, *std] == pytest.approx([0, 0, 0, 1, 1, 1], abs=1e-3)
     assert feed.card.classes == ("a", "b")
     assert feed_of(dataset, weights="given").card.mean is None
@@ -211,8 +211,8 @@ def test_a_teacher_sees_what_its_own_feed_would_give(size):
     dataset = load_dataset({"x_test": noise(4, 8, 8, 3)})
     student = feed_of(dataset, mean=(0.5, 0.4, 0.3), std=(0.2, 0.3, 0.4))
     teacher = feed_of(dataset, size, mean=(0.1,), std=(0.5,))
-    converted = convert(whole(student.report).images, student.card, teacher.card)
-    torch.testing.assert_close(converted, whole(teacher.report).images)
+    converted = convert(whole(student.report).main_input, student.card, teacher.card)
+    torch.testing.assert_close(converted, whole(teacher.report).main_input)
 
 
 def test_cifar10_reaches_a_model_exactly_as_its_files_have_it(shared):

@@ -59,13 +59,13 @@ def test_formats_are_converted(tmp_path, name):
     data, expected = FILES[name]
     dataset = load_dataset(zipped(tmp_path, {f"test/{name}": data}))
     assert dataset.summary.shape[1:] == (16, 24)
-    images = whole(feed_of(dataset, (3, 16, 24)).report).images
+    images = whole(feed_of(dataset, (3, 16, 24)).report).main_input
     np.testing.assert_allclose(as_bytes(images)[0].astype(int), expected, atol=5)
 
 
 def test_colour_becomes_grey_for_a_model_with_one_channel(tmp_path):
     feed = feed_of(load_dataset(zipped(tmp_path, {"a.png": encode(COLOR)})), (1, 16, 24))
-    grey = as_bytes(whole(feed.report).images)[0, ..., 0]
+    grey = as_bytes(whole(feed.report).main_input)[0, ..., 0]
     np.testing.assert_allclose(grey, COLOR @ [0.299, 0.587, 0.114], atol=0.51)
 
 
@@ -87,14 +87,14 @@ def test_mixed_sizes_are_scored_as_torchvision_prepares_them(tmp_path, size, res
         transforms.Normalize(mean, std),
     ])  # fmt: skip
     expected = torch.stack([prepare(Image.fromarray(photo)) for photo in photos])
-    images = whole(feed.report).images
+    images = whole(feed.report).main_input
     torch.testing.assert_close(images, expected, rtol=0, atol=2.01 / 255 / min(std))
     assert (images - expected).abs().mean() < 1e-3
 
 
 def test_images_that_all_have_the_models_size_are_not_cropped(tmp_path):
     dataset = load_dataset(zipped(tmp_path, {"a.png": encode(COLOR)}))
-    images = whole(feed_of(dataset, (3, 16, 24), crop=0.875).report).images
+    images = whole(feed_of(dataset, (3, 16, 24), crop=0.875).report).main_input
     np.testing.assert_array_equal(as_bytes(images)[0], COLOR)
 
 

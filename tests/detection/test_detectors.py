@@ -182,7 +182,7 @@ def test_the_deployment_code_finds_the_boxes_that_were_scored(layout, tmp_path, 
     scenes.write(tmp_path / "data/val/image.png", (64, 40))
     (tmp_path / "image.jpg").write_bytes((tmp_path / "data/val/image.png").read_bytes())
     (batch,) = Feed(secateur.load_dataset(tmp_path / "data"), model.card).report.batches(1)
-    (found,) = detect(model(batch.images), model.card)
+    (found,) = detect(model(batch.main_input), model.card)
     boxes, scores, classes = (x[found.scores >= 0.5] for x in found)
     if model.card.resize == "letterbox":  # the image is 32x20, below 6 rows of padding
         boxes = 2 * (boxes - torch.tensor([0, 6, 0, 6]))

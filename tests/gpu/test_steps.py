@@ -85,10 +85,10 @@ def test_crops_taken_on_the_gpu_are_those_taken_on_the_host(inputs, on_gpu):
     expected = next(split.batches(16, **options))
     with on_gpu():
         found = next(split.batches(16, device="cuda", **options))
-        images, labels = found.images.cpu(), found.labels.cpu()
+        images, labels = found.main_input.cpu(), found.labels.cpu()
     assert split._residents[torch.device("cuda")] is not None
     torch.testing.assert_close(
-        (images, labels), (expected.images, expected.labels), atol=1e-4, rtol=0
+        (images, labels), (expected.main_input, expected.labels), atol=1e-4, rtol=0
     )
 
 

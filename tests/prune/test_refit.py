@@ -33,7 +33,7 @@ def prune(model, data, share, **options):
 @torch.no_grad()
 def error(pruned, dense, data):
     """As a share of the outputs' variance, on images that calibration did not see."""
-    x = next(Feed(data, dense.card).report.batches(100)).images
+    x = next(Feed(data, dense.card).report.batches(100)).main_input
     return float((pruned(x) - dense(x)).square().mean() / dense(x).var(0).mean())
 
 
@@ -120,7 +120,7 @@ def test_norms_get_their_true_statistics(data):
     pruned, seen = prune(lively(["residual"]), data, 0.6), []
     norm = pruned.get_submodule("1.a.1")
     norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    pruned(next(Feed(data, pruned.card).train.batches(400, seed=1, augment=True)).images)
+    pruned(next(Feed(data, pruned.card).train.batches(400, seed=1, augment=True)).main_input)
     variance, mean = torch.var_mean(seen[0], (0, 2, 3))
     torch.testing.assert_close(
         norm.running_mean, mean, atol=0.1 * variance.max().item() ** 0.5, rtol=0

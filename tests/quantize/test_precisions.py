@@ -98,7 +98,7 @@ def test_training_with_simulated_rounding_beats_calibration_and_leaves_the_float
     result = run(
         "quantize", trained(), colours(), **options, during={"epochs": 3, "augment": False}
     )
-    x = next(context_for(trained(), colours()).data.report.batches(50)).images
+    x = next(context_for(trained(), colours()).data.report.batches(50)).main_input
     before, after = (
         error(answers(deployed_file(m), x), trained()(x)) for m in (plain, result.model)
     )

@@ -81,7 +81,7 @@ def test_reconstruction_repairs_an_edit_that_it_knows_nothing_of():
     tensors = {name: tensor.clone() for name, tensor in teacher.tensors().items()}
     student = secateur.Model(replace(teacher.graph, nodes=nodes), tensors, teacher.card)
     context = context_for(teacher)
-    images = next(context.data.report.batches(50)).images
+    images = next(context.data.report.batches(50)).main_input
     before = torch.dist(student(images), teacher(images))
     reconstruct(student, teacher, Correspondence(), Calibration.of(teacher, context), 0, Reporter())
     assert torch.dist(student(images), teacher(images)) < 0.05 * before

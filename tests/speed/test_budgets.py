@@ -7,10 +7,10 @@ from torch import nn
 import secateur
 from secateur.channels.analysis import analyse
 from secateur.channels.cutting import cut
+from secateur.channels.profiler import polynomial
+from secateur.channels.sampler import leaving
 from secateur.channels.scope import Bounds
-from secateur.profiling.fitting import CostModel
-from secateur.profiling.profiler import polynomial
-from secateur.profiling.samples import leaving
+from secateur.cost.fitting import CostModel
 from secateur.spec.errors import BudgetError, InvalidRequestError, NoiseError
 from tests.speed.clock import charge_by_size, onnx_size
 from tests.speed.rig import captured, run, trained, wide

@@ -71,7 +71,7 @@ def test_a_budget_is_met_and_data_keeps_the_answers(chip, method):
     blind = run("decompose", trained(), budget=budget, method=method)
     assert 0.9 < max(fitted.steps[0].remaining[unit] / budget[unit] for unit in budget) <= 1
     assert fitted.after.agreement > 0.95
-    images = next(secateur.data.feed.Feed(colours(), trained().card).report.batches(50)).images
+    images = next(secateur.data.feed.Feed(colours(), trained().card).report.batches(50)).main_input
     errors = [torch.dist(r.model(images), trained()(images)) for r in (fitted, blind)]
     assert errors[0] < errors[1] / 2
 

@@ -28,7 +28,7 @@ def test_after_describes_the_int8_file_and_the_model_stays_float(tmp_path):
     path = deliver(result.model, tmp_path).files["model.int8.onnx"]
     onnx.checker.check_model(path, full_check=True)
     batch = next(Feed(colours(), trained().card).report.batches(50))
-    images, labels = batch.images, batch.labels
+    images, labels = batch.main_input, batch.labels
     logits = torch.tensor(
         onnxruntime.InferenceSession(path).run(None, {"input": images.numpy()})[0]
     )

@@ -140,7 +140,7 @@ def test_the_deployment_code_prepares_a_phone_photo_as_scoring_does(tmp_path, mo
     exif[274] = 6  # turned by a quarter
     photo(0, (160, 80)).save(tmp_path / "image.jpg", exif=exif, quality=100)
     card = Card(input_size=(3, 40, 40), task="classification", num_classes=2, **options)
-    scored = next(Feed(secateur.load_dataset(tmp_path), card).report.batches(1)).images[0]
+    scored = next(Feed(secateur.load_dataset(tmp_path), card).report.batches(1)).main_input[0]
     monkeypatch.chdir(tmp_path)
     exec(usages({"model.onnx": 1}, card)[0].code.partition("session =")[0], names := {})
     assert np.abs(names["x"] - scored.numpy()).mean() < 0.02

@@ -81,7 +81,7 @@ def test_a_segmenters_scores_are_scikit_learns_on_the_counted_pixels(stride):
     _, result = evaluate(model, Evaluate(), context)
 
     batch = next(context.feed.report.batches(100))
-    images, masks = batch.images, batch.labels
+    images, masks = batch.main_input, batch.labels
     with torch.no_grad():
         logits = functional.interpolate(model(images), (16, 16), mode="bilinear")
     logits, labels = logits.movedim(1, -1)[masks != IGNORE], masks[masks != IGNORE]
@@ -121,7 +121,7 @@ def test_a_subset_follows_the_seed_on_any_split():
 def test_agreement_runs_the_reference_only_once():
     reference, model, seen = copy.deepcopy(expert()), classifier(), []
     context = context_for(reference)
-    images = next(context.feed.report.batches(100)).images
+    images = next(context.feed.report.batches(100)).main_input
     expected = (model(images).argmax(1) == reference(images).argmax(1)).double().mean().item()
     reference.head.register_forward_hook(lambda _, __, output: seen.append(len(output)))
 

@@ -58,7 +58,7 @@ def test_there_is_no_hint_from_a_stranger_a_segmenter_or_at_no_weight(pruned):
 
 @torch.no_grad()
 def test_the_term_keeps_the_students_features_near_and_leaves_its_outputs_as_they_were(pruned):
-    images = next(context_for(pruned).data.report.batches(50)).images
+    images = next(context_for(pruned).data.report.batches(50)).main_input
     goal = features(expert(), images)[:, hint_for(pruned, expert()).columns]
     errors = []
     for weight in (0, 20):
@@ -76,7 +76,7 @@ def test_a_student_with_fewer_pixels_learns_the_pooled_features_and_keeps_its_st
     small = lower_resolution(expert(), (6, 6))
     hint, images = (
         hint_for(small, expert()),
-        next(context_for(small).data.report.batches(50)).images,
+        next(context_for(small).data.report.batches(50)).main_input,
     )
     assert hint.pooled
     step = {"type": "distill", "teacher": expert(), "epochs": 8, "keep": "last"}

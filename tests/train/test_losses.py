@@ -60,7 +60,7 @@ def test_the_teacher_terms_need_no_labels(labels):
 
 def test_mixup_blends_images_and_cross_entropies_by_the_same_share():
     mixed = MixedBatch.of(Batch((torch.tensor([[0.0], [10.0]]),), torch.tensor([0, 1])), mix=0.7)
-    assert mixed.batch.images.flatten().tolist() == pytest.approx([3, 7])
+    assert mixed.batch.main_input.flatten().tolist() == pytest.approx([3, 7])
     logits = torch.tensor([[0.8, 0.2], [0.4, 0.6]]).log()
     own, other = -math.log(0.8 * 0.6) / 2, -math.log(0.2 * 0.4) / 2
     loss = value(joint(), logits, torch.tensor([0, 1]), mix=0.7)
@@ -88,5 +88,5 @@ def test_a_batch_of_ignored_pixels_has_a_loss_of_zero():
 def test_uneven_parts_add_up_to_the_whole_batch(count):
     loss = joint(class_weights=WEIGHTS)
     mixed = MixedBatch.of(Batch((LOGITS,), LABELS), mix=0.3)
-    parts = sum(loss.sums(part.batch.images, None, part) for part in mixed.parts(count))
-    assert np.allclose(parts, loss.sums(mixed.batch.images, None, mixed))
+    parts = sum(loss.sums(part.batch.main_input, None, part) for part in mixed.parts(count))
+    assert np.allclose(parts, loss.sums(mixed.batch.main_input, None, mixed))

@@ -44,7 +44,7 @@ def test_the_loop_takes_the_steps_that_plain_torch_takes(name, kind, options):
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in plain.parameters()]
     optimizer = kind(groups, lr=0.01, **options)
     batch = next(context.feed.train.batches(128))
-    images, labels = batch.images, batch.labels
+    images, labels = batch.main_input, batch.labels
     losses, norms = [], []
     for _ in range(3):
         optimizer.zero_grad()

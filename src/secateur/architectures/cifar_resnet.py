@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Block(nn.Module):
+class BasicBlock(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.padding = (width - inputs) // 2
@@ -27,8 +27,8 @@ class CifarResNet(nn.Module):
         super().__init__()
 
         def stage(inputs: int, width: int) -> nn.Sequential:
-            rest = (Block(width, width) for _ in range((depth - 2) // 6 - 1))
-            return nn.Sequential(Block(inputs, width), *rest)
+            rest = (BasicBlock(width, width) for _ in range((depth - 2) // 6 - 1))
+            return nn.Sequential(BasicBlock(inputs, width), *rest)
 
         self.conv1 = nn.Conv2d(channels, 16, 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)

@@ -30,7 +30,7 @@ class Upsampler(nn.Module):
         return F.relu(self.bn(self.conv(x)))
 
 
-class Block(nn.Module):
+class NonBottleneck(nn.Module):
     """Two 3x3 convs, each split into a column and a row; the second pair is dilated."""
 
     def __init__(self, width: int, dropout: float = 0.0, dilation: int = 1) -> None:
@@ -54,12 +54,17 @@ class ERFNet(nn.Module):
         super().__init__()
         down = nn.Sequential(
             Downsampler(16, 64),
-            *(Block(64, 0.03) for _ in range(5)),
+            *(NonBottleneck(64, 0.03) for _ in range(5)),
             Downsampler(64, 128),
-            *(Block(128, 0.3, dilation) for dilation in (2, 4, 8, 16) * 2),
+            *(NonBottleneck(128, 0.3, dilation) for dilation in (2, 4, 8, 16) * 2),
         )
         up = nn.Sequential(
-            Upsampler(128, 64), Block(64), Block(64), Upsampler(64, 16), Block(16), Block(16)
+            Upsampler(128, 64),
+            NonBottleneck(64),
+            NonBottleneck(64),
+            Upsampler(64, 16),
+            NonBottleneck(16),
+            NonBottleneck(16),
         )
         head = nn.ConvTranspose2d(16, num_classes, 2, stride=2)
         first = Downsampler(channels, 16)

@@ -56,11 +56,14 @@ def resnet18(
     norm = nn.BatchNorm2d if batch_norm else _instance_norm
     features = [nn.Conv2d(size[0], 64, 3, padding=1, bias=False), norm(64), nn.ReLU()]
     for inputs, width in ((64, 64), (64, 128), (128, 256), (256, 512)):
-        features += [Block(inputs, width, norm, pooled), Block(width, width, norm, pooled)]
+        features += [
+            ResidualBlock(inputs, width, norm, pooled),
+            ResidualBlock(width, width, norm, pooled),
+        ]
     return _assemble(features if pooled else [*features, nn.AdaptiveAvgPool2d(1)], size, classes)
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     """ResNet's basic block. One that widens also halves the sides."""
 
     def __init__(self, inputs: int, width: int, norm: Norm, pooled: bool) -> None:

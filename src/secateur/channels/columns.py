@@ -21,7 +21,7 @@ from secateur.model.module import Model
 
 
 @dataclass(frozen=True)
-class Columns:
+class LayerColumns:
     """The columns of one layer."""
 
     parts: list[tuple[WeightedLayer, Tensor]]
@@ -87,11 +87,11 @@ def column_squares(matrix: Tensor) -> NDArray[np.float64]:
     return matrix.detach().double().square().sum(0).cpu().numpy()
 
 
-def columns(channels: Channels) -> dict[str, Columns]:
+def columns(channels: Channels) -> dict[str, LayerColumns]:
     """The columns of each convolution and linear, by its name."""
     graph = channels.model.graph
     by_node = {reader.node.name: reader for reader in channels.readers}
-    found: dict[str, Columns] = {}
+    found: dict[str, LayerColumns] = {}
     for reader in channels.readers:
         if reader.layer in found or graph.is_activation(reader.weight):
             continue
@@ -101,7 +101,7 @@ def columns(channels: Channels) -> dict[str, Columns]:
         if before and _is_separable(graph, before, reader, trail):
             multiplier = len(before.outputs) // len(before.inputs)
             parts = [(reader, parts[0][1] // multiplier), (before, torch.arange(before.groups))]
-        found[reader.layer] = Columns(parts)
+        found[reader.layer] = LayerColumns(parts)
     return found
 
 

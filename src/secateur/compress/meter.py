@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 from math import ceil, log
 
+from secateur.channels.profiler import Profiler
 from secateur.context import Context
 from secateur.cost.bench import ROUGH
+from secateur.cost.budgets import BudgetCheck
+from secateur.cost.fitting import CostModel
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.ranks import MACS, PARAMS
 from secateur.formats.fingerprint import shape_key
 from secateur.model.module import Model
-from secateur.profiling.budgets import BudgetCheck
-from secateur.profiling.fitting import CostModel
-from secateur.profiling.profiler import Profiler
 from secateur.quantize.sizes import file_size, size_limit
 from secateur.spec.errors import BudgetError
 from secateur.spec.pruning import Budget

@@ -6,7 +6,7 @@ from secateur.compress.cuts import LADDERS
 from secateur.compress.cuts.base import REFINING_PASSES, CutContext
 from secateur.compress.judge import Judge
 from secateur.compress.rounding import rounding_macs, roundings
-from secateur.compress.strategies import Problem
+from secateur.compress.strategies import SearchProblem
 from secateur.cost.macs import count_macs
 from secateur.prune.resolution import may_crop
 from secateur.reconstruct.calibration import usual_passes
@@ -15,7 +15,7 @@ from secateur.reconstruct.reconstruction import reconstruction_macs
 _FIRST_RECOVERY = 4096, 16_384  # samples: three epochs, within these
 
 
-def problem_of(shared: CutContext, judge: Judge) -> Problem:
+def problem_of(shared: CutContext, judge: Judge) -> SearchProblem:
     dense, step, meter, images = shared.dense, shared.step, shared.meter, shared.images
     kinds = tuple(kind for kind in LADDERS if kind not in step.ruled_out)
     macs: dict[str, float] = {kind: LADDERS[kind].work(dense, images) for kind in kinds}
@@ -26,7 +26,7 @@ def problem_of(shared: CutContext, judge: Judge) -> Problem:
     work["judging"] = judge.samples * pace + 3 * meter.seconds
     most = inf if step.epochs is None else step.epochs * shared.learnable
     least, usual = _FIRST_RECOVERY
-    return Problem(
+    return SearchProblem(
         seconds=60 * step.minutes,
         kinds=kinds,
         roundings=roundings(shared),

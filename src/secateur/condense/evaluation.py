@@ -18,7 +18,7 @@ from secateur.condense.pools import options_of
 from secateur.cost.macs import count_macs, count_params
 from secateur.data.samples import Samples
 from secateur.evaluation.measures import measure
-from secateur.spec.condensation import Evaluation, Spread, Trial
+from secateur.spec.condensation import ArchitectureScore, Evaluation, Spread
 from secateur.spec.distortions import Augment, DcAugmentation, DsaAugmentation
 from secateur.spec.errors import DivergedError
 from secateur.spec.events import Reporter
@@ -48,14 +48,14 @@ class CondensedEvaluator:
             for name in self._phase_names(architecture, source)
         }
 
-    def trials(self, tiles: Tensor, phases: Phases) -> Iterator[Trial]:
+    def trials(self, tiles: Tensor, phases: Phases) -> Iterator[ArchitectureScore]:
         """One trial for each architecture, on the 8-bit `tiles` that are delivered."""
         seeds = range(self.options.seeds)
         condensed = [as_samples(tiles) for _ in seeds]
         picks = [self._baseline(n) for n in seeds]
         for architecture in self.plan.judges:
             network = initialized(architecture, self.originals.card, 0)
-            yield Trial(
+            yield ArchitectureScore(
                 architecture=architecture,
                 macs=count_macs(network),
                 params=count_params(network),

@@ -19,7 +19,7 @@ from secateur.condense.originals import RealImages
 from secateur.condense.plan import Plan
 from secateur.condense.synthesis import Matcher
 from secateur.data.distortions import DistortionParameters
-from secateur.data.frame import convert
+from secateur.data.image_shape import convert
 from secateur.data.samples import Ints
 from secateur.model.module import Model
 from secateur.spec.training import Train

@@ -14,7 +14,7 @@ from secateur.architectures import catalog
 from secateur.condense.originals import RealImages
 from secateur.context import Context
 from secateur.data.feed import Feed
-from secateur.data.frame import convert
+from secateur.data.image_shape import convert
 from secateur.data.samples import Samples
 from secateur.evaluation.inference import positions
 from secateur.loading.models import load_model

@@ -10,7 +10,7 @@ from torch import Tensor
 from secateur.data.dataset import Contents, Dataset, Remarks
 from secateur.data.distortions import DistortionParameters
 from secateur.data.feed import Feed
-from secateur.data.frame import Frame, normalize
+from secateur.data.image_shape import ImageShape, normalize
 from secateur.data.samples import Arrays, Ints, Samples
 from secateur.data.summary import summarize
 from secateur.spec.distortions import DsaAugmentation
@@ -34,13 +34,13 @@ class RealImages:
             for label in range(len(dataset.summary.classes))
         ]
         """The indices of each class."""
-        self._frame = Frame.of(self.card, crop=True)
+        self._frame = ImageShape.of(self.card, crop=True)
         levels = torch.tensor([0.0, 1.0], device=device).view(2, 1, 1, 1)
         self.black, self.white = normalize(levels, self.card)
 
     def batches(self, indices: Ints, size: int) -> Iterator[Tensor]:
         batches = replace(self.split, indices=indices).batches(size, device=self.device)
-        return (batch.images for batch in batches)
+        return (batch.main_input for batch in batches)
 
     def read(self, indices: Ints) -> Tensor:
         return next(self.batches(indices, len(indices)))
@@ -59,7 +59,7 @@ class RealImages:
 
     def shrink(self, picks: list[Ints], size: tuple[int, int]) -> Tensor:
         """Initial tiles: each class's picked images, resized to `size`."""
-        frame = Frame(self._frame.channels, *size)
+        frame = ImageShape(self._frame.channels, *size)
         return torch.stack([frame.fit_batch(self.read(indices)) for indices in picks])
 
     def enlarge(self, tiles: Tensor) -> Tensor:

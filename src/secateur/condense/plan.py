@@ -9,7 +9,7 @@ import numpy as np
 from secateur.condense import pools
 from secateur.data.augment import AugmentationPolicy
 from secateur.data.dataset import Dataset
-from secateur.data.frame import SMALL
+from secateur.data.image_shape import SMALL
 from secateur.data.saving import is_pictures
 from secateur.spec.condensation import Condense, Distance, Method, Start
 from secateur.spec.datasets import Augmentation

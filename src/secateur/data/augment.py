@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateur.data.dataset import IGNORE
-from secateur.data.frame import SMALL, Floats
+from secateur.data.image_shape import SMALL, Floats
 from secateur.data.samples import Samples
 from secateur.spec.datasets import Augmentation
 from secateur.spec.models import Card

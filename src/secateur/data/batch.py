@@ -37,6 +37,6 @@ class Batch:
     __iter__ = None  # or Python would iterate by `__getitem__`, which takes many rows at once
 
     @property
-    def images(self) -> Tensor:
-        """The main input."""
+    def main_input(self) -> Tensor:
+        """The images, or the token ids."""
         return self.inputs[self.main]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from secateur.data.frame import Frame
+from secateur.data.image_shape import ImageShape
 from secateur.data.samples import IGNORE, Array, Files, Ints
 from secateur.spec.models import Card
 
@@ -34,7 +34,7 @@ class BoxedFiles(Files):
         Scaling an axis changes no IoU, so AP is the same there as in the original images.
         """
         assert self.targets is not None
-        frame, rows = Frame.of(card, crop=card.resize != "stretch"), []
+        frame, rows = ImageShape.of(card, crop=card.resize != "stretch"), []
         for scene in self.targets[indices]:
             tall, wide, top, left = frame.cover(scene.height, scene.width)
             row = torch.tensor(scene.boxes)

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from secateur.data.dataset import IGNORE, Dataset
-from secateur.data.frame import (
-    Frame,
+from secateur.data.image_shape import (
+    ImageShape,
     check_channels,
     check_reshape,
     convert,
 )
 from secateur.data.named_inputs import match_arrays, takes_images
 from secateur.data.objective import Objective
+from secateur.data.partition import hold_out, split_named
 from secateur.data.samples import Array, Ints, Samples
 from secateur.data.split import Split
-from secateur.data.splits import hold_out, split_named
 from secateur.data.stream_split import StreamSplit
 from secateur.data.streams import Stream
 from secateur.spec.base import suggest
@@ -205,7 +205,7 @@ def _lengths(arrays: Mapping[int, Array], card: Card) -> Ints | None:
     return None
 
 
-def _frame(samples: Samples, card: Card) -> Frame | None:
+def _frame(samples: Samples, card: Card) -> ImageShape | None:
     shape = samples.shape
     if samples.are_images and len(card.input_size) == 3:
         check_channels(shape[0] if shape else 3, card.input_size[0])
@@ -217,6 +217,6 @@ def _frame(samples: Samples, card: Card) -> Frame | None:
             raise MismatchError(
                 'resize: labels that are maps must keep their frame; write "stretch"'
             )
-        return Frame.of(card, crop=not (whole or prepared))
+        return ImageShape.of(card, crop=not (whole or prepared))
     check_reshape(shape, card.input_size)
-    return Frame(shape[0], shape[1], shape[2]) if shape and samples.are_images else None
+    return ImageShape(shape[0], shape[1], shape[2]) if shape and samples.are_images else None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from posixpath import commonpath
 
 from secateur.data.images import SUFFIXES
-from secateur.data.splits import split_within
+from secateur.data.partition import split_within
 from secateur.data.tables.numbers import number
 from secateur.spec.errors import InvalidDatasetError
 

@@ -25,8 +25,8 @@ from secateur.data.layouts import (
     voc,
     yolo,
 )
+from secateur.data.partition import ORDER, hold_out
 from secateur.data.samples import Samples
-from secateur.data.splits import ORDER, hold_out
 from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tables.files import has_suffix

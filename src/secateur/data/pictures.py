@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from secateur.data.frame import convert
+from secateur.data.image_shape import convert
 from secateur.spec.models import Card
 
 THUMBNAIL, SCENE = 128, 320  # pixels across

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secateur.data.frame import Floats, Frame
+from secateur.data.image_shape import Floats, ImageShape
 from secateur.data.samples import Ints, Samples
 from secateur.data.threads import read_ahead
 
@@ -21,14 +21,16 @@ class Resident:
     """A crop is taken from the image at the model's size, so it is a little softer than one that
     is taken while decoding."""
 
-    frame: Frame
+    frame: ImageShape
     indices: Ints
     """Sorted."""
     images: Tensor
     """(N, C, H, W), as stored."""
 
     @classmethod
-    def of(cls, samples: Samples, indices: Ints, frame: Frame, device: torch.device) -> Self | None:
+    def of(
+        cls, samples: Samples, indices: Ints, frame: ImageShape, device: torch.device
+    ) -> Self | None:
         """None where they would take too much of the device's memory."""
         indices = np.unique(indices)
         first, _ = samples.read(indices[:1], frame, None)

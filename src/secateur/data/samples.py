@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from secateur.data.cache import RowCache
-from secateur.data.frame import Floats, Frame, as_float
+from secateur.data.image_shape import Floats, ImageShape, as_float
 from secateur.data.images import decode, decode_mask
 from secateur.data.tree import Tree
 from secateur.spec.errors import MismatchError
@@ -100,13 +100,13 @@ class Samples(ABC):
         """The samples as a model with this card takes them."""
         return self
 
-    def loader_workers(self, frame: Frame | None) -> int:
+    def loader_workers(self, frame: ImageShape | None) -> int:
         """How many threads should read ahead."""
         return 0
 
     @abstractmethod
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Images (N, C, H, W) in `frame`, as bytes or floats, and the values of masks (N, H, W).
 
@@ -153,7 +153,7 @@ class Arrays(Samples):
         return self
 
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         images = as_float(torch.from_numpy(self.inputs[indices]))
         if frame is None:
@@ -179,16 +179,16 @@ class Files(Samples):
     """
 
     tree: Tree
-    _caches: dict[Frame, RowCache] = field(default_factory=dict, init=False)
+    _caches: dict[ImageShape, RowCache] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_caches": {}}
 
-    def loader_workers(self, frame: Frame | None) -> int:
+    def loader_workers(self, frame: ImageShape | None) -> int:
         return 0 if frame and frame.small else self.tree.settings.loader_workers
 
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         assert frame is not None
         if frame.small:
@@ -208,13 +208,13 @@ class Files(Samples):
         assert self.masks is not None
         return self.tree.names[self.masks[index]], decode_mask(self.tree, self.masks[index])
 
-    def _cache(self, frame: Frame) -> RowCache:
+    def _cache(self, frame: ImageShape) -> RowCache:
         if frame not in self._caches:
             width = (frame.channels + 2 * (self.masks is not None)) * frame.height * frame.width
             self._caches[frame] = RowCache(self.tree, f"{frame} {width}", width)
         return self._caches[frame]
 
-    def _row(self, index: int, frame: Frame, crop: Floats | None = None) -> bytes:
+    def _row(self, index: int, frame: ImageShape, crop: Floats | None = None) -> bytes:
         """An image as (H, W, C) bytes, followed by its mask in 16 bits."""
         enough = 4 * max(frame.height, frame.width)
         image = decode(self.tree, self.inputs[index], frame.channels, enough)
@@ -224,7 +224,7 @@ class Files(Samples):
         mask = Image.fromarray(self.mask(index)[1].astype(np.int32))
         return row + np.asarray(frame.fit_image(mask, crop, mask=True), np.uint16).tobytes()
 
-    def _unpack(self, rows: list[bytes], frame: Frame) -> tuple[Tensor, Tensor | None]:
+    def _unpack(self, rows: list[bytes], frame: ImageShape) -> tuple[Tensor, Tensor | None]:
         shape = len(rows), frame.height, frame.width, frame.channels
         table = np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(rows), -1)
         pixels, rest = np.hsplit(table, [frame.channels * frame.height * frame.width])
@@ -236,7 +236,7 @@ class Files(Samples):
 
 
 def _enlarge(
-    images: Tensor, masks: Tensor | None, frame: Frame, crops: Floats | None
+    images: Tensor, masks: Tensor | None, frame: ImageShape, crops: Floats | None
 ) -> tuple[Tensor, Tensor | None]:
     if crops is None:
         return images, masks

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from secateur.data.frame import Frame, as_float
+from secateur.data.image_shape import ImageShape, as_float
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.base import suggest
 from secateur.spec.class_names import are_numbers
@@ -64,7 +64,7 @@ def deliver_dataset(dataset: Labelled, folder: Path) -> dict[str, Path]:
 def write_splits(dataset: Labelled, path: Path, size: tuple[int, int]) -> None:
     """Every split in one .npz: the training images as they are, and the others at `size`."""
     own = _frame(dataset.splits["train"])
-    frames = dict.fromkeys(dataset.splits, Frame(own.channels, *size, crop=1.0))
+    frames = dict.fromkeys(dataset.splits, ImageShape(own.channels, *size, crop=1.0))
     _write_npz(dataset, path, frames | {"train": own})
 
 
@@ -78,7 +78,7 @@ def _write_arrays(dataset: Labelled, path: Path, split: str) -> None:
     _write_npz(dataset, path, {split: _frame(dataset.splits[split])})
 
 
-def _write_npz(dataset: Labelled, path: Path, frames: Mapping[str, Frame]) -> None:
+def _write_npz(dataset: Labelled, path: Path, frames: Mapping[str, ImageShape]) -> None:
     """`x_SPLIT` (N, C, H, W), `y_SPLIT` (N,) and `classes`, which `load_dataset` reads."""
     classes = dataset.summary.classes
     # A class that is called by a number keeps it as its label.
@@ -117,17 +117,17 @@ def _write_grid(dataset: Labelled, path: Path, split: str) -> None:
     grid.save(path, "PNG")
 
 
-def _read(samples: Samples, indices: Ints, frame: Frame | None = None) -> Array:
+def _read(samples: Samples, indices: Ints, frame: ImageShape | None = None) -> Array:
     """(N, C, H, W) in 8 bits, by default at their own size."""
     parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
     images = (as_float(samples.read(part, frame or _frame(samples))[0]) for part in parts)
     return torch.cat([part.mul(255).round().clamp(0, 255).byte() for part in images]).numpy()
 
 
-def _frame(samples: Samples) -> Frame:
+def _frame(samples: Samples) -> ImageShape:
     assert samples.shape is not None
     channels, height, width = samples.shape
-    return Frame(channels, height, width)
+    return ImageShape(channels, height, width)
 
 
 def _picture(image: Array) -> Image.Image:

@@ -13,9 +13,9 @@ from secateur.data.augment import AugmentationPolicy
 from secateur.data.batch import Batch
 from secateur.data.dataset import IGNORE, Legend
 from secateur.data.distortions import Distortion, DistortionParameters
-from secateur.data.frame import (
+from secateur.data.image_shape import (
     Floats,
-    Frame,
+    ImageShape,
     as_float,
     normalize,
 )
@@ -41,7 +41,7 @@ class Split:
     samples: Samples
     indices: Ints
     card: Card
-    frame: Frame | None
+    frame: ImageShape | None
     labelled: bool
     outputs: Tensor | None
     """For each class of the dataset, the model's output; for a regressor, the number itself."""

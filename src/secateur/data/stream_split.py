@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.legend import VOID
+from secateur.data.mask_classes import VOID
 from secateur.data.samples import IGNORE
 from secateur.data.split import Split
 from secateur.data.streams import Loaded, Stream

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
 
-from secateur.data.frame import Floats, Frame
+from secateur.data.image_shape import Floats, ImageShape
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.errors import InvalidDatasetError
 
@@ -54,7 +54,7 @@ class Stream(Samples):
         )
 
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, None]:
         inputs = max(next(self.load([(indices, 0)])).inputs.values(), key=Tensor.dim)
         return (frame.fit_batch(inputs.float()) if frame else inputs), None

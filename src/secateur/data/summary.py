@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.frame import Frame, as_float
+from secateur.data.image_shape import ImageShape, as_float
 from secateur.data.samples import Samples
 from secateur.data.texts import Texts
 from secateur.spec.datasets import DatasetSummary
@@ -58,7 +58,7 @@ def _statistics(samples: Samples) -> tuple[tuple[float, ...], tuple[float, ...]]
     if samples.are_images:
         channels, *sides = samples.shape or (3, _MAX_SIDE, _MAX_SIDE)
         height, width = (min(side, _MAX_SIDE) for side in sides)
-        frame = Frame(channels, height, width)
+        frame = ImageShape(channels, height, width)
         count = min(count, _SAMPLE_PIXELS // (height * width))
     chosen = np.sort(np.random.default_rng(0).permutation(len(samples))[:count])
     total = torch.zeros(())

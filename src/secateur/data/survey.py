@@ -11,8 +11,8 @@ from secateur.data.cache import RowCache
 from secateur.data.classes import unite
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.encoding import decode_text
+from secateur.data.partition import ORDER
 from secateur.data.samples import Files, Samples
-from secateur.data.splits import ORDER
 from secateur.data.threads import read_ahead
 from secateur.data.tree import Tree, is_clutter
 from secateur.spec.datasets import DatasetOptions

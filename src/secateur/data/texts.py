@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from secateur.data.frame import Floats, Frame
+from secateur.data.image_shape import Floats, ImageShape
 from secateur.data.samples import Array, Ints, Samples
 from secateur.spec.errors import InvalidModelError, MismatchError
 from secateur.spec.models import Card
@@ -40,7 +40,7 @@ class Texts(Samples):
         return self._tokens[key]
 
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         raise MismatchError("the dataset holds texts, and this step needs images")
 
@@ -85,7 +85,7 @@ class Tokens(Texts):
         return self
 
     def read(
-        self, indices: Ints, frame: Frame | None, crops: Floats | None = None
+        self, indices: Ints, frame: ImageShape | None, crops: Floats | None = None
     ) -> tuple[Tensor, Tensor | None]:
         return torch.empty(len(indices), 0), None  # every input is among the named arrays
 

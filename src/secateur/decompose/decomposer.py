@@ -8,8 +8,12 @@ import numpy as np
 import torch
 
 from secateur.channels.analysis import analyse
+from secateur.channels.profiler import Profiler
 from secateur.channels.weighted_layers import WeightedLayer
 from secateur.context import Context
+from secateur.cost.budgets import BudgetCheck, Search, Shares
+from secateur.cost.file_size import size_as_params
+from secateur.cost.fitting import CostModel, Floats
 from secateur.cost.macs import count_macs, count_params
 from secateur.decompose.factoring import factorise
 from secateur.decompose.forms import FactorableLayer, substitute
@@ -18,10 +22,6 @@ from secateur.decompose.whitening import Whitening, measure_whitening
 from secateur.memory import reusing_memory
 from secateur.model.graph import Stored
 from secateur.model.module import Model
-from secateur.profiling.budgets import BudgetCheck, Search, Shares
-from secateur.profiling.fitting import CostModel, Floats
-from secateur.profiling.profiler import Profiler
-from secateur.profiling.sizes import size_as_params
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct

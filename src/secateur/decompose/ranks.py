@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from secateur.cost.fitting import CostModel, Floats
 from secateur.cost.work import USUAL_RATES
 from secateur.decompose.forms import FactorableLayer
-from secateur.profiling.fitting import CostModel, Floats
 
 Choice = NDArray[np.int64]
 """For each layer, the row of `RankOptions` that it takes."""

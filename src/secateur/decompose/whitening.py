@@ -53,7 +53,7 @@ class Whitening:
         return flat.reshape(rows.shape).movedim(0, at)
 
 
-class _Moments:
+class _Covariances:
     """Accumulates the covariance of each axis of one layer's weight."""
 
     def __init__(self, layer: FactorableLayer, images: int, random: torch.Generator) -> None:
@@ -101,7 +101,7 @@ def measure_whitening(
 ) -> dict[FactorableLayer, Whitening]:
     """Each layer draws its own random numbers, so its statistics are the same in any company."""
     moments = {
-        layer: _Moments(layer, len(calibration), calibration.generator()) for layer in layers
+        layer: _Covariances(layer, len(calibration), calibration.generator()) for layer in layers
     }
     observers = [(layer.reader, observer) for layer, observer in moments.items()]
     observe_layers(model, observers, calibration, calibration.generator(), progress)

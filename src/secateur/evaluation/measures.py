@@ -16,7 +16,7 @@ from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.events import Reporter
 from secateur.spec.metrics import metric_info
 from secateur.tasks import task_of
-from secateur.tasks.base import Evaluation
+from secateur.tasks.base import Predictions
 
 
 def evaluate(model: Model, step: Evaluate, context: Context) -> tuple[Model, EvaluateResult]:
@@ -66,7 +66,7 @@ def _measure(
     span: Span,
     relearnt: bool = False,
 ) -> Measures:
-    def evaluated(each: Model, split: Split) -> Evaluation:
+    def evaluated(each: Model, split: Split) -> Predictions:
         found = evaluation_of(each, split, device, span, reference)
         usual = found.metrics[Scorer(split).headline.name]
         return replace(found, metric=usual) if relearnt else found
@@ -86,7 +86,7 @@ def _measure(
     )
 
 
-def _scores(evaluation: Evaluation, split: Split) -> dict[str, Any]:
+def _scores(evaluation: Predictions, split: Split) -> dict[str, Any]:
     headline, counted = evaluation.metric, [m for m in evaluation.metrics.values() if m.counted]
     scores = {metric.name: score for metric in counted if math.isfinite(score := metric.score)}
     fields: dict[str, Any] = {"metrics": scores}
@@ -106,7 +106,7 @@ def _scores(evaluation: Evaluation, split: Split) -> dict[str, Any]:
     return fields
 
 
-def _changes(before: Evaluation, after: Evaluation) -> dict[str, Any]:
+def _changes(before: Predictions, after: Predictions) -> dict[str, Any]:
     fields: dict[str, Any] = {"output_error": 1 - after.fidelity.score}
     if after.expected_drop is not None and math.isfinite(after.expected_drop):
         fields["expected_drop"] = after.expected_drop

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from secateur.context import Context
 from secateur.data.feed import Feed
+from secateur.data.partition import hold_out
 from secateur.data.split import Split
-from secateur.data.splits import hold_out
 from secateur.evaluation.scoring import evaluation_of
 from secateur.model.module import Model
 from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.metrics import metric_info
 from secateur.spec.trials import Score
-from secateur.tasks.base import Evaluation
+from secateur.tasks.base import Predictions
 from secateur.tasks.metric import Metric
 
 _TRIVIAL = 0.9
@@ -72,9 +72,9 @@ class PairedEvaluator:
         interval = interval if math.isfinite(sum(interval)) else (drop, drop)
         return Score(score=after.score, drop=drop, interval=interval)
 
-    def _metric(self, evaluation: Evaluation) -> Metric:
+    def _metric(self, evaluation: Predictions) -> Metric:
         return evaluation.fidelity if self._by_outputs else evaluation.metric
 
-    def _evaluate(self, model: Model) -> Evaluation:
+    def _evaluate(self, model: Model) -> Predictions:
         span = Span(self._context.reporter, "judging")
         return evaluation_of(model, self.split, self._context.device, span, self._reference)

@@ -22,7 +22,7 @@ from secateur.span import Span
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
 from secateur.tasks import task_of
-from secateur.tasks.base import Evaluation
+from secateur.tasks.base import Predictions
 from secateur.tasks.metric import Metric
 from secateur.tasks.outputs import AnyOutputs, Fidelity
 from secateur.tasks.user_metric import UserMetric
@@ -85,7 +85,7 @@ class Scorer:
 class _Known:
     weights: tuple[int, int]
     """Checksums of the model and of its reference."""
-    evaluation: Evaluation
+    evaluation: Predictions
     outputs: "_Outputs | None"
 
 
@@ -95,7 +95,7 @@ _known: WeakKeyDictionary[Split, WeakKeyDictionary[Model, _Known]] = WeakKeyDict
 
 def evaluation_of(
     model: Model, split: Split, device: torch.device, span: Span, reference: Model | None = None
-) -> Evaluation:
+) -> Predictions:
     """Run a model over a split, unless it has been run there with these very weights."""
     known = _known.setdefault(split, WeakKeyDictionary())
     reference = model if reference is None else reference
@@ -125,7 +125,7 @@ def evaluation_of(
                 stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
                 answers.append(decided[:, ::stride].int().cpu())
     headline = scorer.telling() if reference is model else known[reference].evaluation.metric
-    evaluation = Evaluation(
+    evaluation = Predictions(
         scorer.metrics[headline.name],
         scorer.metrics,
         scorer.against_input,

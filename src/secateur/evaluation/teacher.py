@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.frame import convert
+from secateur.data.image_shape import convert
 from secateur.evaluation.inference import Predictor
 from secateur.model.module import Model
 from secateur.spec.errors import MismatchError
@@ -31,7 +31,7 @@ class Teacher:
     def __call__(self, batch: Batch) -> Any:
         inputs, card = list(batch.inputs), self._predictor.model.card
         if not card.inputs or len(card.input_size) == 3:
-            inputs[batch.main] = convert(batch.images, self._student, card)
+            inputs[batch.main] = convert(batch.main_input, self._student, card)
         return self._align(self._predictor(replace(batch, inputs=tuple(inputs))))
 
 

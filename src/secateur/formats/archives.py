@@ -60,7 +60,7 @@ class StoredTensor:
         return view.clone(memory_format=torch.contiguous_format)
 
 
-class Archive:
+class TorchZip:
     """The members of a zip, named without the one folder that torch puts them in."""
 
     def __init__(self, file: zipfile.ZipFile, size: int) -> None:
@@ -107,13 +107,13 @@ class Archive:
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[Archive]:
+def open_archive(path: Path) -> Iterator[TorchZip]:
     try:
         file = zipfile.ZipFile(path)
     except _ZIP_ERRORS as error:
         raise InvalidModelError(DAMAGED) from error
     with file:
-        yield Archive(file, path.stat().st_size)
+        yield TorchZip(file, path.stat().st_size)
 
 
 def as_bytes(data: bytes) -> Tensor:

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from secateur.formats.archives import (
     DAMAGED,
-    Archive,
     StoredTensor,
+    TorchZip,
     as_bytes,
     is_count,
     open_archive,
@@ -105,7 +105,7 @@ def open_zip_checkpoint(path: Path) -> Iterator[Checkpoint]:
         yield read_zip_checkpoint(archive)
 
 
-def read_zip_checkpoint(archive: Archive) -> Checkpoint:
+def read_zip_checkpoint(archive: TorchZip) -> Checkpoint:
     if "byteorder" in archive.names and archive.description("byteorder") != b"little":
         raise InvalidModelError("it was saved on a big-endian machine; save it as safetensors")
     root, _ = _unpickle(BytesIO(archive.description("data.pkl")))

@@ -12,7 +12,7 @@ import torch
 from pydantic_core import from_json
 from torch import Tensor
 
-from secateur.formats.archives import DAMAGED, Archive, StoredTensor, open_archive
+from secateur.formats.archives import DAMAGED, StoredTensor, TorchZip, open_archive
 from secateur.formats.serialised import DTYPES, read_nodes, read_output
 from secateur.model.graph import Graph, Node, Role, Stored, Value
 from secateur.model.inputs import placeholders
@@ -92,7 +92,7 @@ def _freed(graph: Graph, tensors: dict[str, Tensor], card: Card, batch: int) -> 
 
 
 def _card(
-    archive: Archive, module: Any, wanted: tuple[int, ...] | None, free_size: bool
+    archive: TorchZip, module: Any, wanted: tuple[int, ...] | None, free_size: bool
 ) -> tuple[int | None, Card]:
     """The batch size if it is fixed, and the card. A program that Secateur exported carries one."""
     member = f"extra/{CARD_FILE}"
@@ -112,14 +112,14 @@ def _card(
     return batch, Card(**fields | describe_inputs(examples, free, keywords=False))
 
 
-def _json(archive: Archive, member: str) -> Any:
+def _json(archive: TorchZip, member: str) -> Any:
     try:
         return from_json(archive.description(member))  # unlike `json`, it limits nesting
     except ValueError as error:
         raise InvalidModelError(DAMAGED) from error
 
 
-def _program_name(archive: Archive) -> str:
+def _program_name(archive: TorchZip) -> str:
     members = (Path(member) for member in archive.names)
     names = [m.stem for m in members if m.parent.name == "models" and m.suffix == ".json"]
     if "archive_format" not in archive.names:
@@ -160,7 +160,7 @@ def _example(meta: Any, wanted: tuple[int, ...] | None) -> Tensor:
     return _as_float32(torch.zeros((), dtype=DTYPES[meta["dtype"]])).expand(1, *own)
 
 
-def _payloads(archive: Archive, folder: str, name: str) -> dict[str, StoredTensor]:
+def _payloads(archive: TorchZip, folder: str, name: str) -> dict[str, StoredTensor]:
     config = _json(archive, f"data/{folder}/{name}_{folder}_config.json")["config"]
     check_limit("tensors", len(config), MAX_TENSORS)
     stored = {}

@@ -86,7 +86,7 @@ def write_model(model: Model, path: Path) -> None:
             kept={name: list(selection) for name, selection in origin.kept.items()},
         )
     quantization = None
-    if (form := model.quantization) and form.graph:
+    if form := model.quantization:
         tensors |= {f".quantized.{name}": tensor for name, tensor in form.tensors.items()}
         for name, weight in form.weights.items():
             tensors |= {f".codes.{name}": weight.codes, f".scales.{name}": weight.scales}

@@ -1,7 +1,6 @@
 """`Model`: an `nn.Module` built from a graph and its tensors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -127,14 +126,6 @@ class Model(FixedChildren):
         """The int8 ONNX file, if there is an int8 `quantization`."""
         form = self.quantization
         return Model._export_quantized(self) if form and form.precision == "int8" else None
-
-    @int8.setter
-    def int8(self, file: bytes | None) -> None:
-        """None drops the quantised form, whatever its precision."""
-        form = self.quantization if file else None
-        if file and (form is None or form.precision != "int8"):
-            form = Quantization("int8", checksum(self.tensors().values()))
-        self._quantization = form and replace(form, file=file)
 
     @property
     def output_shape(self) -> torch.Size:

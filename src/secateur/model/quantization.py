@@ -38,8 +38,8 @@ class Quantization:
     precision: Precision
     checksum: int
     """Of the float tensors that it was made from, and holds for."""
-    graph: Graph | None = None
-    """With batch norms folded and `ROUND` nodes. None where only the `file` is known."""
+    graph: Graph
+    """With batch norms folded and `ROUND` nodes."""
     weights: Mapping[str, RoundedWeight] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
     """Its other tensors, where they are not the float model's. Some may be float16."""
@@ -52,7 +52,6 @@ class Quantization:
 
     def all_tensors(self, floats: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Every tensor of `graph`, at the values that the file holds."""
-        assert self.graph is not None
         known = {**floats, **{name: tensor.float() for name, tensor in self.tensors.items()}}
         known |= {name: weight.values() for name, weight in self.weights.items()}
         return {name: known[name] for name in self.graph.roles}

@@ -22,7 +22,7 @@ def write_onnx(model: Model, main_input: str, folder: Path) -> list[str]:
     """The float file, and the quantised one if there is one. Gives their names."""
     form, named = model.quantization, _with_hub_names(model, main_input)
     files = {ONNX_FILES[None]: onnx_file(named)}
-    if form and form.graph:
+    if form:
         simulated = Model(form.graph, form.all_tensors(model.tensors()), model.card)
         named.quantization = replace(form, graph=_with_tokens(simulated), file=None)
         files[ONNX_FILES[form.precision]] = quantized_file(named)

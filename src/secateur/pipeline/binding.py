@@ -24,7 +24,7 @@ def bind(
 ) -> tuple[Model, Feed | None]:
     """A float copy of the model `with_scores`, with its task and length settled, and its feed."""
     model, feed = deepcopy(model).cpu().eval(), None
-    model.int8 = None
+    model.quantization = None
     card = model.card if dataset is None else settle_task(model, dataset.summary)
     model = with_scores(model)
     if dataset is not None:

@@ -89,6 +89,9 @@ def execute(
     execution = _Execution(job, state, context, reporter)
     if not resume:
         execution.begin()
+    if state.needs_int8:
+        step = next((step for step in job.steps if isinstance(step, Quantize)), Quantize())
+        state.model, _ = run_step(state.model, step, context)
     for index in range(len(state.results), len(job.steps)):
         execution.run_step(index)
     try:

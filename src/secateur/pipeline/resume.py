@@ -10,7 +10,6 @@ from torch import Tensor
 
 from secateur.loading.packing import pack, unpack
 from secateur.model.module import Model
-from secateur.model.quantization import Quantization, checksum
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import StepResult
 
@@ -35,6 +34,8 @@ class State:
     """Optimiser steps in the finished steps."""
     partial: dict[str, Any] | None = None
     """What the unfinished step had saved of itself."""
+    needs_int8: bool = False
+    """The snapshot held int8 as an ONNX file beside a version 1 model, so it is made again."""
 
     def save(self, path: Path, partial: dict[str, Any] | None) -> None:
         saved = {
@@ -55,10 +56,6 @@ class State:
     def load(cls, path: Path) -> "State":
         saved = torch.load(path, map_location="cpu", weights_only=True)
         model = unpack(saved["model"])
-        if model.quantization is None and saved.get("int8") is not None:
-            # A version 1 model file holds no quantised form, so its ONNX file lies beside it.
-            weights, file = checksum(model.tensors().values()), saved["int8"].numpy().tobytes()
-            model.quantization = Quantization("int8", weights, file=file)
         return cls(
             model=model,
             ancestor=None if saved["ancestor"] is None else unpack(saved["ancestor"]),
@@ -69,4 +66,5 @@ class State:
             notes=saved["notes"],
             iterations=saved["iterations"],
             partial=saved["partial"],
+            needs_int8=model.quantization is None and saved.get("int8") is not None,
         )

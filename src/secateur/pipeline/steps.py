@@ -7,6 +7,7 @@ from typing import Any
 
 from secateur.channels.columns import column_norms
 from secateur.channels.folding import fold_weights
+from secateur.channels.profiler import profile
 from secateur.channels.scope import analyse_scope
 from secateur.compress.step import check_compress, compress
 from secateur.condense.step import check_condense, condense
@@ -14,7 +15,6 @@ from secateur.context import Context
 from secateur.decompose.decomposer import decompose
 from secateur.evaluation.measures import evaluate
 from secateur.model.module import Model
-from secateur.profiling.profiler import profile
 from secateur.prune.inventory import analyze
 from secateur.prune.masks import mask
 from secateur.prune.projection import column_counts, project

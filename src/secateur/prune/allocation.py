@@ -16,7 +16,7 @@ Losses = NDArray[np.float64]
 _MOVE_DIVISOR = 32  # a move removes 1/32 of a group's remaining units
 
 
-class Scorer(Protocol):
+class Importance(Protocol):
     """An importance criterion: the estimated loss from removing each unit."""
 
     losses: Losses
@@ -72,7 +72,7 @@ class Allocation:
                 self._take(index, self._cheapest(index, size, free))
 
     def remove_cheapest(
-        self, scorer: Scorer, limits: Sequence[Limit], progress: Callable[[float], None]
+        self, scorer: Importance, limits: Sequence[Limit], progress: Callable[[float], None]
     ) -> None:
         """Remove units until the limits hold. They must hold at the bounds' floor."""
         scorer.remove(np.flatnonzero(self.removed))
@@ -91,7 +91,7 @@ class Allocation:
             for stale in {index, *self._group_of[scorer.remove(units)]}:
                 moves[stale] = self._next_move(stale, scorer)
 
-    def remove_to_floor(self, scorer: Scorer, progress: Callable[[float], None]) -> None:
+    def remove_to_floor(self, scorer: Importance, progress: Callable[[float], None]) -> None:
         """Remove each group's cheapest units, a few at a time, until it is at the bounds' floor."""
         scorer.remove(np.flatnonzero(self.removed))
         for index in range(len(self._groups)):
@@ -114,7 +114,7 @@ class Allocation:
                 left += excess / limit.cost.dense
         return (saved, needed, left) if left else None
 
-    def _next_move(self, index: int, scorer: Scorer) -> tuple[float, float]:
+    def _next_move(self, index: int, scorer: Importance) -> tuple[float, float]:
         """The number of units in the group's next move, and their summed loss."""
         size = self._move_size(index, max(1, self.counts[index] // _MOVE_DIVISOR))
         return size, float(scorer.losses[self._cheapest(index, size, scorer)].sum())
@@ -124,7 +124,7 @@ class Allocation:
         count, step = self.counts[index], self._bounds.step[index]
         return int(count - max((count - wanted) // step * step, self._bounds.floor[index]))
 
-    def _cheapest(self, index: int, size: int, scorer: Scorer) -> NDArray[np.int64]:
+    def _cheapest(self, index: int, size: int, scorer: Importance) -> NDArray[np.int64]:
         group = self._groups[index]
         alive = group[~self.removed[group]].reshape(len(group), -1)
         order = np.lexsort((scorer.losses[alive], ~self._unread[alive]), axis=1)

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from secateur.channels.analysis import FIXED, Channels
 from secateur.channels.columns import columns, weights_of
 from secateur.channels.costs import Cost, costs
+from secateur.channels.profiler import Profiler
 from secateur.channels.scope import Bounds, analyse_scope
 from secateur.context import Context
 from secateur.cost.macs import node_macs
 from secateur.model.graph import Stored
 from secateur.model.module import Model
-from secateur.profiling.profiler import Profiler
 from secateur.spec.pruning import Analyze, AnalyzeResult, Columns, GroupReport, LayerReport
 
 

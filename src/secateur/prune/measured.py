@@ -6,12 +6,12 @@ from functools import partial
 from secateur.channels.analysis import Channels, Units
 from secateur.channels.costs import Cost, Counts
 from secateur.channels.cutting import cut
+from secateur.channels.profiler import polynomial
 from secateur.channels.scope import Bounds
 from secateur.context import Context
+from secateur.cost.budgets import BudgetCheck, Search, Shares
+from secateur.cost.fitting import CostModel
 from secateur.model.module import Model
-from secateur.profiling.budgets import BudgetCheck, Search, Shares
-from secateur.profiling.fitting import CostModel
-from secateur.profiling.profiler import polynomial
 from secateur.prune.allocation import Limit
 from secateur.prune.pruner import Pruner, budget_limits, remaining_units
 from secateur.spec.pruning import Budget, Widths

@@ -12,14 +12,14 @@ from secateur.channels.analysis import Channels, Units, analyse
 from secateur.channels.columns import unread
 from secateur.channels.costs import Counts, costs
 from secateur.channels.cutting import cut
+from secateur.channels.profiler import Profiler
 from secateur.channels.safety import find_faults
+from secateur.channels.sampler import leaving
 from secateur.channels.scope import Bounds, analyse_scope
 from secateur.context import Context
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
-from secateur.profiling.profiler import Profiler
-from secateur.profiling.samples import leaving
-from secateur.prune.allocation import Allocation, Limit, Scorer
+from secateur.prune.allocation import Allocation, Importance, Limit
 from secateur.prune.importance.curvature import measure_curvature
 from secateur.prune.importance.magnitude import score_by_magnitude
 from secateur.prune.importance.obs import ObsImportance
@@ -81,7 +81,7 @@ class Pruner:
                 "with no training data, pruning is by magnitude and the result is unrepaired, so "
                 "it is probably much worse; give a dataset, even a small one without labels"
             )
-        self._statistics: tuple[Channels, Callable[[], Scorer]] | None = None
+        self._statistics: tuple[Channels, Callable[[], Importance]] | None = None
         self._proved = np.zeros(0, bool)  # the labels of the last cut that passed its trial
 
     @cached_property
@@ -195,13 +195,13 @@ class Pruner:
             allocation.remove_cheapest(self._scorer(channels), limits, progress)
         return allocation
 
-    def _scorer(self, channels: Channels) -> Scorer:
+    def _scorer(self, channels: Channels) -> Importance:
         """A fresh one, from statistics that are collected once."""
         if self._statistics is None or self._statistics[0] is not channels:
             self._statistics = channels, self._collect(channels)
         return self._statistics[1]()
 
-    def _collect(self, channels: Channels) -> Callable[[], Scorer]:
+    def _collect(self, channels: Channels) -> Callable[[], Importance]:
         progress = self._span("calibrating", 0, 0.25)
         if self._calibration is None:
             return partial(deepcopy, score_by_magnitude(channels))

@@ -26,7 +26,7 @@ class InapplicableError(Exception):
 
 
 @dataclass(frozen=True)
-class Grid:
+class TokenGrid:
     """A feature map that was flattened into tokens: its height and width, before and now."""
 
     old: tuple[int, ...]
@@ -39,7 +39,7 @@ class Resizer(GraphEditor):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self._sizes: dict[int, int] = {}  # what each length of a shrunken axis has become
-        self._grids: list[Grid] = []
+        self._grids: list[TokenGrid] = []
 
     def redirect(self, old: Value, new: Value) -> None:
         super().redirect(old, new)
@@ -64,7 +64,7 @@ class Resizer(GraphEditor):
         pairs = zip(*self.both_shapes(ref), strict=True)
         return [axis for axis, (old, new) in enumerate(pairs) if old != new]
 
-    def grid_of(self, old: int, new: int) -> Grid | None:
+    def grid_of(self, old: int, new: int) -> TokenGrid | None:
         """The map behind a sequence that has shrunk so, after any class or register tokens."""
         fits = (g for g in self._grids if old - prod(g.old) == new - prod(g.new) >= 0)
         return next(fits, None)
@@ -92,7 +92,7 @@ class Resizer(GraphEditor):
                 sizes[outputs] = self._factors(result[outputs], prod(now[inputs]), free)
                 sides = [p for p in zip(before[inputs], now[inputs], strict=True) if p[0] != p[1]]
                 if len(sides) == 2:
-                    self._grids.append(Grid(*zip(*sides, strict=True)))
+                    self._grids.append(TokenGrid(*zip(*sides, strict=True)))
         if written is None:
             return new
         updated = list(map(_rescaled, written, result, sizes))

@@ -3,8 +3,8 @@
 from functools import partial
 
 from secateur.context import Context
+from secateur.cost.file_size import size_as_params
 from secateur.model.module import Model
-from secateur.profiling.sizes import size_as_params
 from secateur.prune.ecc import prune_by_ecc
 from secateur.prune.measured import CutPlanner
 from secateur.prune.pruner import Pruner, budget_limits

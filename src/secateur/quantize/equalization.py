@@ -19,7 +19,7 @@ from torch import Tensor
 from secateur.model.editing import GraphEditor
 from secateur.model.graph import Node, Value
 from secateur.model.module import Model
-from secateur.quantize.folding import Layer
+from secateur.quantize.folding import WeightedCall
 from secateur.quantize.statistics import Extremes, Moments
 
 _EXPONENTS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -32,17 +32,19 @@ _HOMOGENEOUS = (
 
 
 @dataclass
-class Stream:
+class ScaledActivations:
     """Activations whose channels can be scaled together."""
 
     values: dict[Value, int] = field(default_factory=dict)
     """Those that are rounded, each with its channel axis."""
-    readers: list[Layer] = field(default_factory=list)
-    writers: list[Layer] = field(default_factory=list)
+    readers: list[WeightedCall] = field(default_factory=list)
+    writers: list[WeightedCall] = field(default_factory=list)
     """None where a node has to do the dividing."""
 
 
-def find_streams(model: Model, layers: Sequence[Layer], rounded: Collection[Value]) -> list[Stream]:
+def find_streams(
+    model: Model, layers: Sequence[WeightedCall], rounded: Collection[Value]
+) -> list[ScaledActivations]:
     graph, shapes = model.graph, model.shapes
     own = [layer for layer in layers if layer.bias]
     on_axis_1 = {x.node: x for x in own if x.convolves or shapes[Value(x.node)].ndim == 2}
@@ -55,7 +57,7 @@ def find_streams(model: Model, layers: Sequence[Layer], rounded: Collection[Valu
         elif node.name not in on_axis_1:
             pinned.update([node.name, *node.sources])
     pinned = {sets[name] for name in pinned}
-    streams: dict[object, Stream] = defaultdict(Stream)
+    streams: dict[object, ScaledActivations] = defaultdict(ScaledActivations)
     for layer in own:
         source = graph.by_name[layer.node].operand
         if sets[source.name] not in pinned:
@@ -73,10 +75,10 @@ def find_streams(model: Model, layers: Sequence[Layer], rounded: Collection[Valu
 
 def choose_scales(
     model: Model,
-    stream: Stream,
-    moments: Mapping[Layer, Moments],
+    stream: ScaledActivations,
+    moments: Mapping[WeightedCall, Moments],
     extremes: Extremes,
-    limits: Mapping[Layer, int],
+    limits: Mapping[WeightedCall, int],
 ) -> Tensor:
     """(channels,): those that leave the least noise in the readers' outputs."""
     bounds = torch.stack([extremes[value] for value in stream.values])  # (values, 2, channels)
@@ -110,7 +112,7 @@ def choose_scales(
     return scales[noise.nan_to_num(torch.inf).argmin()]
 
 
-def equalize(model: Model, streams: Sequence[Stream], scales: Sequence[Tensor]) -> Model:
+def equalize(model: Model, streams: Sequence[ScaledActivations], scales: Sequence[Tensor]) -> Model:
     """The same function, with each stream's channels divided by its scales."""
     editor = GraphEditor(model)
     tensors, by_node = editor.tensors, dict[str, int]()

@@ -24,7 +24,7 @@ _OPERANDS = {
 
 
 @dataclass(frozen=True)
-class Layer:
+class WeightedCall:
     """One call of a convolution, a linear or an embedding, whose weight has outputs first."""
 
     name: str
@@ -48,7 +48,7 @@ class Layer:
         return 1 if self.convolves else -1
 
 
-def fold(model: Model) -> tuple[Model, list[Layer]]:
+def fold(model: Model) -> tuple[Model, list[WeightedCall]]:
     """The same function, with computed weights stored and later scales and shifts folded in."""
     graph, editor = model.graph, GraphEditor(model)
     layers, folded = [], set()
@@ -80,7 +80,7 @@ def fold(model: Model) -> tuple[Model, list[Layer]]:
             new = new.with_args(weight=stored, bias=offset)
         editor.append(new)
         own_bias = None if shared or node.kind == "embedding" else new["bias"].name
-        layers.append(Layer(name, node.name, new.kind, new["weight"].name, own_bias))
+        layers.append(WeightedCall(name, node.name, new.kind, new["weight"].name, own_bias))
     result = editor.finish()
     return result, [layer for layer in layers if layer.node in result.graph.by_name]
 

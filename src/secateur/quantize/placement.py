@@ -10,7 +10,7 @@ from secateur.model.editing import GraphEditor
 from secateur.model.graph import Graph, Node, Value, map_leaves
 from secateur.model.module import Model
 from secateur.model.quantization import ROUND
-from secateur.quantize.folding import Layer, sole_reader
+from secateur.quantize.folding import WeightedCall, sole_reader
 
 # Between two int8 layers these stay in int8 too, which saves converting there and back.
 _COMPUTING = ("add", "mul", "cat", "leaky_relu", "sigmoid", "avg_pool2d", "adaptive_avg_pool2d")
@@ -23,7 +23,7 @@ _CLAMPS = ("relu", "relu6", "hardtanh")  # the range of the rounding after one d
 
 
 @dataclass(frozen=True)
-class Grid:
+class ActivationGrid:
     """uint8 stands for `(code - zero_point) * scale`."""
 
     scale: float
@@ -33,7 +33,7 @@ class Grid:
 class Placement:
     """The rounded values of a model in which these layers are in int8."""
 
-    def __init__(self, model: Model, layers: Collection[Layer]) -> None:
+    def __init__(self, model: Model, layers: Collection[WeightedCall]) -> None:
         self._model, graph = model, model.graph
         self.owners: dict[Value, Value] = {}
         """For each rounded value, the one whose grid it has. Moving values keeps their grid."""
@@ -55,7 +55,7 @@ class Placement:
                     self.owners |= dict.fromkeys(self._results(node), self.owners[node.operand])
                     self._born.update(self._results(node))
 
-    def apply(self, grids: Mapping[Value, Grid]) -> Graph:
+    def apply(self, grids: Mapping[Value, ActivationGrid]) -> Graph:
         """The graph with a `ROUND` node on each of the values."""
         editor = GraphEditor(self._model)
         rounded: dict[Value, Value] = {}

@@ -14,7 +14,7 @@ from secateur.data.batch import Batch
 from secateur.evaluation.inference import Predictor, positions
 from secateur.model.module import Model
 from secateur.quantize.int8 import as_delivered, with_quantization
-from secateur.quantize.schemes import SCHEMES, Int4, Samples
+from secateur.quantize.schemes import SCHEMES, CalibrationSet, Int4
 from secateur.quantize.training import train_quantized
 from secateur.runtimes.checks import for_inference
 from secateur.runtimes.ort import deployed_file, onnx_file, quantized_file
@@ -116,7 +116,7 @@ class Quantizer:
         exclude: Collection[str] = (),
     ) -> None:
         self._model, self._context = for_inference(model), context
-        samples = Samples(context, images)
+        samples = CalibrationSet(context, images)
         self.scheme = SCHEMES[precision](self._model, context.bench.target, samples, exclude)
         self.layers = list(dict.fromkeys(layer.name for layer in self.scheme.layers))
         self.always_spared = self.scheme.small if isinstance(self.scheme, Int4) else []

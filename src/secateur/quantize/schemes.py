@@ -19,10 +19,10 @@ from secateur.model.inputs import Inputs
 from secateur.model.module import SHAPE_BATCH, Model
 from secateur.model.quantization import Quantization, RoundedWeight, checksum
 from secateur.quantize.equalization import choose_scales, equalize, find_streams
-from secateur.quantize.folding import Layer, fold
+from secateur.quantize.folding import WeightedCall, fold
 from secateur.quantize.gptq import EIGHT_BITS, FOUR_BITS, SEVEN_BITS, Rounding, round_weight
 from secateur.quantize.half_range import HalfRange
-from secateur.quantize.placement import Grid, Placement
+from secateur.quantize.placement import ActivationGrid, Placement
 from secateur.quantize.sensitivity import Histogram, probe
 from secateur.quantize.statistics import Extremes, Moments, collect
 from secateur.reconstruct.calibration import Calibration
@@ -36,22 +36,22 @@ _MOVED_VALUE = 16  # MACs that take about as long as reading or writing one valu
 _SMALL_LAYERS = 0.02  # of all weights; the smallest layers up to that share have 8 bits, not 4
 
 
-class Samples:
+class CalibrationSet:
     """The calibration set, and the two passes over it."""
 
     def __init__(self, context: Context, images: int) -> None:
         self._context, self._images = context, images
 
     def collect(
-        self, model: Model, layers: list[Layer], watched: Mapping[Value, int]
-    ) -> tuple[dict[Layer, Moments], Extremes]:
+        self, model: Model, layers: list[WeightedCall], watched: Mapping[Value, int]
+    ) -> tuple[dict[WeightedCall, Moments], Extremes]:
         calibration = Calibration.of(model, self._context, self._images)
         with reusing_memory():
             return collect(model, layers, watched, calibration, self.span("calibrating", 0).report)
 
     def probe(
-        self, model: Model, layers: list[Layer], rounded: Collection[Value]
-    ) -> tuple[dict[Value, Histogram], dict[Layer, Tensor]]:
+        self, model: Model, layers: list[WeightedCall], rounded: Collection[Value]
+    ) -> tuple[dict[Value, Histogram], dict[WeightedCall, Tensor]]:
         """On another draw, which shows how far new samples go beyond the first one's extremes."""
         count = min(self._images, max(_LEAST_PROBED, _PROBED_PIXELS // positions(model.card)))
         other = replace(self._context, seed=self._context.seed + 2)
@@ -80,7 +80,11 @@ class Scheme(ABC):
     precision: Precision
 
     def __init__(
-        self, source: Model, target: Target, samples: Samples | None, exclude: Collection[str] = ()
+        self,
+        source: Model,
+        target: Target,
+        samples: CalibrationSet | None,
+        exclude: Collection[str] = (),
     ) -> None:
         self._source, self._target, self._samples = source, target, samples
         self.model, layers = fold(source)
@@ -101,7 +105,7 @@ class Scheme(ABC):
         return {}
 
     def _record(
-        self, graph: Graph, roundings: Mapping[Layer, Rounding], halved: Mapping[str, Tensor]
+        self, graph: Graph, roundings: Mapping[WeightedCall, Rounding], halved: Mapping[str, Tensor]
     ) -> Quantization:
         floats, tensors = self._source.tensors(), self.model.tensors() | dict(halved)
         weights: dict[str, RoundedWeight] = {}
@@ -134,7 +138,7 @@ class Scheme(ABC):
     def _range(self) -> HalfRange:
         return HalfRange(self.model, self._samples.few(self.model) if self._samples else [])
 
-    def _weight_harm(self, layer: Layer, rounding: Rounding, fisher: Tensor) -> float:
+    def _weight_harm(self, layer: WeightedCall, rounding: Rounding, fisher: Tensor) -> float:
         if layer.multiplies:
             return float((rounding.noise * fisher).sum())
         return float(rounding.noise.mean() * fisher.mean())  # a table's rows are not its outputs
@@ -162,11 +166,11 @@ class Int4(Scheme):
     precision = "int4"
 
     @cached_property
-    def _moments(self) -> dict[Layer, Moments]:
+    def _moments(self) -> dict[WeightedCall, Moments]:
         return self._samples.collect(self.model, self.layers, {})[0] if self._samples else {}
 
     @cached_property
-    def _roundings(self) -> dict[tuple[Layer, int], Rounding]:
+    def _roundings(self) -> dict[tuple[WeightedCall, int], Rounding]:
         return {}
 
     @cached_property
@@ -203,7 +207,7 @@ class Int4(Scheme):
         totals = _totals((name, size.numel() / 2 + 2 * size[0]) for name, size in sizes)
         return {layer.name: totals.get(layer.name, 1) for layer in self.layers}
 
-    def _round(self, layer: Layer, limit: int) -> Rounding:
+    def _round(self, layer: WeightedCall, limit: int) -> Rounding:
         if (layer, limit) not in self._roundings:
             weight, moments = self.model.tensor(layer.weight).detach(), self._moments.get(layer)
             self._roundings[layer, limit] = round_weight(weight, limit, moments)
@@ -219,20 +223,24 @@ class Int8(Scheme):
     precision = "int8"
 
     def __init__(
-        self, source: Model, target: Target, samples: Samples | None, exclude: Collection[str] = ()
+        self,
+        source: Model,
+        target: Target,
+        samples: CalibrationSet | None,
+        exclude: Collection[str] = (),
     ) -> None:
         super().__init__(source, target, samples, exclude)
         self._limits = {layer: self._limit(layer) for layer in self.layers}
         moments = self._equalize()
         self._placement = Placement(self.model, self.layers)
         owners = list(dict.fromkeys(self._placement.owners.values()))
-        self._grids = {value: Grid(1 / (256 + n), 0) for n, value in enumerate(owners)}
+        self._grids = {value: ActivationGrid(1 / (256 + n), 0) for n, value in enumerate(owners)}
         self._grid_harms: dict[Value, float] = {}
         if samples:
             histograms, self._fisher = samples.probe(self.model, self.layers, owners)
             for value, histogram in histograms.items():
                 self._grids[value], self._grid_harms[value] = histogram.best_grid()
-        self._roundings: dict[Layer, Rounding] = {}
+        self._roundings: dict[WeightedCall, Rounding] = {}
         for layer in self.layers:
             self._roundings[layer] = self._round(layer, moments.pop(layer, None))
             if samples:
@@ -260,7 +268,7 @@ class Int8(Scheme):
         """The time of each layer, estimated from its MACs and the values that it moves."""
         model, macs = self.model, node_macs(self.model)
 
-        def work(layer: Layer) -> float:
+        def work(layer: WeightedCall) -> float:
             ends = model.shapes[[model.graph.by_name[layer.node].operands[0], Value(layer.node)]]
             moved = sum(end.numel() for end in ends) / SHAPE_BATCH
             return macs.get(layer.node, 0) + _MOVED_VALUE * (
@@ -269,7 +277,7 @@ class Int8(Scheme):
 
         return _totals((layer.name, work(layer)) for layer in self.layers)
 
-    def _limit(self, layer: Layer) -> int:
+    def _limit(self, layer: WeightedCall) -> int:
         """Without VNNI, x86 sums pairs of products in 16 bits, which takes 7-bit weights."""
         outputs, inputs = self.model.tensor(layer.weight).shape[:2]
         groups = self.model.graph.by_name[layer.node].args.get("groups", 1)
@@ -277,9 +285,9 @@ class Int8(Scheme):
         overflows = self._target.processor == "any" and layer.multiplies and not depthwise
         return SEVEN_BITS if overflows else EIGHT_BITS
 
-    def _equalize(self) -> dict[Layer, Moments]:
+    def _equalize(self) -> dict[WeightedCall, Moments]:
         """Even out the model's channels, and give the moments of the result."""
-        model, moments = self.model, dict[Layer, Moments]()
+        model, moments = self.model, dict[WeightedCall, Moments]()
         streams = find_streams(model, self.layers, Placement(model, self.layers).owners)
         if self._samples:
             watched = {value: axis for stream in streams for value, axis in stream.values.items()}
@@ -295,7 +303,7 @@ class Int8(Scheme):
         self.model = equalize(model, streams, scales)
         return moments
 
-    def _round(self, layer: Layer, moments: Moments | None) -> Rounding:
+    def _round(self, layer: WeightedCall, moments: Moments | None) -> Rounding:
         weight, limit = self.model.tensor(layer.weight).detach(), self._limits[layer]
         if not layer.bias:
             return round_weight(weight, limit, None)

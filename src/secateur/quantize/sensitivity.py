@@ -16,8 +16,8 @@ from torch import Tensor
 from secateur.model.execution import Interpreter
 from secateur.model.graph import Node, Value
 from secateur.model.module import Model
-from secateur.quantize.folding import Layer
-from secateur.quantize.placement import Grid
+from secateur.quantize.folding import WeightedCall
+from secateur.quantize.placement import ActivationGrid
 from secateur.quantize.statistics import real_rows
 from secateur.reconstruct.calibration import Calibration, fisher_probe
 
@@ -46,7 +46,7 @@ class Histogram:
         bins = values.bfloat16().view(torch.int16).flatten().int().add_(2**15)
         self.weights += bins.bincount(squares, len(_BINS)).cpu() / 2
 
-    def best_grid(self) -> tuple[Grid, float]:
+    def best_grid(self) -> tuple[ActivationGrid, float]:
         """With the harm that it does."""
         used = (self.weights > 0) & (_BINS != 0) & _BINS.isfinite()
         values, weights = _BINS[used].double(), self.weights[used].double()
@@ -57,19 +57,19 @@ class Histogram:
         harms = _CLIPPING * (below[:, None] + above) + steps.square() / 12 * weights.sum()
         low, high = divmod(int(harms.argmin()), len(highs))
         scale = float(steps[low, high].float())
-        return Grid(scale, round(-float(lows[low]) / scale)), float(harms[low, high])
+        return ActivationGrid(scale, round(-float(lows[low]) / scale)), float(harms[low, high])
 
 
 def probe(
     model: Model,
-    layers: Sequence[Layer],
+    layers: Sequence[WeightedCall],
     rounded: Collection[Value],
     calibration: Calibration,
     progress: Callable[[float], None],
-) -> tuple[dict[Value, Histogram], dict[Layer, Tensor]]:
+) -> tuple[dict[Value, Histogram], dict[WeightedCall, Tensor]]:
     """A histogram of each rounded value, and the sum of g² at each output of each layer."""
     histograms = {value: Histogram() for value in rounded}
-    fisher: dict[Layer, Tensor] = defaultdict(lambda: torch.zeros(()))
+    fisher: dict[WeightedCall, Tensor] = defaultdict(lambda: torch.zeros(()))
     by_value = {Value(layer.node): layer for layer in layers}
 
     def watch(value: Value, x: Tensor, mask: Tensor | None) -> Tensor:

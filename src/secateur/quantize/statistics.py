@@ -16,7 +16,7 @@ from secateur.model.execution import Hook, Interpreter, run_with_hooks
 from secateur.model.graph import Node, Value
 from secateur.model.inputs import real_positions
 from secateur.model.module import Model
-from secateur.quantize.folding import Layer
+from secateur.quantize.folding import WeightedCall
 from secateur.reconstruct.calibration import Calibration
 
 _WIDEST_BLOCK = 768
@@ -75,18 +75,18 @@ def real_rows(model: Model, value: Value, x: Tensor, mask: Tensor | None, axis: 
 @torch.no_grad()
 def collect(
     model: Model,
-    layers: Sequence[Layer],
+    layers: Sequence[WeightedCall],
     watched: Mapping[Value, int],
     calibration: Calibration,
     progress: Callable[[float], None],
-) -> tuple[dict[Layer, Moments], Extremes]:
+) -> tuple[dict[WeightedCall, Moments], Extremes]:
     """The moments of each layer that can be refitted, and the extremes along the `watched` axes."""
-    moments: dict[Layer, Moments] = {}
+    moments: dict[WeightedCall, Moments] = {}
     extremes: Extremes = {}
     fitted = {layer.node: layer for layer in layers if layer.bias}
     generator, seen = calibration.generator(), set[Value]()
 
-    def hook(layer: Layer | None, env: Interpreter, node: Node) -> Any:
+    def hook(layer: WeightedCall | None, env: Interpreter, node: Node) -> Any:
         for value in node.operands:
             if isinstance(value, Value) and value in watched and value not in seen:
                 seen.add(value)
@@ -111,7 +111,7 @@ def collect(
 
 def _moments(
     model: Model,
-    layer: Layer,
+    layer: WeightedCall,
     env: Interpreter,
     output: Tensor,
     samples: int,

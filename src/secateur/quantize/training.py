@@ -48,7 +48,6 @@ def train_quantized(
 
 def _trainable(model: Model, form: Quantization) -> Model:
     """The quantised graph, with nodes that round its weights."""
-    assert form.graph
     simulated = Model(form.graph, form.all_tensors(model.tensors()), model.card)
     editor, rounded = GraphEditor(simulated), dict[object, Value]()
     for name, weight in form.weights.items():
@@ -70,7 +69,6 @@ def _trainable(model: Model, form: Quantization) -> Model:
 
 
 def _updated(form: Quantization, trained: Model, source: Model) -> Quantization:
-    assert form.graph
     learnt, floats, weights = trained.tensors(), source.tensors(), {}
     for name, old in form.weights.items():
         codes = learnt[name].reshape(*old.scales.shape, -1) / old.scales.float()[..., None]

@@ -18,7 +18,7 @@ from secateur.reconstruct.calibration import Calibration
 _TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
-class _Moments:
+class _ChannelMoments:
     def __init__(self, reference: torch.Size) -> None:
         self._reference = reference  # the input's shape in `Model.shapes`
         self.count = 0
@@ -42,7 +42,7 @@ def recalibrate_batch_norms(
 ) -> None:
     graph, tensors = model.graph, calibration.tensors(model)
     seen = {
-        node.name: _Moments(model.shapes[node.operand].shape)
+        node.name: _ChannelMoments(model.shapes[node.operand].shape)
         for node in graph.nodes
         if node.kind == "batch_norm"
         and not node["training"]

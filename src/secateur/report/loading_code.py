@@ -144,7 +144,7 @@ def keeps_size(card: Card) -> bool:
 
 
 def _framing(card: Card, frame: tuple[int, ...], slot: Slot) -> Iterator[str]:
-    """What `data.frame.Frame` does, with the same rounding."""
+    """What `data.image_shape.ImageShape` does, with the same rounding."""
     channels, height, width = frame
     if card.processor:
         settings = json.loads(card.processor)

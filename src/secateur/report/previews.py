@@ -9,7 +9,7 @@ import torch
 from secateur.context import Context
 from secateur.cost.macs import node_macs
 from secateur.data.dataset import Dataset
-from secateur.data.frame import Frame, as_float
+from secateur.data.image_shape import ImageShape, as_float
 from secateur.data.pictures import SCENE, THUMBNAIL, color, overlay, picture
 from secateur.data.texts import Texts
 from secateur.evaluation.inference import Predictor
@@ -113,9 +113,9 @@ def _layers(model: Model) -> tuple[Layer, ...]:
     return tuple(found.values())
 
 
-def _frame(shape: tuple[int, ...] | None) -> Frame:
+def _frame(shape: tuple[int, ...] | None) -> ImageShape:
     if shape is None:
-        return Frame(3, THUMBNAIL, THUMBNAIL, crop=1.0)
+        return ImageShape(3, THUMBNAIL, THUMBNAIL, crop=1.0)
     channels, height, width = shape
     scale = min(1.0, SCENE / max(height, width))
-    return Frame(channels, max(1, round(scale * height)), max(1, round(scale * width)))
+    return ImageShape(channels, max(1, round(scale * height)), max(1, round(scale * width)))

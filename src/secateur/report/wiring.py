@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from secateur.data.batch import Batch
-from secateur.data.frame import as_float
+from secateur.data.image_shape import as_float
 from secateur.data.samples import Array, Arrays, Files
 from secateur.data.split import Split
 from secateur.data.texts import Texts

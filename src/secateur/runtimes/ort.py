@@ -78,7 +78,6 @@ def quantized_file(model: Model, *, checked: bool = True) -> bytes:
     form = model.quantization
     assert form is not None
     if form.file is None:
-        assert form.graph is not None
         with exporting(file_name(form.precision)):
             tensors = form.all_tensors(for_inference(model).tensors())
             proto = _rounding_graph(Model(form.graph, tensors, model.card), checked)

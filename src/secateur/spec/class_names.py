@@ -44,7 +44,7 @@ def find_by_name(wanted: Sequence[str], offered: Sequence[str]) -> dict[str, int
     return {name: found[plain[name]][0] for name in wanted if len(found[plain[name]]) == 1}
 
 
-class Match(NamedTuple):
+class ClassMatch(NamedTuple):
     outputs: list[int]
     """For each class of the dataset, its position among the model's classes."""
     names: tuple[str, ...]
@@ -52,7 +52,7 @@ class Match(NamedTuple):
     note: str | None = None
 
 
-def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Match:
+def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> ClassMatch:
     """Match a dataset's classes to a model's. `examples` names a mask for each class."""
     width = card.class_count
     names = card.classes
@@ -60,14 +60,14 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
         found = find_by_name(plain := respelt(classes), respelt(coco))
         if len(found) == len(classes):
             note = "The model names no classes, so its outputs are taken as COCO's."
-            return Match([found[name] for name in plain], coco, None if names else note)
+            return ClassMatch([found[name] for name in plain], coco, None if names else note)
     if "-1" in classes and len(classes) == width + 1 and "-1" not in (names or ()):
         raise MismatchError(
             f"the dataset has the label -1 beside the model's {width} classes; if it means no "
             "label, load the dataset with ignore_label=-1"
         )
     if names is None and card.num_classes == len(classes) == 1 and not are_numbers(classes):
-        return Match([width - 1], (f"not {classes[0]}", classes[0])[-width:])
+        return ClassMatch([width - 1], (f"not {classes[0]}", classes[0])[-width:])
     if names is None and width == len(imagenet()) and set(classes) <= set(imagenet()):
         names = tuple(imagenet().values())
     if names is None:
@@ -75,16 +75,16 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
 
     found = find_by_name(classes, names)
     if len(found) == len(classes):
-        return Match([found[name] for name in classes], names)
+        return ClassMatch([found[name] for name in classes], names)
     if names == numbered(width):  # Mere positions, from data that had no names.
         return _match_unnamed(classes, width, examples)
     if are_numbers(classes) and not are_numbers(names):
         if counts_from(classes, width):
             note = f"The labels run from 1 to {width}, so 1 is taken as {names[0]!r}."
-            return Match([int(name) - 1 for name in classes], names, note)
+            return ClassMatch([int(name) - 1 for name in classes], names, note)
         _check_range(classes, width, examples)
         note = "The labels are numbers, so each is taken as a position in the model's classes."
-        return Match([int(name) for name in classes], names, note)
+        return ClassMatch([int(name) for name in classes], names, note)
     missing = [name for name in classes if name not in found]
     raise MismatchError(
         f"the model has no class for the dataset's {listed(missing)} "
@@ -93,7 +93,7 @@ def match(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> Ma
     )
 
 
-def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, str]) -> Match:
+def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, str]) -> ClassMatch:
     numbers = are_numbers(classes)
     if len(classes) == width:
         outputs, names = list(range(width)), tuple(classes)
@@ -118,7 +118,7 @@ def _match_unnamed(classes: Sequence[str], width: int, examples: Mapping[int, st
             "torchvision's ImageFolder sorts them as text (10 before 2): if the model was trained "
             "that way, load it with `classes` in that order."
         )
-    return Match(outputs, names, note)
+    return ClassMatch(outputs, names, note)
 
 
 def _check_range(classes: Sequence[str], width: int, examples: Mapping[int, str]) -> None:

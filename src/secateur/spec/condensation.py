@@ -120,7 +120,7 @@ class Spread(Record):
     runs: tuple[float, ...]
 
 
-class Trial(Record):
+class ArchitectureScore(Record):
     """How one architecture does on the real images that the job reports on."""
 
     architecture: str
@@ -148,4 +148,4 @@ class CondenseResult(StepRecord):
     split: str
     """What the trials were scored on."""
     images: int
-    trials: tuple[Trial, ...]
+    trials: tuple[ArchitectureScore, ...]

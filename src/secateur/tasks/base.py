@@ -32,7 +32,7 @@ _SHOWN_CHANGES, _SHOWN_VALUES = 16, 4
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Predictions:
     """What one pass of a model over a split leaves."""
 
     metric: Metric
@@ -53,7 +53,7 @@ class Evaluation:
 class Side:
     """A model before or after a job, for the report."""
 
-    evaluation: Evaluation
+    evaluation: Predictions
     predict: Callable[[Batch], Any]
 
 
@@ -125,7 +125,7 @@ class Task(ABC):
 
     def counts(self, batch: Batch) -> Tensor:
         """Each sample's weight in a mean of `divergence` or `agreement`."""
-        return torch.ones(len(batch), device=batch.images.device)
+        return torch.ones(len(batch), device=batch.main_input.device)
 
     def divergence(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         """Each sample's distance from a reference model's output. It needs no labels.
@@ -220,7 +220,7 @@ class Task(ABC):
         batch = split.take(chosen)
         was, now = (self.as_labels(side.predict(batch), batch) for side in (before, after))
         labels = batch.labels if self.card.task_info.learns else None
-        images = pixels(batch.images, self.card) if split.has_images else None
+        images = pixels(batch.main_input, self.card) if split.has_images else None
         for row, index in enumerate(split.indices[chosen.numpy()]):
             yield ChangedAnswer(
                 picture=None if images is None else picture(images[row], THUMBNAIL),

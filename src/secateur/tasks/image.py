@@ -71,7 +71,7 @@ class ImageToImage(Task):
                 before=picture(was[row], SCENE),
                 after=picture(now[row], SCENE),
             )
-            for row, image in enumerate(pixels(batch.images, self.card))
+            for row, image in enumerate(pixels(batch.main_input, self.card))
         )
         return {"overlays": overlays}
 

@@ -48,7 +48,7 @@ class Segmentation(ClassScores):
         unlike = torch.as_tensor(before.evaluation.answers != after.evaluation.answers).sum(1)
         batch = split.take(unlike.argsort(descending=True, stable=True)[:_SHOWN_SCENES])
         was, now = (
-            resized(self.scores(side.predict(batch)), batch.images.shape[2:]).argmax(1).cpu()
+            resized(self.scores(side.predict(batch)), batch.main_input.shape[2:]).argmax(1).cpu()
             for side in (before, after)
         )
         overlays = tuple(
@@ -58,7 +58,7 @@ class Segmentation(ClassScores):
                 before=overlay(image, was[row], SCENE),
                 after=overlay(image, now[row], SCENE),
             )
-            for row, image in enumerate(pixels(batch.images, self.card))
+            for row, image in enumerate(pixels(batch.main_input, self.card))
         )
         seen = torch.cat([m for m in (batch.labels, was, now) if m is not None]).unique().tolist()
         legend = tuple(

@@ -76,7 +76,7 @@ class _Student(nn.Module):
         self, mixed: MixedBatch, taught: Any, features: Tensor | None, mode: Mode
     ) -> Tensor:
         try:
-            with mode.autocast(mixed.batch.images.device):
+            with mode.autocast(mixed.batch.main_input.device):
                 output = self.model(*mixed.batch.inputs)
         except ValueError as error:
             if "more than 1 value per channel" not in str(error):

@@ -33,7 +33,7 @@ class MixedBatch:
     @classmethod
     def cut(cls, batch: Batch, area: float, place: Sequence[float]) -> "MixedBatch":
         """CutMix (Yun et al., 2019): a box of about this `area` comes from the neighbour."""
-        images, box = batch.images.clone(), []
+        images, box = batch.main_input.clone(), []
         for length, at in zip(images.shape[2:], place, strict=True):
             side = round(length * area**0.5)
             box.append(slice(start := round(at * (length - side)), start + side))
@@ -79,7 +79,7 @@ class JointLoss:
     def sums(self, output: Any, reference: Any, mixed: MixedBatch) -> Tensor:
         """(2,): the label term and the teacher term, each summed over the samples."""
         task = self.task
-        label = teacher = torch.zeros((), device=mixed.batch.images.device)
+        label = teacher = torch.zeros((), device=mixed.batch.main_input.device)
         for share, batch in mixed.shares:
             if self.teacher_weight < 1 and batch.labels is not None:
                 label = label + share * self._label_sum(output, batch)

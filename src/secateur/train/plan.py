@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from secateur.context import Context
-from secateur.data.frame import SMALL
+from secateur.data.image_shape import SMALL
 from secateur.data.split import Split
 from secateur.data.stream_split import StreamSplit
 from secateur.evaluation.inference import positions

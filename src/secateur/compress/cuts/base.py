@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from secateur.channels.profiler import Profiler
 from secateur.compress.meter import Meter
 from secateur.context import Context
 from secateur.evaluation.inference import Predictor
 from secateur.evaluation.probe import probing_batch
 from secateur.model.graph import map_leaves
 from secateur.model.module import Model
-from secateur.profiling.profiler import Profiler
 from secateur.reconstruct.calibration import usual_images
 from secateur.spec.compression import Compress
 from secateur.spec.patterns import matches

@@ -10,15 +10,15 @@ import numpy as np
 from secateur.channels.analysis import Channels, analyse
 from secateur.channels.costs import Cost, costs
 from secateur.channels.cutting import cut
+from secateur.channels.profiler import polynomial
+from secateur.channels.sampler import leaving
 from secateur.channels.scope import Bounds
 from secateur.compress.cuts.base import CutContext, Ladder
+from secateur.cost.fitting import Floats
 from secateur.cost.macs import count_macs
 from secateur.decompose.decomposer import Decomposer, Ranks, plan_of, sketch_factors
 from secateur.decompose.ranks import CostLimit, RankOptions
 from secateur.model.module import Model
-from secateur.profiling.fitting import Floats
-from secateur.profiling.profiler import polynomial
-from secateur.profiling.samples import leaving
 from secateur.prune.allocation import Limit
 from secateur.prune.pruner import Pruner, budget_limits
 from secateur.prune.resizing import InapplicableError

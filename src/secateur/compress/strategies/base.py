@@ -21,7 +21,7 @@ _SAME_DEPTH = 0.08  # levels whose depths are this close make one design
 
 
 @dataclass(frozen=True)
-class Problem:
+class SearchProblem:
     """What a search is asked for and may do, and about how long things take."""
 
     seconds: float
@@ -67,7 +67,7 @@ class Move:
 class Strategy(ABC):
     """A reading of one log. A longer log gets a new one."""
 
-    def __init__(self, problem: Problem, log: TrialLog) -> None:
+    def __init__(self, problem: SearchProblem, log: TrialLog) -> None:
         self.problem, self.log, self.trials = problem, log, log.trials
         self.kinds = [kind for kind in problem.kinds if kind not in log.inapplicable]
         self.skipped: list[Design] = []

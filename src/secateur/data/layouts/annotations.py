@@ -9,8 +9,8 @@ import numpy as np
 
 from secateur.data.boxes import BoxedFiles, Scene
 from secateur.data.dataset import Contents
+from secateur.data.partition import ORDER, split_within
 from secateur.data.samples import Array, Samples
-from secateur.data.splits import ORDER, split_within
 from secateur.data.survey import Survey
 from secateur.spec.errors import InvalidDatasetError
 

@@ -15,9 +15,9 @@ import torch
 
 from secateur.data.classes import no_label_number, unite
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.legend import MAX_VALUE, MaskHistograms
+from secateur.data.mask_classes import MAX_VALUE, MaskHistograms
+from secateur.data.partition import ORDER, split_named
 from secateur.data.samples import Array, Arrays, Samples
-from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Survey
 from secateur.data.tree import check_file_size
 from secateur.spec.class_names import listed, numbered

@@ -9,7 +9,7 @@ from secateur.data.image_index import ImageIndex
 from secateur.data.images import SUFFIXES
 from secateur.data.layouts.folders import class_names
 from secateur.data.layouts.paths import by_split, folders_of
-from secateur.data.splits import ORDER
+from secateur.data.partition import ORDER
 from secateur.data.survey import Survey
 from secateur.data.tables import columns
 from secateur.data.tables.files import KINDS, has_suffix, read_tables

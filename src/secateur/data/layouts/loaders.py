@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from secateur.data.dataset import Contents
+from secateur.data.partition import ORDER, split_named
 from secateur.data.samples import Samples
-from secateur.data.splits import ORDER, split_named
 from secateur.data.streams import Loaded, Stream, open_stream
 from secateur.settings import Settings
 from secateur.spec.class_names import numbered

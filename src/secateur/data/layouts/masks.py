@@ -11,9 +11,9 @@ import numpy as np
 
 from secateur.data.dataset import Contents
 from secateur.data.layouts.paths import by_split, folders_of, unwrapped
-from secateur.data.legend import VOID, MaskHistograms
+from secateur.data.mask_classes import VOID, MaskHistograms
+from secateur.data.partition import ORDER, split_named
 from secateur.data.samples import Samples
-from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Shape, Survey
 from secateur.spec.errors import InvalidDatasetError
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from secateur.data.dataset import Contents
 from secateur.data.layouts.arrays import from_arrays
+from secateur.data.partition import split_within
 from secateur.data.samples import Array
-from secateur.data.splits import split_within
 from secateur.data.survey import Survey
 from secateur.data.tree import check_file_size
 from secateur.pickles import read_pickle

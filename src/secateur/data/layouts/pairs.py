@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from secateur.data.dataset import Contents
-from secateur.data.frame import Frame, as_float
+from secateur.data.image_shape import ImageShape, as_float
 from secateur.data.images import decode
 from secateur.data.layouts.paths import by_split, folders_of
+from secateur.data.partition import ORDER, split_named
 from secateur.data.samples import Files, Ints, Samples
-from secateur.data.splits import ORDER, split_named
 from secateur.data.survey import Survey
 from secateur.spec.errors import InvalidDatasetError
 from secateur.spec.models import Card
@@ -36,7 +36,7 @@ class ImagePairs(Files):
     def read_targets(self, indices: Ints, card: Card, outputs: Tensor | None) -> Tensor:
         assert self.targets is not None
         height, width = (round(self.scale * side) for side in card.input_size[1:])
-        frame = Frame(self.target_channels, height, width, interpolation=card.interpolation)
+        frame = ImageShape(self.target_channels, height, width, interpolation=card.interpolation)
         images = [
             decode(self.tree, file, frame.channels, 4 * width) for file in self.targets[indices]
         ]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from posixpath import commonpath
 
 from secateur.data.dataset import Remarks
-from secateur.data.splits import split_named, split_within
+from secateur.data.partition import split_named, split_within
 from secateur.spec.class_names import listed
 
 Folders = dict[int, tuple[str, ...]]

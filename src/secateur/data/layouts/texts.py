@@ -12,7 +12,7 @@ import numpy as np
 from secateur.data import images
 from secateur.data.dataset import Contents, Remarks
 from secateur.data.layouts.paths import by_split, folders_of
-from secateur.data.splits import ORDER, split_named, split_of_table
+from secateur.data.partition import ORDER, split_named, split_of_table
 from secateur.data.survey import Survey
 from secateur.data.tables import columns
 from secateur.data.tables.files import KINDS, has_suffix, read_tables

@@ -16,7 +16,7 @@ from secateur.data.layouts.annotations import (
     shared_start,
     with_boxes,
 )
-from secateur.data.splits import ORDER, split_named
+from secateur.data.partition import ORDER, split_named
 from secateur.data.survey import Survey
 from secateur.spec.class_names import numbered
 from secateur.spec.errors import InvalidDatasetError

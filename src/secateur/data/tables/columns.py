@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from secateur.data.splits import split_named
+from secateur.data.partition import split_named
 from secateur.data.tables.labels import flag
 from secateur.data.tables.numbers import number
 from secateur.data.tables.table import NESTED, Table, heading

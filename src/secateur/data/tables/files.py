@@ -9,7 +9,7 @@ import zlib
 from dataclasses import replace
 
 from secateur.data.encoding import decode_text
-from secateur.data.splits import split_of_table, split_within
+from secateur.data.partition import split_of_table, split_within
 from secateur.data.survey import Survey
 from secateur.data.tables import parquet
 from secateur.data.tables.delimited import from_delimited

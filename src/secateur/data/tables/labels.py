@@ -39,7 +39,7 @@ class Entry(NamedTuple):
         return f"{self.file} line {self.line}"
 
 
-class Labels(NamedTuple):
+class LabelColumn(NamedTuple):
     rows: Ints
     """For each entry, its place in `values`, or -1 if it has no label."""
     values: Array
@@ -91,7 +91,7 @@ class LabelReader:
             self.options = self.options.model_copy(update={"classes": (*table.classes[own[0]],)})
         return list(zip(*(table.columns[column] for column in columns), strict=True))
 
-    def read(self) -> Labels:
+    def read(self) -> LabelColumn:
         """Each distinct row of cells is read once."""
         named = {*(self.options.classes or ())}
         # A competition's test split has only blanks, or -1 throughout as GLUE's have.
@@ -112,7 +112,7 @@ class LabelReader:
         rows = [places.get(e.cells, -1) if e.split in shown else -1 for e in self.entries]
         return labels._replace(rows=np.array(rows, np.int64))
 
-    def _of_column(self, counts: Counter[str]) -> tuple[list[Cells], Labels]:
+    def _of_column(self, counts: Counter[str]) -> tuple[list[Cells], LabelColumn]:
         given, filled = self.options.classes, [cell for cell in counts if cell]
         if nested := next(filter(NESTED.fullmatch, filled), None):
             raise InvalidDatasetError(
@@ -147,7 +147,7 @@ class LabelReader:
 
     def _of_lists(
         self, lists: dict[str, list[str]], counts: Counter[str]
-    ) -> tuple[list[Cells], Labels]:
+    ) -> tuple[list[Cells], LabelColumn]:
         items = {item for each in lists.values() for item in each}
         width, *other_widths = {len(each) for each in lists.values()}
         values = [number(item) for item in items]
@@ -178,7 +178,7 @@ class LabelReader:
 
     def _of_columns(
         self, rows: Mapping[Cells, Sequence[str]], names: Sequence[str]
-    ) -> tuple[list[Cells], Labels]:
+    ) -> tuple[list[Cells], LabelColumn]:
         cells = {cell for row in rows.values() for cell in row}
         flags = {cell: flag(cell or "0") for cell in cells}
         minus = {cell for cell in cells if number(cell) == -1}
@@ -230,8 +230,8 @@ class LabelReader:
 
 def _labels(
     values: Collection[object], dtype: type, classes: Cells = (), task: str | None = None
-) -> Labels:
-    return Labels(np.empty(0, np.int64), np.asarray(values, dtype), classes, task)
+) -> LabelColumn:
+    return LabelColumn(np.empty(0, np.int64), np.asarray(values, dtype), classes, task)
 
 
 def _class_name(cell: str, value: float | None) -> str:

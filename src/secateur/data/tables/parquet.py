@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from secateur.data.splits import split_of_table
+from secateur.data.partition import split_of_table
 from secateur.data.tables.records import from_records
 from secateur.data.tables.table import Hints, Table
 from secateur.data.tree import (

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from secateur.data.splits import split_named
+from secateur.data.partition import split_named
 from secateur.data.tables.table import Hints, Row, Table, from_rows, heading
 from secateur.spec.errors import InvalidDatasetError
 

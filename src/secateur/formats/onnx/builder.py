@@ -75,11 +75,11 @@ class Op:
         return self.inputs[0]
 
 
-Rule = Callable[["Builder", Op], Any]
+Rule = Callable[["GraphBuilder", Op], Any]
 """Adds an operator's nodes, and gives its result, or a tuple of them. A list is one sequence."""
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self, names: Sequence[str], probes: Sequence[Inputs], allowance: int) -> None:
         """`allowance` is how many bytes of constants may be stored or computed."""
         self.nodes: list[Node] = []

@@ -7,7 +7,7 @@ import onnx
 from torch import Tensor
 
 from secateur.formats.onnx.builder import (
-    Builder,
+    GraphBuilder,
     Op,
     UnsupportedError,
     attribute_value,
@@ -42,7 +42,7 @@ def convert(
     Each probe after the first differs from it in one dimension, which stays free.
     """
     allowance = min(MAX_TENSOR_BYTES, _SPARE_BYTES + MAX_EXPANSION * model.ByteSize())
-    builder, opset = Builder(names, probes, allowance), opset_of(model)
+    builder, opset = GraphBuilder(names, probes, allowance), opset_of(model)
     values: dict[str, Any] = {"": None}
     values |= {v.name: Value(n) for v, n in zip(real_inputs(model.graph), names, strict=True)}
     read = {name for node in model.graph.node for name in node.input if name}
@@ -74,7 +74,7 @@ def convert(
 
 
 def _convert_node(
-    builder: Builder, node: onnx.NodeProto, values: dict[str, Any], opset: int
+    builder: GraphBuilder, node: onnx.NodeProto, values: dict[str, Any], opset: int
 ) -> dict[str, Any]:
     schema = onnx.defs.get_schema(node.op_type, opset)
     inputs = [values[name] for name in node.input]

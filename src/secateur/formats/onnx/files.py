@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from secateur.formats.archives import DAMAGED, Archive, open_archive
+from secateur.formats.archives import DAMAGED, TorchZip, open_archive
 from secateur.model.limits import MAX_DIMENSIONS, MAX_NODES, MAX_TENSORS, check_limit
 from secateur.spec.errors import InvalidModelError
 
@@ -121,8 +121,8 @@ def _from_folder(folder: Path, location: str) -> memoryview | None:
     return memoryview(path.read_bytes())
 
 
-def _from_archive(archive: Archive, folder: str, location: str) -> memoryview | None:
-    # `Archive` drops the first folder of every name, also where the model itself lies in none.
+def _from_archive(archive: TorchZip, folder: str, location: str) -> memoryview | None:
+    # `TorchZip` drops the first folder of every name, also where the model itself lies in none.
     for name in (posixpath.join(folder, location), location.partition("/")[2]):
         if name in archive.names:
             return archive.storage(name).numpy().data

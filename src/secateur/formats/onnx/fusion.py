@@ -10,7 +10,7 @@ from itertools import permutations
 from math import isclose, pi, prod, sqrt
 from typing import Any
 
-from secateur.formats.onnx.builder import Builder
+from secateur.formats.onnx.builder import GraphBuilder
 from secateur.model import operators
 from secateur.model.graph import Graph, Node, Stored, Value
 
@@ -23,8 +23,8 @@ Call = tuple[str, list[Any]]
 
 
 @dataclass(frozen=True)
-class Match:
-    builder: Builder
+class PatternMatch:
+    builder: GraphBuilder
     bound: dict[str, Any] = field(default_factory=dict)
     nodes: tuple[Node, ...] = ()
 
@@ -42,7 +42,7 @@ class Match:
         return ref if len(shape) == 1 else self.builder.call("reshape", ref, [length])
 
 
-def fuse(graph: Graph, builder: Builder) -> Graph:
+def fuse(graph: Graph, builder: GraphBuilder) -> Graph:
     """The graph with each pattern as one node, and without the nodes that nothing reads."""
     graph = _without_dead_nodes(graph)
     for pattern, rewrite in _PATTERNS:
@@ -50,7 +50,7 @@ def fuse(graph: Graph, builder: Builder) -> Graph:
         for node in graph.nodes:
             if node.kind != pattern[0].partition("@")[0]:
                 continue
-            for match in _matches(pattern, Value(node.name), Match(builder), nodes):
+            for match in _matches(pattern, Value(node.name), PatternMatch(builder), nodes):
                 if _is_closed(graph, match) and (call := rewrite(match)):
                     op, args = call
                     scope = match["layer"].scope if "layer" in match.bound else node.scope
@@ -69,7 +69,9 @@ def _without_dead_nodes(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(node for node in graph.nodes if node.name in needed))
 
 
-def _matches(pattern: Pattern, given: Any, match: Match, nodes: dict[str, Node]) -> Iterator[Match]:
+def _matches(
+    pattern: Pattern, given: Any, match: PatternMatch, nodes: dict[str, Node]
+) -> Iterator[PatternMatch]:
     if isinstance(pattern, str):
         if match.bound.get(pattern, given) == given:
             yield replace(match, bound={**match.bound, pattern: given})
@@ -80,7 +82,7 @@ def _matches(pattern: Pattern, given: Any, match: Match, nodes: dict[str, Node])
         kind, _, name = pattern[0].partition("@")
         if node.kind != kind or node.args.get("alpha", 1) != 1:
             return
-        entered = Match(match.builder, {**match.bound, name: node}, (*match.nodes, node))
+        entered = PatternMatch(match.builder, {**match.bound, name: node}, (*match.nodes, node))
         args = list(node.args.values())[: len(pattern) - 1]
         for order in permutations(args) if kind in ("add", "mul") else [args]:
             found = [entered]
@@ -89,7 +91,7 @@ def _matches(pattern: Pattern, given: Any, match: Match, nodes: dict[str, Node])
             yield from found
 
 
-def _is_closed(graph: Graph, match: Match) -> bool:
+def _is_closed(graph: Graph, match: PatternMatch) -> bool:
     """Whether nothing outside the match reads its inner values."""
     inside = {node.name for node in match.nodes}
     return all(
@@ -99,24 +101,24 @@ def _is_closed(graph: Graph, match: Match) -> bool:
     )
 
 
-def _biased_linear(m: Match) -> Call | None:
+def _biased_linear(m: PatternMatch) -> Call | None:
     bias = m.vector("shift", m.builder.shape(m["weight"])[0])
     fits = bias and m["layer"]["bias"] is None
     return ("linear.default", [m["x"], m["weight"], bias]) if fits else None
 
 
-def _over_last_axis(m: Match, *means: str) -> list[int] | None:
+def _over_last_axis(m: PatternMatch, *means: str) -> list[int] | None:
     *outer, last = m.builder.shape(m["x"])
     fit = all(m[name]["keepdim"] and m[name]["dim"] in ([-1], [len(outer)]) for name in means)
     return [last] if fit and isinstance(m["eps"], float) else None
 
 
-def _layer_norm(m: Match) -> Call | None:
+def _layer_norm(m: PatternMatch) -> Call | None:
     shape = _over_last_axis(m, "first", "second")
     return ("layer_norm.default", [m["x"], shape, None, None, m["eps"]]) if shape else None
 
 
-def _affine_layer_norm(m: Match) -> Call | None:
+def _affine_layer_norm(m: PatternMatch) -> Call | None:
     norm = m["layer"]
     shape = norm["normalized_shape"]
     weight, bias = m.vector("scale", shape[0]), m.vector("shift", shape[0])
@@ -125,7 +127,7 @@ def _affine_layer_norm(m: Match) -> Call | None:
     return "layer_norm.default", [m["x"], shape, weight, bias, norm["eps"]]
 
 
-def _group_norm(m: Match) -> Call | None:
+def _group_norm(m: PatternMatch) -> Call | None:
     g, norm = m.builder, m["layer"]
     shape, grouped = g.shape(m["x"]), g.shape(norm.operand)
     if g.shape(Value(m["back"].name)) != shape or len(grouped) != 3 or len(shape) < 3:
@@ -140,7 +142,7 @@ def _group_norm(m: Match) -> Call | None:
     return "group_norm.default", [m["x"], grouped[1], weight, bias, norm["eps"]]
 
 
-def _pixel_shuffle(m: Match) -> Call | None:
+def _pixel_shuffle(m: PatternMatch) -> Call | None:
     shape, split = m.builder.shape(m["x"]), m.builder.shape(m["move"].operand)
     if len(shape) != 4 or m["move"]["dims"] != [0, 1, 4, 2, 5, 3]:
         return None
@@ -151,7 +153,7 @@ def _pixel_shuffle(m: Match) -> Call | None:
     return ("pixel_shuffle.default", [m["x"], factor]) if fits else None
 
 
-def _gelu(approximate: str) -> Callable[[Match], Call]:
+def _gelu(approximate: str) -> Callable[[PatternMatch], Call]:
     return lambda m: ("gelu.default", [m["x"], approximate])
 
 
@@ -173,7 +175,7 @@ _CENTRED = ("sub", "x", ("mean@first", "x"))
 _CUBES = [("pow", "x", 3), ("mul", "x", ("mul", "x", "x"))]
 _TANH_GATES = [("tanh", ("mul", ("add", "x", ("mul", c, 0.044715)), sqrt(2 / pi))) for c in _CUBES]
 
-_PATTERNS: list[tuple[Pattern, Callable[[Match], Call | None]]] = [
+_PATTERNS: list[tuple[Pattern, Callable[[PatternMatch], Call | None]]] = [
     (("add", ("linear@layer", "x", "weight"), "shift"), _biased_linear),
     (("mul", "x", ("sigmoid", "x")), lambda m: ("silu.default", [m["x"]])),
     (("mul", "x", ("hardsigmoid", "x")), lambda m: ("hardswish.default", [m["x"]])),

@@ -11,7 +11,7 @@ from functools import partial
 import onnx
 from torch import Tensor, nn
 
-from secateur.formats.onnx.builder import Builder
+from secateur.formats.onnx.builder import GraphBuilder
 from secateur.model.graph import Graph, Node, Role, Stored, map_leaves
 from secateur.model.limits import MAX_NESTING
 
@@ -38,7 +38,7 @@ def scope_of(node: onnx.NodeProto) -> str:
     return _safe(".".join(parts))
 
 
-def name_tensors(graph: Graph, builder: Builder) -> tuple[Graph, dict[str, Tensor]]:
+def name_tensors(graph: Graph, builder: GraphBuilder) -> tuple[Graph, dict[str, Tensor]]:
     """The graph with `state_dict` keys for its constants, and the tensors under those."""
     keys = _Keys(builder)
     nodes = tuple(keys.rename(node) for node in graph.nodes)
@@ -52,7 +52,7 @@ class _Keys:
     one would tie those layers' channels. Equal matrices are taken to be shared on purpose.
     """
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: GraphBuilder) -> None:
         self.builder = builder
         self.tensors: dict[str, Tensor] = {}
         self.roles: dict[str, Role] = {}

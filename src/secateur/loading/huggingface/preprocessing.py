@@ -16,8 +16,8 @@ from PIL.Image import Resampling
 from torch import Tensor
 from torch.nn import functional
 
-from secateur.data.frame import Frame, normalize
 from secateur.data.image_processors import framing_settings, inert_settings, process
+from secateur.data.image_shape import ImageShape, normalize
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.model.limits import check_limit
 from secateur.spec.errors import InvalidModelError
@@ -153,7 +153,7 @@ def _kept_share(processor: Any, card: Card) -> float:
 
 
 def _error(card: Card, pairs: list[tuple[Tensor, Tensor]]) -> float:
-    frame, errors = Frame.of(card, crop=True), []
+    frame, errors = ImageShape.of(card, crop=True), []
     for picture, theirs in pairs:
         ours = normalize(frame.fit_batch(picture / 255), card)
         errors.append(((ours - theirs).square().mean() / theirs.var((2, 3)).mean()).sqrt())

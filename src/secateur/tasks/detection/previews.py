@@ -46,7 +46,7 @@ def scenes(before: Side, after: Side, split: Split) -> dict[str, Any]:
             before=_draw(image, was[row], card),
             after=_draw(image, now[row], card),
         )
-        for row, image in enumerate(pixels(batch.images, card))
+        for row, image in enumerate(pixels(batch.main_input, card))
     )
     seen = sorted({kind for boxes in (*labels, *was, *now) for _, kind, _ in boxes})
     legend = tuple(Swatch(name=class_name(card, kind), color=color(kind)) for kind in seen)

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from secateur.formats.onnx.builder import Builder, Op, Ref, Rule, dtype_of, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Ref, Rule, dtype_of, require
 from secateur.model.graph import Stored
 
 
-def plain(name: str, g: Builder, op: Op) -> Any:
+def plain(name: str, g: GraphBuilder, op: Op) -> Any:
     """The same operator under ATen's name."""
     return g.call(name, *op.inputs)
 
 
-def as_number(g: Builder, ref: Ref, beside: Ref) -> Any:
+def as_number(g: GraphBuilder, ref: Ref, beside: Ref) -> Any:
     """A constant of one value as a number, where that changes neither the shape nor the type."""
     single = isinstance(ref, Stored) and g.tensors[ref.name].numel() == 1
     if single and g.rank(ref) <= g.rank(beside) and g.dtype(ref) == g.dtype(beside) != torch.bool:
@@ -23,7 +23,7 @@ def as_number(g: Builder, ref: Ref, beside: Ref) -> Any:
     return ref
 
 
-def commutative(name: str, g: Builder, op: Op) -> Any:
+def commutative(name: str, g: GraphBuilder, op: Op) -> Any:
     def combine(left: Ref, right: Ref) -> Any:
         if isinstance(left, Stored) and not isinstance(right, Stored):
             left, right = right, left
@@ -32,34 +32,34 @@ def commutative(name: str, g: Builder, op: Op) -> Any:
     return reduce(combine, op.inputs)
 
 
-def subtract(g: Builder, op: Op) -> Any:
+def subtract(g: GraphBuilder, op: Op) -> Any:
     left, right = op.inputs
     if (number := as_number(g, left, right)) is not left:
         return g.call("rsub.Scalar", right, number)
     return g.call("sub.Tensor", left, as_number(g, right, left))
 
 
-def divide(g: Builder, op: Op) -> Any:
+def divide(g: GraphBuilder, op: Op) -> Any:
     left, right = op.inputs
     if g.dtype(left).is_floating_point:
         return g.call("div.Tensor", left, as_number(g, right, left))
     return g.call("div.Tensor_mode", left, as_number(g, right, left), rounding_mode="trunc")
 
 
-def power(g: Builder, op: Op) -> Any:
+def power(g: GraphBuilder, op: Op) -> Any:
     base, exponent = op.inputs
     number = as_number(g, exponent, base)
     overload = "Tensor_Tensor" if number is exponent else "Tensor_Scalar"
     return cast(g, g.call(f"pow.{overload}", base, number), g.dtype(base))
 
 
-def compare(name: str, g: Builder, op: Op) -> Any:
+def compare(name: str, g: GraphBuilder, op: Op) -> Any:
     left, right = op.inputs
     number = as_number(g, right, left)
     return g.call(f"{name}.{'Tensor' if number is right else 'Scalar'}", left, number)
 
 
-def clip(g: Builder, op: Op) -> Any:
+def clip(g: GraphBuilder, op: Op) -> Any:
     bounds = [op["min"], op["max"]]
     if not all(bound is None or isinstance(bound, Stored) for bound in bounds):
         return g.call("clamp.Tensor", op.x, *bounds)
@@ -70,14 +70,14 @@ def clip(g: Builder, op: Op) -> Any:
     return g.call("hardtanh" if ordered else "clamp", op.x, low, high)
 
 
-def hard_sigmoid(g: Builder, op: Op) -> Any:
+def hard_sigmoid(g: GraphBuilder, op: Op) -> Any:
     if isclose(op["alpha"], 1 / 6, rel_tol=1e-5) and op["beta"] == 0.5:
         return g.call("hardsigmoid", op.x)
     line = g.call("add.Tensor", g.call("mul.Tensor", op.x, op["alpha"]), op["beta"])
     return g.call("hardtanh", line, 0.0, 1.0)
 
 
-def prelu(g: Builder, op: Op) -> Any:
+def prelu(g: GraphBuilder, op: Op) -> Any:
     x, slope = op.inputs
     shape = (1,) * (g.rank(x) - g.rank(slope)) + g.shape(slope)
     if all(length == 1 for axis, length in enumerate(shape) if axis != 1):
@@ -85,22 +85,22 @@ def prelu(g: Builder, op: Op) -> Any:
     return g.call("where.self", g.call("lt.Scalar", x, 0), g.call("mul.Tensor", x, slope), x)
 
 
-def swish(g: Builder, op: Op) -> Any:
+def swish(g: GraphBuilder, op: Op) -> Any:
     scaled = op.x if op["alpha"] == 1 else g.call("mul.Tensor", op.x, op["alpha"])
     return g.call("mul.Tensor", op.x, g.call("sigmoid", scaled))
 
 
-def is_infinite(g: Builder, op: Op) -> Any:
+def is_infinite(g: GraphBuilder, op: Op) -> Any:
     signs = (op["detect_negative"], op["detect_positive"])
     return g.call({(1, 0): "isneginf", (0, 1): "isposinf", (1, 1): "isinf"}[signs], op.x)
 
 
-def dropout(g: Builder, op: Op) -> Any:
+def dropout(g: GraphBuilder, op: Op) -> Any:
     require(not g.number(op["training_mode"]), "training mode")
     return (op.x, g.full(g.sizes(op.x), True, torch.bool)) if op.outputs > 1 else op.x
 
 
-def cast(g: Builder, ref: Ref, dtype: torch.dtype) -> Any:
+def cast(g: GraphBuilder, ref: Ref, dtype: torch.dtype) -> Any:
     return ref if g.dtype(ref) == dtype else g.call("to.dtype", ref, dtype)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from secateur.formats.onnx.builder import Builder, Op, Ref, Rule, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Ref, Rule, require
 from secateur.formats.onnx.rules.elementwise import cast
 from secateur.formats.onnx.rules.reshaping import for_each_sample
 from secateur.formats.onnx.rules.windows import last_axis_first
@@ -17,7 +17,7 @@ _FAR = 2**31 - 1
 """Exporters spell "to the end" as the largest number of some type."""
 
 
-def concatenate(g: Builder, op: Op) -> Any:
+def concatenate(g: GraphBuilder, op: Op) -> Any:
     pieces, axis = op.inputs, op["axis"] % g.rank(op.x)
     if len(pieces) == 1:
         return op.x
@@ -26,7 +26,7 @@ def concatenate(g: Builder, op: Op) -> Any:
     return g.call("cat", pieces, axis)
 
 
-def pad(g: Builder, op: Op) -> Any:
+def pad(g: GraphBuilder, op: Op) -> Any:
     rank, pads = g.rank(op.x), g.numbers(op["pads"])
     if not any(pads):
         return op.x
@@ -43,13 +43,13 @@ def pad(g: Builder, op: Op) -> Any:
     return g.call("pad", op.x, margins, mode)
 
 
-def split(g: Builder, op: Op) -> Any:
+def split(g: GraphBuilder, op: Op) -> Any:
     if sizes := g.numbers(op["split"]):
         return tuple(g.call("split_with_sizes", op.x, sizes, op["axis"]))
     return tuple(g.call("chunk", op.x, op.outputs, op["axis"]))
 
 
-def split_to_sequence(g: Builder, op: Op) -> Any:
+def split_to_sequence(g: GraphBuilder, op: Op) -> Any:
     axis, sizes = op["axis"], op["split"]
     if sizes is not None and g.rank(sizes):
         return g.call("split_with_sizes", op.x, g.numbers(sizes), axis)
@@ -60,7 +60,7 @@ def split_to_sequence(g: Builder, op: Op) -> Any:
     return g.call("split.Tensor", op.x, size, axis)
 
 
-def take_ranges(g: Builder, op: Op) -> Any:
+def take_ranges(g: GraphBuilder, op: Op) -> Any:
     x, starts, ends = op.x, g.numbers(op["starts"]), g.numbers(op["ends"])
     axes = g.fixed(op["axes"]) or range(len(starts))
     steps = g.fixed(op["steps"]) or [1] * len(starts)
@@ -74,7 +74,7 @@ def take_ranges(g: Builder, op: Op) -> Any:
     return x
 
 
-def gather(g: Builder, op: Op) -> Any:
+def gather(g: GraphBuilder, op: Op) -> Any:
     x, indices = op.inputs
     axis = op["axis"] % g.rank(x)
     if not isinstance(indices, Stored):
@@ -93,11 +93,11 @@ def _is_range(places: torch.Tensor, length: int) -> bool:
     return bool((places.diff() == 1).all() and 0 <= places[0] <= places[-1] < length)
 
 
-def gather_elements(g: Builder, op: Op) -> Any:
+def gather_elements(g: GraphBuilder, op: Op) -> Any:
     return g.call("gather", op.x, op["axis"], _from_zero(g, op))
 
 
-def scatter_elements(g: Builder, op: Op) -> Any:
+def scatter_elements(g: GraphBuilder, op: Op) -> Any:
     args = (op.x, op["axis"], _from_zero(g, op), op["updates"])
     if op["reduction"] in (None, "none"):
         return g.call("scatter.src", *args)
@@ -106,12 +106,12 @@ def scatter_elements(g: Builder, op: Op) -> Any:
     return g.call("scatter_reduce.two", *args, reduce)
 
 
-def gather_nd(g: Builder, op: Op) -> Any:
+def gather_nd(g: GraphBuilder, op: Op) -> Any:
     require(not op["batch_dims"], "batch dimensions")
     return g.call("index.Tensor", op.x, _coordinates(g, op["indices"]))
 
 
-def scatter_nd(g: Builder, op: Op) -> Any:
+def scatter_nd(g: GraphBuilder, op: Op) -> Any:
     require(op["reduction"] in (None, "none", "add"), f"the reduction {op['reduction']!r:.20}")
     if (assigned := _assign_range(g, op)) is not None:
         return assigned
@@ -119,7 +119,7 @@ def scatter_nd(g: Builder, op: Op) -> Any:
     return g.call("index_put", op.x, coordinates, op["updates"], op["reduction"] == "add")
 
 
-def _assign_range(g: Builder, op: Op) -> Any:
+def _assign_range(g: GraphBuilder, op: Op) -> Any:
     """`x[..., a:b] = updates` as a concatenation, if that is what a ScatterND spells.
 
     Older YOLOs decode their boxes so. The indices have the batch written into them, and the
@@ -142,12 +142,12 @@ def _assign_range(g: Builder, op: Op) -> Any:
     return g.call("cat", [piece for piece in (head, updates, tail) if g.shape(piece)[axis]], axis)
 
 
-def _coordinates(g: Builder, indices: Ref) -> list[Ref]:
+def _coordinates(g: GraphBuilder, indices: Ref) -> list[Ref]:
     require(g.shape(indices)[-1] <= 8, "more coordinates than a tensor has axes")
     return g.call("unbind.int", cast(g, indices, torch.int64), -1)
 
 
-def _from_zero(g: Builder, op: Op) -> Any:
+def _from_zero(g: GraphBuilder, op: Op) -> Any:
     """The indices with none counted from the end, which ATen's gather does not allow."""
     indices = cast(g, op["indices"], torch.int64)
     return g.call("remainder.Scalar", indices, g.sizes(op.x)[op["axis"]])

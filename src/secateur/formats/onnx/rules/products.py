@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from secateur.formats.onnx.builder import Builder, Op, Ref, Rule, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Ref, Rule, require
 from secateur.model.graph import Stored
 
 
-def matmul(g: Builder, op: Op) -> Any:
+def matmul(g: GraphBuilder, op: Op) -> Any:
     left, right = op.inputs
     if isinstance(right, Stored) and g.rank(right) == 2 and g.dtype(right).is_floating_point:
         return g.call("linear", left, g.transposed(right))
     return g.call("matmul", left, right)
 
 
-def gemm(g: Builder, op: Op) -> Any:
+def gemm(g: GraphBuilder, op: Op) -> Any:
     require(g.rank(op["A"]) == g.rank(op["B"]) == 2, "factors that are no matrices")
     x = g.call("t", op["A"]) if op["transA"] else op["A"]
     weight = _scaled(g, op["B"] if op["transB"] else g.transposed(op["B"]), op["alpha"])
@@ -23,7 +23,7 @@ def gemm(g: Builder, op: Op) -> Any:
     return g.call("add.Tensor", g.call("linear", x, weight), bias)
 
 
-def attention(g: Builder, op: Op) -> Any:
+def attention(g: GraphBuilder, op: Op) -> Any:
     require(not any(op.inputs[4:]), "a cache of keys and values")
     require(not op["softcap"], "a cap on its scores")
     require({op["left_window_size"], op["right_window_size"]} <= {None, -1}, "a window")
@@ -44,16 +44,16 @@ def attention(g: Builder, op: Op) -> Any:
     return _merge_heads(g, attended) if packed else attended
 
 
-def _split_heads(g: Builder, ref: Ref, heads: int) -> Any:
+def _split_heads(g: GraphBuilder, ref: Ref, heads: int) -> Any:
     split = g.call("unflatten.int", ref, 2, [heads, g.shape(ref)[2] // heads])
     return g.call("transpose.int", split, 1, 2)
 
 
-def _merge_heads(g: Builder, ref: Ref) -> Any:
+def _merge_heads(g: GraphBuilder, ref: Ref) -> Any:
     return g.call("flatten.using_ints", g.call("transpose.int", ref, 1, 2), 2)
 
 
-def _scaled(g: Builder, ref: Ref, factor: float) -> Any:
+def _scaled(g: GraphBuilder, ref: Ref, factor: float) -> Any:
     return ref if factor == 1 else g.call("mul.Tensor", ref, factor)
 
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from secateur.formats.onnx.builder import Builder, Op, Ref, Rule, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Ref, Rule, require
 from secateur.formats.onnx.rules.elementwise import cast
 
-Reduce = Callable[[Builder, Ref, list[int], bool], Any]
+Reduce = Callable[[GraphBuilder, Ref, list[int], bool], Any]
 
 
 def reduction(reduce: Reduce | str, before: str | None = None, after: str | None = None) -> Rule:
     """`before` and `after` are element-wise operators around the reduction itself."""
 
-    def rule(g: Builder, op: Op) -> Any:
+    def rule(g: GraphBuilder, op: Op) -> Any:
         x = g.call(before, op.x) if before else op.x
         axes = g.fixed(op["axes"]) or ([] if op["noop_with_empty_axes"] else [*range(g.rank(x))])
         if axes and isinstance(reduce, str):
@@ -27,17 +27,17 @@ def reduction(reduce: Reduce | str, before: str | None = None, after: str | None
     return rule
 
 
-def _product(g: Builder, x: Any, axes: list[int], keep: bool) -> Any:
+def _product(g: GraphBuilder, x: Any, axes: list[int], keep: bool) -> Any:
     for axis in sorted((axis % g.rank(x) for axis in axes), reverse=True):
         x = g.call("prod.dim_int", x, axis, keep)
     return x
 
 
-def _length(g: Builder, x: Ref, axes: list[int], keep: bool) -> Any:
+def _length(g: GraphBuilder, x: Ref, axes: list[int], keep: bool) -> Any:
     return g.call("linalg_vector_norm", x, 2, axes, keep)
 
 
-def position(name: str, g: Builder, op: Op) -> Any:
+def position(name: str, g: GraphBuilder, op: Op) -> Any:
     axis, keep = op["axis"], bool(op["keepdims"])
     if not op["select_last_index"]:
         return g.call(name, op.x, axis, keep)
@@ -45,7 +45,7 @@ def position(name: str, g: Builder, op: Op) -> Any:
     return g.call("rsub.Scalar", from_end, g.shape(op.x)[axis] - 1)
 
 
-def softmax(name: str, g: Builder, op: Op) -> Any:
+def softmax(name: str, g: GraphBuilder, op: Op) -> Any:
     axis = op["axis"] % g.rank(op.x)
     if op.opset >= 13 or all(length == 1 for length in g.shape(op.x)[axis + 1 :]):
         return g.call(name, op.x, axis)
@@ -54,7 +54,7 @@ def softmax(name: str, g: Builder, op: Op) -> Any:
     return g.call("reshape", flat, g.sizes(op.x))
 
 
-def running_sum(g: Builder, op: Op) -> Any:
+def running_sum(g: GraphBuilder, op: Op) -> Any:
     (axis,) = g.fixed(op["axis"])
     x = g.call("flip", op.x, [axis]) if op["reverse"] else op.x
     total = g.call("cumsum", x, axis, dtype=None if g.dtype(x) == torch.float32 else g.dtype(x))
@@ -62,11 +62,11 @@ def running_sum(g: Builder, op: Op) -> Any:
     return g.call("flip", total, [axis]) if op["reverse"] else total
 
 
-def top_k(g: Builder, op: Op) -> Any:
+def top_k(g: GraphBuilder, op: Op) -> Any:
     return tuple(g.call("topk", op.x, g.number(op["K"]), op["axis"], bool(op["largest"])))
 
 
-def global_pool(kind: str, g: Builder, op: Op) -> Any:
+def global_pool(kind: str, g: GraphBuilder, op: Op) -> Any:
     rank = g.rank(op.x) - 2
     require(1 <= rank <= 3, f"{rank} spatial axes")
     if kind == "avg":

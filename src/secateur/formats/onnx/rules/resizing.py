@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from secateur.formats.onnx.builder import Builder, Op, Rule, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Rule, require
 from secateur.model.graph import Size
 
 _LINEAR = {1: "upsample_linear1d", 2: "upsample_bilinear2d", 3: "upsample_trilinear3d"}
@@ -18,7 +18,7 @@ _ROUNDING = {
 }
 
 
-def resize(g: Builder, op: Op) -> Any:
+def resize(g: GraphBuilder, op: Op) -> Any:
     require(not op["antialias"], "antialiasing")
     require(op["keep_aspect_ratio_policy"] in (None, "stretch"), "a policy for the aspect ratio")
     old = g.shape(op.x)
@@ -84,7 +84,7 @@ def _sources(op: Op, old: int, new: int, scale: float) -> Tensor:
     return transforms[transform].clamp(0, old - 1)
 
 
-def _resample(g: Builder, op: Op, x: Any, axis: int, sources: Tensor) -> Any:
+def _resample(g: GraphBuilder, op: Op, x: Any, axis: int, sources: Tensor) -> Any:
     def pick(places: Tensor) -> Any:
         return g.call("index_select", x, axis, g.constant(places.long()))
 
@@ -94,7 +94,7 @@ def _resample(g: Builder, op: Op, x: Any, axis: int, sources: Tensor) -> Any:
     return g.call("lerp.Tensor", pick(sources.floor()), pick(sources.ceil()), g.constant(shares))
 
 
-def grid_sample(g: Builder, op: Op) -> Any:
+def grid_sample(g: GraphBuilder, op: Op) -> Any:
     mode = ["linear", "nearest", "cubic"].index(op["mode"].removeprefix("bi"))
     padding = ["zeros", "border", "reflection"].index(op["padding_mode"])
     return g.call("grid_sampler", *op.inputs, mode, padding, bool(op["align_corners"]))

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from secateur.formats.onnx.builder import Builder, Op, Ref, Rule, require
+from secateur.formats.onnx.builder import GraphBuilder, Op, Ref, Rule, require
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Window:
     after: list[int]
 
     @classmethod
-    def of(cls, g: Builder, op: Op, kernel: list[int], *, transposed: bool = False) -> Self:
+    def of(cls, g: GraphBuilder, op: Op, kernel: list[int], *, transposed: bool = False) -> Self:
         rank = len(kernel)
         require(1 <= rank <= 3, f"{rank} spatial axes")
         strides, dilations = op["strides"] or [1] * rank, op["dilations"] or [1] * rank
@@ -53,7 +53,7 @@ class Window:
         within = all(2 * pad <= size for pad, size in zip(self.before, self.kernel, strict=True))
         return within and self.before == self.after
 
-    def pad(self, g: Builder, x: Ref, value: float = 0.0) -> Any:
+    def pad(self, g: GraphBuilder, x: Ref, value: float = 0.0) -> Any:
         return g.call("pad", x, last_axis_first(self.before, self.after), "constant", value)
 
 
@@ -65,14 +65,14 @@ def last_axis_first(before: list[Any], after: list[Any]) -> list[Any]:
     return [margin for pair in reversed(pairs) for margin in pair]
 
 
-def convolution(g: Builder, op: Op) -> Any:
+def convolution(g: GraphBuilder, op: Op) -> Any:
     w = Window.of(g, op, list(g.shape(op["W"])[2:]))
     x, padding = (op.x, w.before) if w.before == w.after else (w.pad(g, op.x), [0] * w.rank)
     options = (w.strides, padding, w.dilations, op["group"])
     return g.call(f"conv{w.rank}d", x, op["W"], op["B"], *options)
 
 
-def transposed_convolution(g: Builder, op: Op) -> Any:
+def transposed_convolution(g: GraphBuilder, op: Op) -> Any:
     w = Window.of(g, op, list(g.shape(op["W"])[2:]), transposed=True)
     name = f"conv_transpose{w.rank}d.{'default' if w.rank == 1 else 'input'}"
     call = partial(g.call, name, op.x, op["W"], op["B"], w.strides)
@@ -84,14 +84,14 @@ def transposed_convolution(g: Builder, op: Op) -> Any:
     return g.call("pad", call([0] * w.rank, extra, op["group"], w.dilations), crops)
 
 
-def max_pool(g: Builder, op: Op) -> Any:
+def max_pool(g: GraphBuilder, op: Op) -> Any:
     w = Window.of(g, op, op["kernel_shape"])
     x, padding = (op.x, w.before) if w.pools_natively else (w.pad(g, op.x, -inf), [0] * w.rank)
     options = (w.kernel, w.strides, padding, w.dilations, bool(op["ceil_mode"]))
     return g.call(f"max_pool{w.rank}d", x, *options)
 
 
-def average_pool(g: Builder, op: Op) -> Any:
+def average_pool(g: GraphBuilder, op: Op) -> Any:
     w = Window.of(g, op, op["kernel_shape"])
     require(set(w.dilations) == {1}, "dilation")
 

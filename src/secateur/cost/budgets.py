@@ -23,7 +23,7 @@ _BUILDS = 3
 _NOISY, _HOPELESS = 0.04, 0.12  # relative errors of a reading: measure again, and give up
 
 
-class Planner(Protocol[Plan]):
+class Plannable(Protocol[Plan]):
     """What a compression method offers to `Search`. Estimates need only be monotonic in cost."""
 
     def plan(self, aims: Shares) -> Plan:
@@ -147,7 +147,7 @@ class Search(Generic[Plan]):
     """The search for a plan that measures within budget. `full` is the cost of an empty plan."""
 
     def __init__(
-        self, planner: Planner[Plan], check: BudgetCheck, full: Shares | None = None
+        self, planner: Plannable[Plan], check: BudgetCheck, full: Shares | None = None
     ) -> None:
         self._planner, self._check = planner, check
         self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in check.budget.metrics}

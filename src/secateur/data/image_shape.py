@@ -24,7 +24,7 @@ _TORCH_FILTERS = {"nearest": "nearest-exact", "lanczos": "bicubic"}
 
 
 @dataclass(frozen=True)
-class Frame:
+class ImageShape:
     """The shape that images are brought to, and how."""
 
     channels: int
@@ -162,7 +162,7 @@ def convert(images: Tensor, source: Card, target: Card) -> Tensor:
     if source.channel_order == "bgr":
         images = images.flip(1)
     if len(source.input_size) == len(target.input_size) == 3:
-        return normalize(Frame.of(target, crop=False).fit_batch(images), target)
+        return normalize(ImageShape.of(target, crop=False).fit_batch(images), target)
     check_reshape(source.input_size, target.input_size)
     return normalize(images.reshape(len(images), *target.input_size), target)
 

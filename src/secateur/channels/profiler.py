@@ -14,15 +14,15 @@ import numpy as np
 from secateur.channels.analysis import Channels
 from secateur.channels.costs import Cost
 from secateur.channels.labels import Axis
+from secateur.channels.sampler import Sampler, parse_name
 from secateur.context import Context
 from secateur.cost.bench import ROUGH
+from secateur.cost.fitting import CostModel, CostSamples
 from secateur.cost.macs import count_macs, count_params
 from secateur.cost.work import Work, itemise
 from secateur.formats.fingerprint import shape_key
 from secateur.model.graph import Node, Stored, Value
 from secateur.model.module import Model
-from secateur.profiling.fitting import CostModel, CostSamples
-from secateur.profiling.samples import Sampler, parse_name
 from secateur.settings import read_settings
 from secateur.spec.base import Record
 from secateur.spec.errors import InvalidRequestError

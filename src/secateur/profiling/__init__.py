@@ -1,1 +1,0 @@
-"""Cost models fitted to measurements, and meeting a measured budget with them."""
