@@ -1,5 +1,7 @@
 """What `run` promises, whatever the steps."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 
@@ -128,6 +130,8 @@ def test_a_snapshot_that_holds_int8_as_a_file_alone_still_ends_in_int8(inputs, t
 
     whole = execute(job, on_event=save, **inputs)
     file = torch.frombuffer(bytearray(whole.model.int8), dtype=torch.uint8)
-    torch.save(torch.load(path) | {"model": pack(inputs["model"]), "int8": file}, path)
+    floats = deepcopy(whole.model)
+    floats.quantization = None
+    torch.save(torch.load(path) | {"model": pack(floats), "int8": file}, path)
 
     assert execute(job, resume=path, **inputs).model.int8 == whole.model.int8
