@@ -12,6 +12,7 @@ from secateur.data.split import Split
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.events import Reporter
+from secateur.spec.executors import Executor, Parent
 from secateur.spec.jobs import Outcome
 from secateur.spec.profiling import Profile
 
@@ -50,6 +51,10 @@ class Context:
     """The jobs that steps name as their `continue_from`."""
     cache: Cache = field(default_factory=Cache)
     """Where steps keep their statistics. Outside a search it keeps nothing."""
+    executor: Executor | None = None
+    """Other workers that may build a search's trials."""
+    parent: Parent | None = None
+    """In such a worker: the search that it builds trials for, in place of searching."""
 
     @property
     def data(self) -> Feed:

@@ -56,14 +56,14 @@ class Judge:
         }
 
     def score(self, model: Model) -> Score:
-        return self._evaluator.compare(model)
+        return self.evaluator.compare(model)
 
     @cached_property
     def _reference(self) -> list[Any]:
         return self.probe.outputs(self._dense)
 
     @cached_property
-    def _evaluator(self) -> PairedEvaluator:
+    def evaluator(self) -> PairedEvaluator:
         return PairedEvaluator(self._dense, self.split, self.confidence, self._context)
 
     def _samples(self, macs: float) -> int:

@@ -34,6 +34,7 @@ from secateur.spec.condensation import Condense
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate
 from secateur.spec.events import Event
+from secateur.spec.executors import Executor, Parent
 from secateur.spec.jobs import Job
 from secateur.spec.quantization import Quantize
 
@@ -49,6 +50,8 @@ def execute(
     on_event: Callable[[Event], None] | None = None,
     resume: Path | None = None,
     objective: Objective | None = None,
+    executor: Executor | None = None,
+    parent: Parent | None = None,
 ) -> Result:
     """Run a job, or go on from a file that one of its `Snapshot` events saved.
 
@@ -71,6 +74,8 @@ def execute(
         teachers={name: with_scores(each) for name, each in (teachers or {}).items()},
         ancestor=ancestor,
         earlier=earlier or {},
+        executor=executor,
+        parent=parent,
         bench=Bench(job.target, reporter),
         unseen=set_aside(feed) if feed and any(map(_judges_a_drop, job.steps)) else None,
     )

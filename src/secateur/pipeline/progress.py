@@ -19,8 +19,10 @@ from secateur.spec.events import (
     Savable,
     Snapshot,
     Timing,
+    Tried,
 )
 from secateur.spec.jobs import Job
+from secateur.spec.trials import TrialLog
 
 _SCORING = 0.15
 _FINISHING = 1.2  # scoring the result and writing its files, against scoring the input
@@ -78,6 +80,10 @@ class JobReporter(Reporter):
         assert self._step is not None
         self.points.append(Point(self._step, iteration, values))
         self._send(self.points[-1])
+
+    def tried(self, log: TrialLog) -> None:
+        assert self._step is not None
+        self._send(Tried(self._step, log))
 
     def checkpoint(self, iteration: int, model: Savable) -> None:
         assert self._step is not None

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from secateur.spec.trials import TrialLog
+
 
 @dataclass(frozen=True)
 class Log:
@@ -34,6 +36,14 @@ class Point:
     step: int
     iteration: int
     values: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A search's whole log: at its start, and again after each trial."""
+
+    step: int
+    log: TrialLog
 
 
 class Savable(Protocol):
@@ -79,7 +89,7 @@ class Timing:
     active: bool
 
 
-Event = Log | Progress | Point | Checkpoint | Snapshot | Timing
+Event = Log | Progress | Point | Tried | Checkpoint | Snapshot | Timing
 
 
 class Reporter:
@@ -96,6 +106,9 @@ class Reporter:
 
     def point(self, iteration: int, **values: float) -> None:
         """Add to this step's series."""
+
+    def tried(self, log: TrialLog) -> None:
+        """Show all that this step's search has tried so far."""
 
     def checkpoint(self, iteration: int, model: Savable) -> None:
         """Hand over a model to keep."""
