@@ -52,7 +52,7 @@ def test_each_loss_is_that_of_dropping_the_block():
         find_blocks(model),
     )
     (batch,) = calibration.batches()
-    losses = block_losses(model, blocks, calibration, lambda _: None)
+    losses = block_losses(model, [(block,) for block in blocks], calibration, lambda _: None)
     for block, loss in zip(blocks, losses, strict=True):
         p, q = (
             m(batch.main_input).softmax(1).double() for m in (model, drop_blocks(model, [block]))

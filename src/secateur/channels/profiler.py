@@ -41,7 +41,7 @@ from secateur.spec.speed import Metric
 Kept = TypeVar("Kept", bound=Record)
 
 _FORMAT = 1
-_FOREIGN_ALIGN = 8  # for hardware that cannot be asked
+_FOREIGN_ALIGN = 8  # for a target that cannot be asked
 _PATIENCE_SECONDS = 240  # of a profile that nobody asked for by name
 _DENSE = 1e12  # a `Cost` counts in whole numbers
 
@@ -97,6 +97,8 @@ class Profiler:
             return 1
         if self._context.readings:
             return _supplied_align(self._context.readings)
+        if self._context.bench.target.from_config:
+            return _FOREIGN_ALIGN
         if kept := self._recall("align", Alignment):
             return kept.align
         bench = self._context.bench
@@ -114,6 +116,8 @@ class Profiler:
         return {metric: self.fit_readings(step, metric).costs for metric in step.supplied}
 
     def costs(self, metric: Metric, align: int) -> CostModel:
+        if self._context.bench.target.from_config:  # which cannot load the samples' random widths
+            return self.supplied.get(metric, CostModel())
         return self.supplied.get(metric) or self.measure(metric, align).costs
 
     def measure(self, metric: Metric, align: int, count: int | None = None) -> Profiled:

@@ -1,5 +1,6 @@
 """Which channels a step may remove, and how few it must leave."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -10,6 +11,7 @@ from secateur.channels.costs import Counts, occurrences
 from secateur.channels.labels import Axis
 from secateur.cost.macs import RECURRENT
 from secateur.model.module import Model
+from secateur.runtimes.base import SharedWidth
 from secateur.spec.patterns import select
 from secateur.spec.pruning import Scope
 
@@ -58,16 +60,31 @@ class Bounds:
     full: Counts
     step: Counts
     floor: Counts
+    ties: Sequence[Counts] | None = None
+    """Where groups may only shrink together: for each such set, the least that it can lose."""
 
     @classmethod
-    def of(cls, channels: Channels, align: int = 1) -> "Bounds":
+    def of(
+        cls, channels: Channels, align: int = 1, shared: Sequence[SharedWidth] | None = None
+    ) -> "Bounds":
         full = np.array([group.size for group in channels.groups], np.int64)
         lanes = np.array([len(group) for group in channels.groups], np.int64)
         written = occurrences(channels, [r.outputs for r in channels.readers]).tocsc()
         # A unit that is 64 channels wide, such as a head, is aligned already.
         widths = [gcd(*run) for run in np.split(written.data, written.indptr[1:-1])][: len(full)]
         step = np.lcm(lanes, align // np.gcd(align, np.array(widths, np.int64)))
-        return cls(full, step, np.minimum(full, step) * _required_groups(channels))
+        if shared is None:
+            return cls(full, step, np.minimum(full, step) * _required_groups(channels))
+        floor, ties = full.copy(), []
+        for width in shared:
+            axes = [channels.stored[key][axis] for key, axis in width]
+            inside = occurrences(channels, axes).sum(0) > 0
+            if all((channels.unit[axis] != FIXED).all() for axis in axes):
+                # An odd width cannot be aligned and also shrink in proportion.
+                steps = np.where(full % step, lanes, step)
+                ties.append(inside * full // np.gcd.reduce((full // steps)[inside]))
+                floor[inside] = ties[-1][inside]
+        return cls(full, step, floor, ties)
 
 
 def _required_groups(channels: Channels) -> np.ndarray:

@@ -5,6 +5,7 @@ is replaced by the cheapest thing that does what it would do then: nothing, or g
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from math import inf
 from typing import Any, NamedTuple
 
@@ -33,7 +34,10 @@ def stand_in(module: nn.Module, call: ModuleCall) -> nn.Module | None:
         return None
     given = first.clone()  # the module may write into it
     zeroed = {name: torch.zeros_like(tensor) for name, tensor in module.named_parameters()}
-    output = torch.func.functional_call(module, zeroed, args, dict(kwargs))
+    with ExitStack() as hooks:  # a post-norm layer's norms go with its last branch
+        for norm in (each for each in module.modules() if isinstance(each, nn.LayerNorm)):
+            hooks.enter_context(norm.register_forward_hook(lambda _, given, __: given[0]))
+        output = torch.func.functional_call(module, zeroed, args, dict(kwargs))
     result = next(leaves(output), None)
     if not isinstance(result, Tensor) or (result.any() and not torch.equal(result, given)):
         return None

@@ -1,12 +1,13 @@
-"""The smallest configuration of a class of `transformers` that has room for a cut model.
+"""The sizes that a configuration of `transformers` can state, and the least that fit a cut model.
 
 Each family names its sizes in its own way. So a field's meaning is found by trial: the class is
 built without memory, with that field doubled, and the axes that double are the ones that it sets.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,26 @@ from torch import Tensor, nn
 from secateur.architectures.catalog import limited_parameters
 
 State = dict[str, Tensor]
+Shapes = Mapping[str, torch.Size]
+
+
+@dataclass(frozen=True)
+class SizeField:
+    """A whole number in a config, perhaps one of a list."""
+
+    name: str
+    place: int | None = None
+
+    def read(self, config: Any) -> int:
+        value = getattr(config, self.name)
+        return int(value if self.place is None else value[self.place])
+
+    def changed(self, config: Any, size: int) -> Any:
+        config, value = deepcopy(config), getattr(config, self.name)
+        if self.place is not None:
+            value = [*value[: self.place], size, *value[self.place + 1 :]]
+        setattr(config, self.name, size if self.place is None else value)
+        return config
 
 
 def skeleton(kind: Any, config: Any) -> nn.Module:
@@ -23,73 +44,108 @@ def skeleton(kind: Any, config: Any) -> nn.Module:
         return kind(deepcopy(config))
 
 
+def shapes_of(kind: Any, config: Any) -> Shapes:
+    return {key: tensor.shape for key, tensor in skeleton(kind, config).state_dict().items()}
+
+
+def stacks(kind: Any, config: Any) -> dict[SizeField, str]:
+    """For each field that counts layers, the path of the module that holds them."""
+    names = ["depths"] if hasattr(config, "depths") else [_own_name(config, "num_hidden_layers")]
+    paths, found = dict(skeleton(kind, config).named_modules()).keys(), {}
+    for field in (field for field in _fields(config) if field.name in names):
+        fewer = skeleton(kind, field.changed(config, field.read(config) - 1))
+        gone = paths - dict(fewer.named_modules()).keys()
+        if len(parents := {path.rpartition(".")[0] for path in gone} - gone) == 1:
+            found[field] = parents.pop()
+    return found
+
+
 def with_fewer_layers(kind: Any, config: Any, state: State) -> tuple[Any, State]:
     """Less the layers of which no tensor is left, and with the others numbered anew."""
-    count = getattr(config, "num_hidden_layers", None)
-    modules = skeleton(kind, config).named_modules()
-    stacks = [
-        path for path, each in modules if isinstance(each, nn.ModuleList) and len(each) == count
-    ]
-    if len(stacks) != 1:
-        return config, state
-    prefix = f"{stacks[0]}."
-    inside = {k: k.removeprefix(prefix).partition(".") for k in state if k.startswith(prefix)}
-    kept = sorted({int(place) for place, _, _ in inside.values()})
-    renamed = {k: f"{prefix}{kept.index(int(n))}.{rest}" for k, (n, _, rest) in inside.items()}
-    config = deepcopy(config)
-    config.num_hidden_layers = len(kept)
-    if kinds := getattr(config, "layer_types", None):
-        config.layer_types = [kinds[place] for place in kept]
-    return config, {renamed.get(key, key): tensor for key, tensor in state.items()}
+    for field, stack in stacks(kind, config).items():
+        prefix = f"{stack}."
+        inside = {k: k.removeprefix(prefix).partition(".") for k in state if k.startswith(prefix)}
+        kept = sorted({int(place) for place, _, _ in inside.values()})
+        renamed = {k: f"{prefix}{kept.index(int(n))}.{rest}" for k, (n, _, rest) in inside.items()}
+        config = field.changed(config, len(kept))
+        if field.place is None and (kinds := getattr(config, "layer_types", None)):
+            config.layer_types = [kinds[place] for place in kept]
+        state = {renamed.get(key, key): tensor for key, tensor in state.items()}
+    return config, state
+
+
+def width_axes(kind: Any, config: Any) -> Iterator[set[tuple[str, int]]]:
+    """For each field that sets a width, the tensors' axes that grow with it."""
+    config = _with_head_dim(config)
+    shapes = shapes_of(kind, config)
+    for field in _fields(config):
+        if axes := _growing_with(kind, config, field, shapes):
+            yield axes
 
 
 def with_least_widths(kind: Any, config: Any, state: State) -> Any:
     """Each width as small as the widest of the layers that share it."""
-    config = deepcopy(config)
-    heads = config.attribute_map.get("num_attention_heads", "num_attention_heads")
-    head_width = _head_width(config)
-    # Some classes read a `head_dim`, which frees the heads from the width of the stream.
-    borrowed = head_width is not None and not hasattr(config, "head_dim")
-    if borrowed:
-        config.head_dim = head_width
-    fields = [name for name, value in config.to_dict().items() if type(value) is int and value > 1]
-    sized, shapes = set(), _shapes(kind, config)
-    for name in sorted(fields, key=lambda name: name != heads):  # whole heads go, not their parts
-        if (least := _least(kind, config, name, shapes, state)) is not None:
-            setattr(config, name, least)
-            sized.add(name)
+    heads, head_width = _own_name(config, "num_attention_heads"), _head_width(config)
+    least, sized = _with_head_dim(config), set()
+    shapes = shapes_of(kind, least)
+    for field in sorted(_fields(least), key=lambda f: f.name != heads):  # whole heads go first
+        if (size := _least(kind, least, field, shapes, state)) is not None:
+            least = field.changed(least, size)
+            sized.add(field.name)
             if head_width and heads not in sized:
-                setattr(config, heads, config.hidden_size // head_width)
-            shapes = _shapes(kind, config)
-    if borrowed and config.num_attention_heads * head_width == config.hidden_size:
-        del config.head_dim
+                setattr(least, heads, least.hidden_size // head_width)
+            shapes = shapes_of(kind, least)
+    if head_width and not hasattr(config, "head_dim") and _head_width(least) == head_width:
+        del least.head_dim
+    return least
+
+
+def _fields(config: Any) -> Iterator[SizeField]:
+    for name, value in config.to_dict().items():
+        for place, size in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:
+            if type(size) is int and size > 1:
+                yield SizeField(name, place)
+
+
+def _own_name(config: Any, name: str) -> str:
+    return str(config.attribute_map.get(name, name))
+
+
+def _with_head_dim(config: Any) -> Any:
+    """Some classes read a `head_dim`, which frees the heads from the width of the stream."""
+    config = deepcopy(config)
+    if not hasattr(config, "head_dim") and (width := _head_width(config)):
+        config.head_dim = width
     return config
 
 
 def _head_width(config: Any) -> int | None:
     width, heads = (getattr(config, name, None) for name in ("hidden_size", "num_attention_heads"))
-    return width // heads if isinstance(width, int) and isinstance(heads, int) else None
+    whole = isinstance(width, int) and isinstance(heads, int) and width % heads == 0
+    return config.hidden_size // config.num_attention_heads if whole else None
 
 
-def _least(
-    kind: Any, config: Any, name: str, shapes: Mapping[str, torch.Size], state: State
-) -> int | None:
+def _least(kind: Any, config: Any, field: SizeField, shapes: Shapes, state: State) -> int | None:
     """The least value of a field that leaves room for every tensor. None if it sets no cut axis."""
-    value = getattr(config, name)
-    axes = [
-        (key, axis, stock, cut)
+    value = field.read(config)
+    sizes = {
+        (key, axis): pair
         for key in shapes.keys() & state.keys()
-        for axis, (stock, cut) in enumerate(zip(shapes[key], state[key].shape, strict=False))
-    ]
-    if not any(cut < stock and stock % value == 0 for _, _, stock, cut in axes):
+        for axis, pair in enumerate(zip(shapes[key], state[key].shape, strict=False))
+    }
+    if not any(cut < stock and stock % value == 0 for stock, cut in sizes.values()):
         return None
-    trial, doubled = deepcopy(config), dict(shapes)
-    setattr(trial, name, 2 * value)
-    with suppress(ValueError, AssertionError):  # a class may refuse, and then the field stays
-        doubled |= _shapes(kind, trial)
-    needs = (-(-cut * value // stock) for k, a, stock, cut in axes if doubled[k][a] == 2 * stock)
-    return max(needs, default=None)
+    own = (sizes[axis] for axis in _growing_with(kind, config, field, shapes) & sizes.keys())
+    return max((-(-cut * value // stock) for stock, cut in own), default=None)
 
 
-def _shapes(kind: Any, config: Any) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in skeleton(kind, config).state_dict().items()}
+def _growing_with(kind: Any, config: Any, field: SizeField, shapes: Shapes) -> set[tuple[str, int]]:
+    doubled = dict(shapes)
+    with suppress(Exception):  # a class may refuse in any way, and then the field sets no width
+        doubled |= shapes_of(kind, field.changed(config, 2 * field.read(config)))
+    return {
+        (key, axis)
+        for key, shape in shapes.items()
+        for axis, (size, grown) in enumerate(zip(shape, doubled[key], strict=False))
+        if grown == 2 * size
+    }

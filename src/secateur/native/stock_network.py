@@ -32,13 +32,9 @@ class StockNetwork:
 
 def stock_network(model: Model, kind: Any, config: Any, expected: Expectation) -> StockNetwork:
     """The smallest network that gives the model's outputs."""
-    graph, channels = model.graph, analyse(model)
-    keys = {name: name for name, role in graph.roles.items() if role != "constant"}
-    keys.update(graph.aliases)
-    keys = {key: name for key, name in keys.items() if not key.startswith(f"{SENTENCE_HEAD}.")}
-    _refuse_other_graphs(model, {*keys} - skeleton(kind, config).state_dict().keys(), kind)
-    state = {key: model.tensor(name).detach() for key, name in keys.items()}
-    names = {id(tensor): keys[key] for key, tensor in state.items()}
+    channels, state = analyse(model), stock_state(model)
+    _refuse_other_graphs(model, state.keys() - skeleton(kind, config).state_dict().keys(), kind)
+    names = {id(tensor): model.graph.aliases.get(key, key) for key, tensor in state.items()}
 
     def build(config: Any, state: State) -> StockNetwork:
         stock = _filled(skeleton(kind, config).state_dict(), kind, config, state, channels, names)
@@ -53,6 +49,16 @@ def stock_network(model: Model, kind: Any, config: Any, expected: Expectation) -
         return build(config, state)
     except (RuntimeError, ValueError) as error:  # a cut that leaves an axis in unequal parts
         raise ExportError(_inexact(kind)) from error
+
+
+def stock_state(model: Model) -> State:
+    """The tensors that belong in the class's `state_dict`."""
+    keys = [name for name, role in model.graph.roles.items() if role != "constant"]
+    return {
+        key: model.tensor(key).detach()
+        for key in (*keys, *model.graph.aliases)
+        if not key.startswith(f"{SENTENCE_HEAD}.")
+    }
 
 
 def _inexact(kind: Any) -> str:

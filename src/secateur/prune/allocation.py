@@ -91,6 +91,34 @@ class Allocation:
             for stale in {index, *self._group_of[scorer.remove(units)]}:
                 moves[stale] = self._next_move(stale, scorer)
 
+    def remove_tied(self, scorer: Importance, limits: Sequence[Limit]) -> None:
+        """As `remove_cheapest`, where the bounds let groups shrink only together."""
+
+        def move(tie: Counts) -> Counts:
+            return tie * max(1, self.counts[tie.argmax()] // tie.max() // _MOVE_DIVISOR)
+
+        def units(sizes: Counts) -> list[tuple[int, NDArray[np.int64]]]:
+            return [(int(i), self._cheapest(i, sizes[i], scorer)) for i in np.flatnonzero(sizes)]
+
+        def price(sizes: Counts) -> float:
+            assert worth
+            loss = sum(scorer.losses[each].sum() for _, each in units(sizes))
+            return float(loss / max(worth[0][sizes > 0].sum(), 1e-30))
+
+        while True:
+            ties = [
+                t for t in self._bounds.ties or () if (self.counts - t >= self._bounds.floor).all()
+            ]
+            moves = [move(tie) for tie in ties]
+            worth = self._savings(limits, sum(moves, np.zeros(len(self.counts))))
+            if worth is None:
+                return
+            stops = len(self.path)
+            for index, each in units(min(moves, key=price)):
+                self._take(index, each)
+                scorer.remove(each)
+            del self.path[stops:-1]  # the runtime can load none of those between
+
     def remove_to_floor(self, scorer: Importance, progress: Callable[[float], None]) -> None:
         """Remove each group's cheapest units, a few at a time, until it is at the bounds' floor."""
         scorer.remove(np.flatnonzero(self.removed))

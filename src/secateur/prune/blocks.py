@@ -19,6 +19,7 @@ from secateur.model.editing import GraphEditor
 from secateur.model.execution import Interpreter
 from secateur.model.graph import Graph, Node, Value, map_leaves
 from secateur.model.module import Model
+from secateur.prune.stranded_norms import stranded_norms
 from secateur.reconstruct.calibration import Calibration
 from secateur.tasks import task_of
 
@@ -60,6 +61,9 @@ def drop_blocks(model: Model, blocks: Collection[Block]) -> Model:
     """The model with the blocks' shortcuts in place of their sums. It shares its tensors."""
     graph, editor = model.graph, GraphEditor(model)
     bypassed = {block.join.name: block.shortcut for block in blocks}
+    heirs = merged_norms(model, blocks)
+    bypassed |= {name: graph.by_name[name].operand for name in heirs}
+    last = {heir: name for name, heir in heirs.items()}
     for node in graph.nodes:
         if node.kind == "relu" and node.operand.name in bypassed:
             earlier = graph.by_name.get(bypassed[node.operand.name].name)
@@ -67,36 +71,45 @@ def drop_blocks(model: Model, blocks: Collection[Block]) -> Model:
                 bypassed[node.name] = Value(earlier.name)
         if node.name in bypassed:
             editor.redirect(Value(node.name), editor.current(bypassed[node.name]))
+        elif node.name in last:  # it takes the name of the value that a repair is to aim at
+            renamed = replace(editor.rewired(node), name=last[node.name])
+            editor.redirect(Value(node.name), editor.append(renamed))
         else:
             editor.append(editor.rewired(node))
     return editor.finish()
 
 
+def merged_norms(model: Model, blocks: Collection[Block]) -> dict[str, str]:
+    """The norms that go with these blocks, each with the one that takes its place."""
+    shortcuts = {block.join.name: block.shortcut for block in blocks}
+    return stranded_norms(model, shortcuts, {n.name for block in blocks for n in block.nodes})
+
+
 @torch.no_grad()
 def block_losses(
     model: Model,
-    blocks: Sequence[Block],
+    drops: Sequence[tuple[Block, ...]],
     calibration: Calibration,
     progress: Callable[[float], None],
 ) -> list[float]:
-    """The divergence that dropping each block alone causes. The layers before it run only once."""
+    """The divergence that each of these drops alone causes. The layers before it run only once."""
     graph, task, tensors = model.graph, task_of(model.card), calibration.tensors(model)
-    joins, roots = {block.join.name: block for block in blocks}, dict.fromkeys(blocks, 0.0)
+    joins, roots = {blocks[0].join.name: blocks for blocks in drops}, dict.fromkeys(drops, 0.0)
     for done, batch in enumerate(calibration.batches()):
         inputs = tuple(tensor.clone() for tensor in batch.inputs)  # a model may write into them
         env, without = Interpreter.start(graph, inputs, tensors.__getitem__, batch.mask), {}
         for place, node in enumerate(graph.nodes):
-            if block := joins.get(node.name):
+            if blocks := joins.get(node.name):
                 fork = replace(env, values=map_leaves(_cloned, env.values))
-                bypass = {node.name: partial(_shortcut, block)}
+                bypass = {block.join.name: partial(_shortcut, block) for block in blocks}
                 fork.run(graph, graph.nodes[place:], bypass)
-                without[block] = fork[graph.output]
+                without[blocks] = fork[graph.output]
                 progress(min(1, done * calibration.batch_size / len(calibration)))
             env.run(graph, [node])
-        for block, output in without.items():
+        for blocks, output in without.items():
             each = task.divergence(output, env[graph.output], replace(batch, labels=None))
             # Roots are averaged, since a plain mean of so few samples is ruled by one.
-            roots[block] += float(each.clamp(min=0).sqrt().nan_to_num(1e15).sum())
+            roots[blocks] += float(each.clamp(min=0).sqrt().nan_to_num(1e15).sum())
     return [(total / len(calibration)) ** 2 for total in roots.values()]
 
 

@@ -29,6 +29,7 @@ from secateur.prune.widths import WidthTable
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct
+from secateur.runtimes.base import SharedWidth
 from secateur.span import Span
 from secateur.spec.errors import BudgetError, InvalidRequestError
 from secateur.spec.pruning import Prune, PruneResult, Width, Widths
@@ -56,6 +57,7 @@ def budget_limits(
             least = smallest_budget(channels, bounds)[unit]
             coarse = limits[-1].excess(Bounds.of(channels).floor) <= 0
             fix = "lower `align`" if coarse else "see in an `analyze` step what is frozen"
+            fix = fix if bounds.ties is None else "use `compress`, which also drops whole layers"
             raise BudgetError(
                 f"budget.{unit}: {budget[unit]:g} is out of reach; the smallest reachable is "
                 f"{least:g}. Ask for at least that, or {fix}"
@@ -91,7 +93,7 @@ class Pruner:
 
     @property
     def bounds(self) -> Bounds:
-        return Bounds.of(self.channels, self.align)
+        return Bounds.of(self.channels, self.align, self._shared)
 
     def choose(self, limits: Limits) -> Units:
         """The units to remove, at the least loss."""
@@ -179,6 +181,14 @@ class Pruner:
         )
 
     @cached_property
+    def _shared(self) -> list[SharedWidth] | None:
+        model, context = self.channels.model, self._context
+        if not context.bench.target.from_config:
+            return None
+        find = partial(context.bench.runtime.shared_widths, model)
+        return context.cache.get(("shared widths", model), find)
+
+    @cached_property
     def _table(self) -> WidthTable:
         return WidthTable(self._scoped)
 
@@ -189,6 +199,9 @@ class Pruner:
         channels, bounds = self.channels, self.bounds
         limits = find_limits(channels, bounds)
         allocation = Allocation(channels, bounds, self._unread(channels))
+        if limits is not None and bounds.ties is not None:
+            allocation.remove_tied(self._scorer(channels), limits)
+            return allocation
         allocation.remove_unread(limits)
         if limits is not None and not allocation.meets(limits):
             progress = self._span("choosing", 0.25, 0.3)

@@ -9,12 +9,15 @@ import torch
 
 from secateur.context import Context
 from secateur.cost.macs import count_macs, count_params
+from secateur.data.batch import Batch
 from secateur.evaluation.probe import Probe
+from secateur.model.inputs import examples
 from secateur.model.module import Model
 from secateur.prune import blocks, resolution, tokens
 from secateur.prune.encoder import Encoder, find_encoder
 from secateur.prune.resizing import InapplicableError
 from secateur.prune.resolution import Sides
+from secateur.prune.stranded_norms import match_moments
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
 from secateur.reconstruct.reconstruction import reconstruct
@@ -45,7 +48,8 @@ def resize(model: Model, step: Resize, context: Context) -> tuple[Model, Structu
 @torch.no_grad()
 def drop_blocks(model: Model, step: DropBlocks, context: Context) -> tuple[Model, StructureResult]:
     dropped = named_blocks(model, step.blocks)
-    result = bare = blocks.drop_blocks(model, dropped)
+    result = bare = deepcopy(blocks.drop_blocks(model, dropped))
+    match_moments(bare, model, blocks.merged_norms(model, dropped), _few_batches(model, context))
     if probe := _probe(context):
         repaired, calibration = deepcopy(bare), Calibration.of(model, context, step.images)
         reconstruct(repaired, model, Correspondence(), calibration, step.passes, context.reporter)
@@ -129,6 +133,14 @@ def _probe(context: Context) -> Probe | None:
     if context.feed is None or not context.feed.trainable:
         return None
     return Probe(context.feed.holdout.subset(_PROBE_SAMPLES, context.seed), context)
+
+
+def _few_batches(model: Model, context: Context) -> Iterator[Batch]:
+    """Training samples on the CPU, or with none, random inputs."""
+    if context.feed and context.feed.trainable:
+        yield from context.feed.train.subset(2 * _PROBE_SAMPLES, context.seed).batches(8)
+    else:
+        yield Batch.of(model.card, examples(model.card, 8), None)
 
 
 def _tempered(model: Model, reference: Model, context: Context) -> Model:

@@ -14,7 +14,8 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 def runtime_of(target: Target) -> Runtime:
     info = RUNTIMES[target.runtime]
-    if not info.installed:
+    # Without its program a runtime can still write its files. It refuses when asked to time them.
+    if not (info.installed or info.program):
         raise MeterError(
             f"target.runtime: {target.runtime} is not installed here; run pip install "
             f'"secateur[{info.extra}]", or write "runtime": "{Target().runtime}"'

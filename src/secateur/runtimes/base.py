@@ -17,6 +17,9 @@ from secateur.spec.speed import Target
 Call = Callable[[], object]
 """Runs one batch, and returns when the device has finished."""
 
+SharedWidth = frozenset[tuple[str, int]]
+"""Axes that one number sets, each by its tensor's key. They can only shrink in proportion."""
+
 
 @dataclass(frozen=True)
 class Runtime(ABC):
@@ -35,6 +38,14 @@ class Runtime(ABC):
     @abstractmethod
     def load(self, artifact: Any, inputs: Inputs) -> Call:
         """A call of the artifact on `inputs`, with all that can be prepared done already."""
+
+    def shared_widths(self, model: Model) -> list[SharedWidth]:
+        """For a runtime that is `from_config`: the widths that it can load smaller."""
+        return []
+
+    def whole_layers(self, model: Model) -> list[str]:
+        """For such a runtime: the modules that it can do without."""
+        return []
 
     def check(self) -> None:
         """Refuse a target that this machine does not have."""

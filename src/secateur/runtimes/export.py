@@ -68,7 +68,7 @@ def deliver(model: Model, folder: Path) -> Delivery:
         path = exporter.write(folder / file_name(form.precision))
         files[path.name] = path
     if model.card.tokenizer is not None:
-        with _atomic(path := folder / TOKENIZER_FILE) as draft:
+        with atomic(path := folder / TOKENIZER_FILE) as draft:
             draft.write_text(model.card.tokenizer, encoding="utf-8")
         files[path.name] = path
     notes = []
@@ -97,7 +97,7 @@ class _Exporter:
 
     def write(self, path: Path) -> Path:
         precision = QUANTIZED_FILES.get("model" + "".join(path.suffixes[-2:]).lower())
-        with _atomic(path) as draft:
+        with atomic(path) as draft:
             if precision:
                 with exporting(path.name):
                     self.quantized(draft, precision)
@@ -147,7 +147,7 @@ _FORMATS = {
 
 
 @contextmanager
-def _atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path) -> Iterator[Path]:
     """A draft beside `path` that replaces it if all goes well."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from shutil import which
 from typing import Annotated, Literal
 
 from secateur.spec.base import one_of
@@ -21,6 +22,8 @@ class RuntimeInfo:
     """The module that has to be installed."""
     extra: str | None = None
     """The extra of Secateur that installs it, where it is optional."""
+    program: str | None = None
+    """The program that has to be on the path."""
     precisions: Mapping[str, tuple[Precision, ...]] = field(
         default_factory=lambda: {"cpu": (), "cuda": ()}
     )
@@ -31,10 +34,13 @@ class RuntimeInfo:
     """An expression for that file's outputs on the dict `inputs`."""
     for_int4: str = ""
     """The version that an int4 file needs, where older ones are in use."""
+    from_config: bool = False
+    """Whether it builds a model from a config of sizes, and so can load no other graph."""
 
     @property
     def installed(self) -> bool:
-        return self.package is None or find_spec(self.package) is not None
+        has_package = self.package is None or find_spec(self.package) is not None
+        return has_package and (self.program is None or which(self.program) is not None)
 
 
 RUNTIMES = {
@@ -62,6 +68,16 @@ RUNTIMES = {
         calling="model(inputs)",
     ),
     "torch": RuntimeInfo("secateur.runtimes.pytorch:TorchRuntime", package="torch"),
+    "transformers": RuntimeInfo(
+        "secateur.native.stock_runtime:TransformersRuntime",
+        package="transformers",
+        from_config=True,
+    ),
+    "llama.cpp": RuntimeInfo(
+        "secateur.language.runtimes:LlamaCpp",
+        program="llama-server",
+        precisions=dict.fromkeys(("cpu", "cuda"), ("int8", "fp16", "int4")),
+    ),
 }
 
 RuntimeName = Annotated[str, *one_of(RUNTIMES)]

@@ -47,6 +47,10 @@ class Target(Spec):
         return RUNTIMES[self.runtime].precisions[self.device]
 
     @property
+    def from_config(self) -> bool:
+        return RUNTIMES[self.runtime].from_config
+
+    @property
     def runs_int8(self) -> bool:
         return "int8" in self.precisions
 

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from secateur.evaluation.inference import Predictor
 from secateur.evaluation.probe import probing_batch
 from secateur.model.graph import map_leaves
 from secateur.model.module import Model
+from secateur.prune.resizing import InapplicableError
 from secateur.reconstruct.calibration import usual_images
 from secateur.spec.compression import Compress
 from secateur.spec.patterns import matches
@@ -77,7 +78,12 @@ class CutContext:
 class Ladder(ABC):
     """One kind of cut on one model. Making it is quick, and may raise InapplicableError."""
 
+    in_config: ClassVar[bool] = False
+    """Whether a config of sizes can state this kind of cut."""
+
     def __init__(self, model: Model, shared: CutContext, design: Design) -> None:
+        if (target := shared.context.bench.target).from_config and not self.in_config:
+            raise InapplicableError(f"{target.runtime} cannot load such a model")
         self.model, self.shared, self.design = model, shared, design
         self.repair = {"images": shared.images, "passes": REFINING_PASSES * design.refined}
         """The options of a step that repairs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,23 +23,33 @@ from secateur.spec.trials import Design
 
 
 class BlockLadder(Ladder):
-    """Each level drops one more block: the one that loses least for what it costs."""
+    """Each level drops one more block, or whole layer: the one that loses least for its cost."""
+
+    in_config = True
 
     def __init__(self, model: Model, shared: CutContext, design: Design) -> None:
         super().__init__(model, shared, design)
         self._found = find_blocks(model)
         if not self._found:
             raise InapplicableError("the model has no residual branch")
-        self._blocks = [block for block in self._found if all(map(self._in_scope, block.layers))]
-        if not self._blocks:
+        drops: list[tuple[Block, ...]] = [(block,) for block in self._found]
+        if from_config := shared.context.bench.target.from_config:
+            layers = shared.context.bench.runtime.whole_layers(model)
+            drops = [tuple(b for b in self._found if matches(b.layers[0], each)) for each in layers]
+            if not any(drops):
+                raise InapplicableError("the model's config cannot state fewer layers")
+        self._drops = [d for d in drops if d and all(map(self._in_scope, d))]
+        if not self._drops:
             raise InapplicableError("every residual branch has a layer that is protected")
+        # A config states one layer at the least.
+        self._most = len(self._drops) - (from_config and len(self._drops) > 1)
 
     @property
     def levels(self) -> Sequence[float]:
         return list(self._dropped)
 
     def step(self, level: float) -> dict[str, Any]:
-        dropped = (block for block in self._blocks if block in self._dropped[level])
+        dropped = (block for block in self._found if block in self._dropped[level])
         patterns = tuple(block_pattern(block, self._found) for block in dropped)
         return DropBlocks(blocks=patterns, **self.repair).plain()
 
@@ -46,7 +57,7 @@ class BlockLadder(Ladder):
         return drop_blocks(self.model, self._dropped[level])
 
     def smallest(self) -> Model:
-        return drop_blocks(self.model, self._blocks)
+        return drop_blocks(self.model, [*chain(*self._drops[: self._most])])
 
     @staticmethod
     def work(model: Model, images: int) -> float:
@@ -60,21 +71,25 @@ class BlockLadder(Ladder):
         progress = Span(context.reporter, "ranking blocks").report
         losses = context.cache.get(
             ("block losses", self.model),
-            lambda: block_losses(self.model, self._blocks, calibration, progress),
+            lambda: block_losses(self.model, self._drops, calibration, progress),
         )
         prices, by_node = meter.prices(meter.units[0]), dict[str, float]()
         for work in itemise(self.model):
             by_node[work.node] = by_node.get(work.node, 0) + prices.price(work)
-        shares = np.array([sum(by_node.get(n.name, 0) for n in b.nodes) for b in self._blocks])
+        nodes = ([node for block in drop for node in block.nodes] for drop in self._drops)
+        shares = np.array([sum(by_node.get(node.name, 0) for node in each) for each in nodes])
         shares = (shares / sum(by_node.values())).clip(min=1e-6)
-        order = np.argsort(losses / shares)
+        order = np.argsort(losses / shares)[: self._most]
         left = (1 - shares[order].cumsum()).clip(min=1e-3).tolist()
-        return {share: [self._blocks[i] for i in order[:n]] for n, share in enumerate(left, 1)}
+        drops = [self._drops[index] for index in order]
+        return {share: [*chain(*drops[:count])] for count, share in enumerate(left, 1)}
 
-    def _in_scope(self, layer: str) -> bool:
-        step, named = self.shared.step, partial(matches, layer)
-        included = step.include is None or any(map(named, step.include))
-        return included and not any(map(named, step.exclude))
+    def _in_scope(self, block: Block) -> bool:
+        include, exclude = self.shared.step.include, self.shared.step.exclude
+        return all(
+            (include is None or any(map(named, include))) and not any(map(named, exclude))
+            for named in (partial(matches, layer) for layer in block.layers)
+        )
 
 
 def _ranking_images(images: int) -> int:

@@ -34,6 +34,8 @@ _LEVEL_STEP = 0.985  # from one level to the next
 class ChannelLadder(Ladder):
     """The levels are stops on one greedy way down to the narrowest model."""
 
+    in_config = True
+
     def __init__(self, model: Model, shared: CutContext, design: Design) -> None:
         super().__init__(model, shared, design)
         repair = {"images": shared.step.images} if design.plain else self.repair
