@@ -46,6 +46,8 @@ Crop = Annotated[float, Field(ge=0.1, le=2.0)]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 ChannelOrder = Literal["rgb", "bgr"]
 Detections = Literal["yolov5", "yolov8", "yolo_end2end", "detr", "detr_sigmoid", "xyxy"]
+PromptName = Literal["query", "document", "passage", "corpus"]
+"""sentence-transformers takes the last two for `document`."""
 Names = Annotated[tuple[str, ...], Field(min_length=1, max_length=MAX_CLASSES)]
 
 
@@ -84,6 +86,8 @@ class ModelOptions(Spec):
     """The layout of a detector's outputs. By default it is inferred, where that is safe."""
     weights_key: str | None = None
     """Which weights to take from a checkpoint that holds several sets."""
+    prompts: dict[PromptName, Annotated[str, Field(max_length=2**16)]] | None = None
+    """What an embedder puts before each `query` and each `document`. By default the model's own."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -192,6 +196,11 @@ class Card(Record):
         """The place of the input that `input_size` describes: the image, or else the first."""
         sizes = [self.shape_of(each, 1)[1:] for each in self.signature]
         return sizes.index(self.input_size) if self.input_size in sizes else 0
+
+    @property
+    def modality(self) -> Literal["image", "text", "array"]:
+        """What its main input is."""
+        return "text" if self.text else "image" if len(self.input_size) == 3 else "array"
 
     @property
     def class_count(self) -> int:
