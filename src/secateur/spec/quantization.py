@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal, Self, get_args
 from pydantic import AfterValidator, Field, model_validator
 
 from secateur.spec.base import StepRecord, StepSpec
+from secateur.spec.language import GgufType
 from secateur.spec.runtimes import Precision
 from secateur.spec.training import Distill, Train, TrainResult
 
@@ -39,7 +40,7 @@ Drop = Annotated[float, Field(strict=True), AfterValidator(_share_of_accuracy)]
 
 
 class Quantize(StepSpec):
-    """Give the model an ONNX file in int8, fp16 or int4. Its own weights stay float."""
+    """Give the model a file in int8, fp16 or int4: ONNX, or GGUF. Its own weights stay float."""
 
     type: Literal["quantize"] = "quantize"
     precision: Precision = "int8"
@@ -54,6 +55,8 @@ class Quantize(StepSpec):
     """Spare the most sensitive layers until the expected drop is at most this."""
     during: Distill | Train | None = None
     """A training step, to go on from the calibrated weights with simulated rounding."""
+    types: dict[str, GgufType] = Field(default_factory=dict)
+    """For a language model: GGUF types by layer pattern. The other layers follow `precision`."""
 
     learns: ClassVar[bool] = False
 
@@ -85,6 +88,8 @@ class QuantizeResult(StepRecord):
     """Under int4, those that were spared and have 8 bits."""
     float_layers: tuple[str, ...]
     """Excluded, or too sensitive."""
+    types: dict[str, str] = Field(default_factory=dict)
+    """For a language model, each layer's GGUF type."""
     macs_share: float | None = None
     """The share of the model's MACs that the rounded layers have."""
     expected_drop: float | None
