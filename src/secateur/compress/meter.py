@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from math import ceil, log
+from math import ceil
 
 from secateur.channels.profiler import Profiler
 from secateur.context import Context
@@ -66,11 +66,6 @@ class Meter:
         """A rough price of each piece of work, by which a kind of cut chooses where to cut."""
         supplied = {str(metric): prices for metric, prices in self._supplied.items()}
         return _COUNTS[unit][1] if unit in _COUNTS else supplied.get(unit, CostModel())
-
-    def aims(self, level: float) -> dict[str, float]:
-        """A level as a share for each unit. Looser units are asked for less, in proportion."""
-        depths = {unit: -log(min(self.limits[unit], 0.999)) for unit in self.units}
-        return {unit: level ** (depth / depths[self.units[0]]) for unit, depth in depths.items()}
 
     def shares(self, model: Model, *, careful: bool = False) -> Shares:
         """In every unit. With `careful`, the budget's are measured well enough to decide it."""

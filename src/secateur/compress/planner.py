@@ -7,6 +7,7 @@ from secateur.compress.cuts import LADDERS
 from secateur.compress.cuts.base import REFINING_PASSES, CutContext, Ladder
 from secateur.compress.rounding import rounded_sketch, rounding_step
 from secateur.compress.strategies import Move
+from secateur.cost.landing import land
 from secateur.model.module import Model
 from secateur.prune.resizing import InapplicableError
 from secateur.spec.base import Plan
@@ -14,9 +15,6 @@ from secateur.spec.quantization import Quantize
 from secateur.spec.training import Distill
 from secateur.spec.trials import REPAIRED, CutKind, Design, Rounding, Stage, Trial
 from secateur.train.plan import recovery_batch
-
-_LANDING_TRIES = 7
-_FULL = 0.98  # a model that uses this much of its budget is not worth landing closer
 
 
 class Planner:
@@ -93,7 +91,7 @@ class Planner:
             if not plan:
                 self.ladders[kind] = tuple(ladder.levels)
             if design.land and kind == kinds[-1]:
-                level = self._land(ladder, level, exact=kind not in REPAIRED)
+                level = self._land(ladder, level, margin=kind in REPAIRED)
             plan, sketch, levels[kind] = (*plan, ladder.step(level)), ladder.sketch(level), level
             stages.append(Stage(kind=kind, shares=self._meter.shares(sketch)))
         made = design.model_copy(update={"levels": levels})
@@ -125,21 +123,16 @@ class Planner:
             keep="last",
         )
 
-    def _land(self, ladder: Ladder, level: float, *, exact: bool) -> float:
+    def _land(self, ladder: Ladder, level: float, *, margin: bool) -> float:
         """The mildest level whose sketch is measured within the budget, or else the deepest."""
-        levels, rounding = ladder.levels, ladder.design.rounding
-        misses, holds = -1, len(levels)  # places on the ladder
-        for tries in range(_LANDING_TRIES if self._meter.timed else len(levels)):
-            place = min(max(levels.index(level), misses + 1), holds - 1)
-            sketch = ladder.sketch(levels[place])
+        rounding, meter = ladder.design.rounding, self._meter
+
+        def excess(level: float) -> float:
+            sketch = ladder.sketch(level)
             sketch = rounded_sketch(sketch, rounding, self._shared) if rounding else sketch
-            excess = self._meter.excess(sketch, decide=True, margin=not exact)
-            misses, holds = (misses, place) if excess <= 1 else (place, holds)
-            if holds - misses == 1 or (self._meter.timed and _FULL <= excess <= 1):
-                break
-            # A level is an estimate that the hardware may ignore, so each try strides further.
-            level = ladder.nearest(levels[place] * (0.99 / excess) ** (1 + min(tries, 6) / 2))
-        return levels[min(holds, len(levels) - 1)]
+            return meter.excess(sketch, decide=True, margin=margin)
+
+        return land(ladder.levels, level, excess, exact=not meter.timed)
 
 
 def _repairs(step: dict[str, object]) -> bool:

@@ -26,6 +26,8 @@ def problem_of(shared: CutContext, judge: Judge) -> SearchProblem:
     work["judging"] = judge.samples * pace + 3 * meter.seconds
     most = inf if step.epochs is None else step.epochs * shared.learnable
     least, usual = _FIRST_RECOVERY
+    # A pass of the teacher, and a forward and a backward pass of half its size.
+    work["recovery"] = 2.5 * least * pace
     return SearchProblem(
         seconds=60 * step.minutes,
         kinds=kinds,

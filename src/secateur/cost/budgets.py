@@ -1,10 +1,10 @@
 """Meeting a measured budget: plan by an estimate, measure, correct the aim, and plan again."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from secateur.cost.bench import THOROUGH, Bench
+from secateur.cost.landing import in_proportion, land
 from secateur.formats.fingerprint import shape_key
 from secateur.model.module import Model
 from secateur.spec.errors import BudgetError, NoiseError
@@ -17,14 +17,13 @@ Shares = Mapping[Metric, float]
 """Costs, as shares of the input model's."""
 
 _MARGIN = 0.01  # the least that a plan stays below its budget, since no two timings are alike
-_CLOSE = 0.04  # a plan that is within this of its ceiling is not worth improving
-_TRIES = 6
+_LEVELS = tuple(0.99**step for step in range(1000))
 _BUILDS = 3
 _NOISY, _HOPELESS = 0.04, 0.12  # relative errors of a reading: measure again, and give up
 
 
 class Plannable(Protocol[Plan]):
-    """What a compression method offers to `Search`. Estimates need only be monotonic in cost."""
+    """What a method offers to a `BudgetSearch`. Its estimates need only be monotonic in cost."""
 
     def plan(self, aims: Shares) -> Plan:
         """The best plan whose estimates are within `aims`, or else the cheapest there is."""
@@ -72,6 +71,10 @@ class BudgetCheck:
     def holds(self, readings: list[Comparison]) -> bool:
         return all(reading.ratio <= self.limit(reading) for reading in readings)
 
+    def excess(self, readings: list[Comparison]) -> float:
+        """The largest cost as a multiple of its ceiling."""
+        return max(reading.ratio / self.ceiling(reading) for reading in readings)
+
     def refuse(self, readings: list[Comparison]) -> BudgetError:
         worst = max(readings, key=lambda reading: reading.ratio / self.limit(reading))
         limits = self.budget.limits()
@@ -112,45 +115,12 @@ class BudgetCheck:
         return abs(reading.ratio - self.limit(reading)) < 2 * reading.error * reading.ratio
 
 
-@dataclass
-class _Bracket:
-    """Regula falsi for one metric: an (estimate, measurement) on each side of its ceiling."""
+class BudgetSearch(Generic[Plan]):
+    """The search for a plan that measures within budget."""
 
-    over: tuple[float, float]
-    under: tuple[float, float] = (0.0, 0.0)
-    _goal: float = 1.0
-    _misses: int = 0
-
-    def add(self, estimate: float, measured: float, ceiling: float) -> None:
-        if measured <= ceiling:
-            self.under, self._misses = max(self.under, (estimate, measured)), 0
-        else:
-            self.over, self._misses = min(self.over, (estimate, measured)), self._misses + 1
-            if self.under[0] >= estimate:  # noise, or an estimate that misleads: trust the worse
-                self.under = 0.0, 0.0
-        # Interpolation converges slowly on a plateau, so each consecutive miss aims lower.
-        self._goal = ceiling * (1 - _CLOSE / 3) ** max(1, self._misses**2)
-        if ceiling >= self.over[1]:
-            self._goal = ceiling
-
-    @property
-    def aim(self) -> float:
-        (low, least), (high, most) = self.under, self.over
-        if self._goal >= most:
-            return high
-        if self._goal <= least:
-            return low
-        return low + (high - low) * (self._goal - least) / (most - least)
-
-
-class Search(Generic[Plan]):
-    """The search for a plan that measures within budget. `full` is the cost of an empty plan."""
-
-    def __init__(
-        self, planner: Plannable[Plan], check: BudgetCheck, full: Shares | None = None
-    ) -> None:
+    def __init__(self, planner: Plannable[Plan], check: BudgetCheck) -> None:
         self._planner, self._check = planner, check
-        self._brackets = {m: _Bracket((1, full[m] if full else 1)) for m in check.budget.metrics}
+        self._excess: dict[tuple[float, ...], float] = {}  # widths go in steps, so plans repeat
 
     def run(self) -> tuple[Plan, Model, list[Comparison]]:
         """Return a plan, the model built from it, and that model's readings, all within budget."""
@@ -159,40 +129,30 @@ class Search(Generic[Plan]):
             model = self._planner.build(plan)
             if self._check.holds(readings := self._check.read(model)):
                 return plan, model, readings
-            self._record(plan, readings)
+            self._excess[self._estimates(plan)] = self._check.excess(readings)
         raise self._check.refuse(readings)
 
     def settle(self) -> Plan:
         """The least compressed plan whose sketch was measured within the budget."""
         planner, check = self._planner, self._check
-        best = planner.cheapest()
-        readings = check.read(planner.sketch(best))
+        cheapest = planner.cheapest()
+        readings = check.read(planner.sketch(cheapest))
         # A tiny model may be no faster for being cut, and still meet a budget as it is.
-        if any(min(r.ratio, self._brackets[r.metric].over[1]) > check.limit(r) for r in readings):
+        if any(min(reading.ratio, 1) > check.limit(reading) for reading in readings):
             raise check.refuse(readings)
-        seen, found = {self._record(best, readings)} if check.holds(readings) else set(), False
-        for tries in range(1, 2 * _TRIES):
-            plan = planner.plan({metric: b.aim for metric, b in self._brackets.items()})
-            if self._estimates(plan) in seen:
-                break  # widths go in steps, or another limit is the one that binds
-            seen.add(self._record(plan, readings := check.read(planner.sketch(plan))))
-            fullness = max(reading.ratio / check.ceiling(reading) for reading in readings)
-            if fullness <= 1:
-                best, found = plan, True
-            if 1 - _CLOSE <= fullness <= 1 or (found and tries >= _TRIES):
-                break
-        return best
+        limits = {reading.metric: check.ceiling(reading) for reading in readings}
+        plans: dict[float, Plan] = {}
+
+        def excess(level: float) -> float:
+            plans[level] = planner.plan(in_proportion(limits, level))
+            if (key := self._estimates(plans[level])) not in self._excess:
+                self._excess[key] = check.excess(check.read(planner.sketch(plans[level])))
+            return self._excess[key]
+
+        return plans[land(_LEVELS, min(limits.values()), excess)]
 
     def _estimates(self, plan: Plan) -> tuple[float, ...]:
-        return tuple(self._planner.estimate(plan, metric) for metric in self._brackets)
-
-    def _record(self, plan: Plan, readings: list[Comparison]) -> tuple[float, ...]:
-        estimates = self._estimates(plan)
-        for reading, estimate in zip(readings, estimates, strict=True):
-            self._brackets[reading.metric].add(
-                estimate, reading.ratio, self._check.ceiling(reading)
-            )
-        return estimates
+        return tuple(self._planner.estimate(plan, metric) for metric in self._check.budget.metrics)
 
 
 def describe_reading(reading: Comparison) -> str:

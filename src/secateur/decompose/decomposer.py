@@ -11,7 +11,7 @@ from secateur.channels.analysis import analyse
 from secateur.channels.profiler import Profiler
 from secateur.channels.weighted_layers import WeightedLayer
 from secateur.context import Context
-from secateur.cost.budgets import BudgetCheck, Search, Shares
+from secateur.cost.budgets import BudgetCheck, BudgetSearch, Shares
 from secateur.cost.file_size import size_as_params
 from secateur.cost.fitting import CostModel, Floats
 from secateur.cost.macs import count_macs, count_params
@@ -156,7 +156,7 @@ class Decomposer:
 
 
 class RankPlanner:
-    """Plans ranks for a budget, and for `profiling.budgets.Search` where it has to be measured."""
+    """Plans ranks for a budget, and for a `BudgetSearch` where it has to be measured."""
 
     def __init__(self, decomposer: Decomposer, step: Decompose, context: Context) -> None:
         assert step.budget
@@ -175,7 +175,7 @@ class RankPlanner:
     def run(self) -> tuple[Model, list[Comparison]]:
         if not self._budget.metrics:
             return self.build(self.plan({})), []
-        _, model, costs = Search(self, self._check).run()
+        _, model, costs = BudgetSearch(self, self._check).run()
         return model, costs
 
     def plan(self, aims: Shares) -> Choice:

@@ -9,7 +9,7 @@ from secateur.channels.cutting import cut
 from secateur.channels.profiler import polynomial
 from secateur.channels.scope import Bounds
 from secateur.context import Context
-from secateur.cost.budgets import BudgetCheck, Search, Shares
+from secateur.cost.budgets import BudgetCheck, BudgetSearch, Shares
 from secateur.cost.fitting import CostModel
 from secateur.model.module import Model
 from secateur.prune.allocation import Limit
@@ -30,14 +30,14 @@ class Cut:
 
 
 class CutPlanner:
-    """Plans cuts for `profiling.budgets.Search`."""
+    """Plans cuts for a `BudgetSearch`."""
 
     def __init__(self, pruner: Pruner, budget: Budget, context: Context) -> None:
         self._pruner, self._budget, self._context = pruner, budget, context
         self._fitted: dict[Metric, CostModel] = {}
 
-    def search(self) -> Search[Cut]:
-        return Search(self, self.budget_check())
+    def search(self) -> BudgetSearch[Cut]:
+        return BudgetSearch(self, self.budget_check())
 
     def budget_check(self) -> BudgetCheck:
         pruner, context = self._pruner, self._context

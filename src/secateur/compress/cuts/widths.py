@@ -15,6 +15,7 @@ from secateur.channels.sampler import leaving
 from secateur.channels.scope import Bounds
 from secateur.compress.cuts.base import CutContext, Ladder
 from secateur.cost.fitting import Floats
+from secateur.cost.landing import in_proportion
 from secateur.cost.macs import count_macs
 from secateur.decompose.decomposer import Decomposer, Ranks, plan_of, sketch_factors
 from secateur.decompose.ranks import CostLimit, RankOptions
@@ -149,6 +150,6 @@ class RankLadder(Ladder):
         )
 
     def _ranks(self, level: float) -> Ranks:
-        aims = self.shared.meter.aims(level)
+        aims = in_proportion(self.shared.meter.limits, level)
         limits = [CostLimit(self._changes[unit], aim) for unit, aim in aims.items()]
         return self._options.ranks(self._options.choose(limits, self._losses))

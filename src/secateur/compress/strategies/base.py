@@ -14,7 +14,7 @@ WORTHWHILE = 1.04
 MIXING_COST = 1.05
 """What each further kind in a mix has to gain, for its time and for being harder to predict."""
 
-_RECOVERY_SHARE = 0.4  # of the allowance, which cuts may not use up
+_RECOVERY_SHARE = 0.4  # of the allowance, which cuts may not use up where a recovery fits in it
 _STATISTICS_SHARE = 0.4  # of a cut's work, which is kept where it is the first cut again
 _GROWTH = 4  # from one recovery's samples to the next one's
 _SAME_DEPTH = 0.08  # levels whose depths are this close make one design
@@ -42,7 +42,8 @@ class SearchProblem:
     most_recovery: float = inf
     """In samples, like the first."""
     work: Mapping[str, float] = field(default_factory=dict)
-    """Seconds at the input model's size: for each kind, `refined`, `rounding` and `judging`."""
+    """Seconds at the input model's size: for each kind, `refined`, `rounding`, `judging`, and the
+    shortest `recovery` that is likely to pay."""
 
     def is_judged(self, trial: Trial) -> bool:
         """Whether it is measured well enough to be delivered."""
@@ -112,8 +113,10 @@ class Strategy(ABC):
 
     @property
     def _for_recovery(self) -> float:
-        """The seconds that are set aside for it."""
-        return _RECOVERY_SHARE * self.problem.seconds if self.problem.first_recovery else 0.0
+        """The seconds that are set aside for it. One that would be too short gets what is left."""
+        seconds = _RECOVERY_SHARE * self.problem.seconds
+        pays = self.problem.first_recovery and self.problem.work.get("recovery", 0) <= seconds
+        return seconds if pays else 0.0
 
     def _alone(self, rounding: Rounding) -> Trial | None:
         """The latest trial of a rounding with no cut."""

@@ -1,8 +1,9 @@
 """The search for the most accurate model within a budget.
 
 The user's model may know its training samples by heart, so accuracy on them says little, and
-trials are ranked by their divergence from it. The simple tricks come first. Then each other kind
-of cut is tried once, the mixes that promise more are built, and the best is refined and distilled.
+trials are ranked by their divergence from it. The simple tricks come first. Then the mixes
+that promise more are built, each other kind of cut joins in turn, and the best is refined and
+distilled.
 """
 
 from collections.abc import Iterator
@@ -38,7 +39,9 @@ class WithinBudget(Strategy):
         uncut = self.best and not self.best.design.levels and self.best.design.rounding != "int4"
         if self.best and uncut and self.best.expected_drop < _NEGLIGIBLE:
             return  # eight bits or more are all that it takes
-        yield from self._explorations()
+        for exploration in self._explorations():
+            yield from self._mixes() if self.best else ()
+            yield exploration
         yield from self._mixes()
         if (best := self.best) is None:  # the surrogate cannot tell if the deepest cuts will do
             levels = {kind: ladder[-1] for kind, ladder in self._ladders.items()}

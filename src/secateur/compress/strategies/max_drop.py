@@ -117,7 +117,8 @@ class WithinDrop(Strategy):
     @cached_property
     def _slope(self) -> float:
         """The drop for each unit of divergence, over all trials, which is less noisy than one's."""
-        scored = [(t.divergence or 0.0, t.scored.drop) for t in self.trials[1:] if t.scored]
+        trials = self._cut or self.trials[1:]  # one answer that a rounding tips says nothing
+        scored = [(t.divergence or 0.0, t.scored.drop) for t in trials if t.scored]
         # Roots weigh the trials, so that one which is ruined does not speak for all.
         drops = sum(drop / harm**0.5 for harm, drop in scored if harm)
         return max(drops / (sum(harm**0.5 for harm, _ in scored) or inf), 0.0)
@@ -129,7 +130,11 @@ class WithinDrop(Strategy):
         good = self._floats[0].divergence or 0.0
         failed = (t.divergence or 0.0 for t in self._cut if not self._passes(t))
         bad = min((harm for harm in failed if harm > good), default=inf)
-        aim = _AIM * self.problem.max_drop / self._slope if self._slope else inf
+        slope = self._slope
+        if bad == inf and (scored := self._floats[0].scored) and good:
+            # Until a trial has gone too far, its drop is taken at a standard error's discount.
+            slope = max(0.0, scored.drop - (scored.interval[1] - scored.interval[0]) / 4) / good
+        aim = _AIM * self.problem.max_drop / slope if slope else inf
         aim -= (self._rounding and self._rounding.divergence) or 0.0
         if bad == inf:
             return min(max(aim, _MOST_TIMID * good), _BOLDEST * good)
