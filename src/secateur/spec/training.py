@@ -29,15 +29,15 @@ class Training(StepSpec):
     """Options of every step that trains. Those left out are chosen from the model and the data."""
 
     epochs: Epochs | None = None
-    """Passes over the images; may be a fraction. By default 20 from random weights, else 2."""
+    """Passes over the samples; may be a fraction. By default 20 from random weights, else 2."""
     minutes: float | None = Field(default=None, gt=0, le=100_000)
     """In place of `epochs`: about how long to train. The plan holds the `steps` that it came to."""
     steps: int | None = Field(default=None, ge=1, le=10**9)
     """In place of `epochs`: optimiser steps. With `minutes`, the most that are taken."""
     images: int | None = Field(default=None, ge=2)
-    """Train on a seeded subset of this many images."""
+    """Train on a seeded subset of this many samples."""
     batch_size: int | None = Field(default=None, ge=1, le=65_536)
-    """Images in one batch, over all devices."""
+    """Samples in one batch, over all devices."""
     accumulate: int = Field(default=1, ge=1, le=4096)
     """Batches whose gradients make one optimiser step."""
 
@@ -51,6 +51,7 @@ class Training(StepSpec):
     weight_decay: Factor | None = None
     """Applies to weights of two or more dimensions."""
     clip_grad_norm: float | None = Field(default=None, gt=0)
+    """Clip the gradient's global norm to this."""
     freeze: Freeze | None = None
 
     schedule: Literal["cosine", "step", "constant"] = "cosine"
@@ -139,7 +140,8 @@ class Distill(Training):
     temperature: float | None = Field(default=None, ge=0.01, le=1000)
     """By default 4, or 2 in a `recovery` at the teacher's resolution."""
     feature_weight: float | None = Field(default=None, ge=0, le=10_000)
-    """Of matching a last feature map that resembles the teacher's: 80, or 5 in such a recovery."""
+    """The weight of matching the teacher's last feature map. By default 80, or 5 in a
+    `recovery` at the teacher's resolution."""
     recovery: bool | None = None
     """Train gently, as suits a compressed copy of the teacher. By default where it is one."""
 
@@ -180,7 +182,7 @@ class TrainResult(StepRecord):
     """The holdout for the delivered weights."""
     images: int
     batch_size: int
-    """Images in one pass, which is less than was asked for if memory ran out."""
+    """Samples in one pass, which is less than was asked for if memory ran out."""
     accumulate: int
     lr: float
     weight_decay: float

@@ -19,9 +19,13 @@ from secateur.train.replicas import check_devices
 
 
 def check_training(step: Training, context: Context, *, after_training: bool) -> None:
-    """`after_training` says whether an earlier step of the job trains the model."""
+    """Refuse a training step that is bound to fail.
+
+    `after_training` says whether an earlier step of the job trains the model.
+    """
     model, card = context.source, context.data.card
     check_devices(context.device, context.devices)
+    # These three are called for their errors alone.
     frozen_layers(model, step)
     layer_rates(model, step)
     task_of(card).for_training(step, None)

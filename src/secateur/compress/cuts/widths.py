@@ -1,4 +1,7 @@
-"""Cuts that leave narrower layers or thinner factors, and so can land on any cost."""
+"""The search's ladders for `prune` and `decompose`, whose levels are fine enough for any budget.
+
+A level is the share of the model's cost that a cut leaves.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -33,7 +36,7 @@ _LEVEL_STEP = 0.985  # from one level to the next
 
 
 class ChannelLadder(Ladder):
-    """The levels are stops on one greedy way down to the narrowest model."""
+    """Channel pruning. The levels are points on one greedy path to the narrowest model."""
 
     in_config = True
 
@@ -68,8 +71,9 @@ class ChannelLadder(Ladder):
 
     @cached_property
     def _widths(self) -> dict[float, Widths]:
+        """The layers' widths at each level, the mildest first."""
         key = "widths", self.model, self._step.images
-        stops = self.shared.context.cache.get(key, self._walk)
+        stops = self.shared.context.cache.get(key, self._greedy_path)
         budget = self.shared.step.budget
         if self.design.plain and budget and budget.counted == budget.limits():
             with suppress(BudgetError):  # the very widths that `prune` gives for this budget
@@ -85,10 +89,10 @@ class ChannelLadder(Ladder):
         meter = self.shared.meter
         return meter.limits[meter.units[0]]
 
-    def _walk(self) -> dict[float, Widths]:
+    def _greedy_path(self) -> dict[float, Widths]:
         pruner, stops, last = self._pruner, {}, 1.0
         pruner.choose_most()  # freezes any group that fails its trial cut
-        path, share = pruner.path(self._deepest), self._share(pruner.channels)
+        path, share = pruner.path(self._floor_limits), self._share(pruner.channels)
         for counts in path:
             if (level := share(counts)) <= last * _LEVEL_STEP or counts is path[-1]:
                 stops[last := level] = pruner.widths(leaving(pruner.channels, counts))
@@ -96,11 +100,12 @@ class ChannelLadder(Ladder):
             raise InapplicableError("no layer passed its trial cut")
         return stops
 
-    def _deepest(self, channels: Channels, bounds: Bounds) -> list[Limit]:
+    def _floor_limits(self, channels: Channels, bounds: Bounds) -> list[Limit]:
         units = [self._cost(unit, channels) for unit in self.shared.meter.units]
         return [Limit(cost, cost(bounds.floor)) for cost in units]
 
     def _share(self, channels: Channels) -> Any:
+        """A function from the groups' sizes to the share of the cost that they leave."""
         return self._cost(self.shared.meter.units[0], channels).share
 
     def _cost(self, unit: str, channels: Channels) -> Cost:
@@ -109,6 +114,8 @@ class ChannelLadder(Ladder):
 
 
 class RankLadder(Ladder):
+    """Low-rank decomposition. Each level's ranks are chosen greedily for its cost."""
+
     def __init__(self, model: Model, shared: CutContext, design: Design) -> None:
         super().__init__(model, shared, design)
         weighted = [layer.layer for layer in analyse(model).readers]
