@@ -149,7 +149,12 @@ def _deliver(model: Savable, folder: Path) -> Product:
 
 
 def _details(model: Model) -> dict[str, Any]:
-    return {"card": _plain(model.card), "macs": count_macs(model), "params": count_params(model)}
+    return {
+        "card": _plain(model.card),
+        "macs": count_macs(model),
+        "params": count_params(model),
+        "precision": model.quantization.precision if model.quantization else None,
+    }
 
 
 def _plain(record: Record) -> dict[str, Any]:

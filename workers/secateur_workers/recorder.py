@@ -139,11 +139,12 @@ class Recorder:
         kind: assets.Kind,
         product: Product,
         files: dict[str, Blob],
+        lineage: Lineage,
         **more: Any,
     ) -> str:
         asset_id, job = new_id(kind), self._job
         more |= {"details": product.details, "name": job.request["name"]}
-        assets.add(db, job.project, kind, asset_id, files, **more)
+        assets.add(db, job.project, kind, asset_id, files, lineage=lineage.model_dump(), **more)
         return asset_id
 
     def _lineage(self, step: int | None = None, iteration: int | None = None) -> Lineage:

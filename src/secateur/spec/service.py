@@ -10,6 +10,7 @@ from secateur.spec.base import Record, Spec
 from secateur.spec.datasets import DatasetOptions, DatasetSummary
 from secateur.spec.jobs import Job, Outcome, Target
 from secateur.spec.models import Card, ModelOptions
+from secateur.spec.runtimes import Precision
 
 AssetStatus = Literal["checking", "ready", "invalid"]
 JobStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
@@ -109,6 +110,8 @@ class AssetInfo(Record):
 
     id: str
     name: str | None = None
+    label: str = ""
+    """What it is shown as, and searched by: its name, or else where it came from."""
     status: AssetStatus
     error: Failure | None = None
     options: dict[str, Any]
@@ -121,6 +124,8 @@ class ModelInfo(AssetInfo):
     card: Card | None = None
     macs: int | None = None
     params: int | None = None
+    precision: Precision | None = None
+    """Of its quantised form, where it has one."""
 
 
 class DatasetInfo(AssetInfo):

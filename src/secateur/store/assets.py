@@ -23,10 +23,8 @@ def add(
 ) -> None:
     blob_gc.keep(db, files.values())
     values = {"status": "ready", "options": {}, "details": {}, "created_at": now(), **more}
-    values["folded_name"] = names.of_asset(more.get("name"), more.get("options", {}))
-    db.execute(
-        assets.insert().values(id=asset_id, project=project, kind=kind, **_holding(files), **values)
-    )
+    values |= {"id": asset_id, "project": project, "kind": kind, **_holding(files)}
+    db.execute(assets.insert().values(folded_name=names.of_asset(values), **values))
 
 
 def get(
@@ -81,7 +79,7 @@ def _holding(files: Mapping[str, Blob]) -> dict[str, Any]:
 
 def rename(db: Connection, project: str, kind: Kind, asset_id: str, name: str | None) -> Row[Any]:
     row = get(db, project, kind, asset_id, lock="update")
-    update(db, asset_id, name=name, folded_name=names.of_asset(name, row.options))
+    update(db, asset_id, name=name, folded_name=names.of_asset({**row._mapping, "name": name}))
     return get(db, project, kind, asset_id)
 
 

@@ -12,10 +12,28 @@ from urllib.parse import unquote
 from sqlalchemy import Select
 
 
-def of_asset(name: str | None, options: Mapping[str, Any]) -> str:
-    """An unnamed model or dataset goes by where it came from."""
-    origins = (options.get(option) for option in ("architecture", "source", "path"))
-    return _folded(name or next(filter(None, origins), ""))
+def label(asset: Mapping[Any, Any]) -> str:
+    """What a model or a dataset is shown as, given its columns.
+
+    An unnamed one goes by where it came from, and a job's other models by their place in it.
+    """
+    name, kind, lineage = asset.get("name"), asset["id"].partition("_")[0], asset.get("lineage")
+    if not lineage:
+        origins = map(asset["options"].get, ("architecture", "source", "path"))
+        return name or next(filter(None, origins), kind)
+    made = "condensed images" if kind == "dataset" else kind
+    architecture = asset["details"].get("card", {}).get("architecture")
+    name = name or f"{architecture or made} ({lineage['job'][-4:]})"
+    if (step := lineage["step"]) is None:
+        return name
+    # A checkpoint has one file, and a finished model has more.
+    at = lineage["iteration"]
+    place = f"candidate {at + 1}" if len(asset["files"]) > 1 else f"iteration {at}"
+    return f"{name}, step {step + 1}, {place}"
+
+
+def of_asset(asset: Mapping[Any, Any]) -> str:
+    return _folded(label(asset))
 
 
 def of_job(request: Mapping[str, Any]) -> str:

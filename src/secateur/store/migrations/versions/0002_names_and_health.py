@@ -22,10 +22,7 @@ def upgrade() -> None:
     db = op.get_bind()
     assets = table("assets", column("id"), column("name"), column("options", JSON))
     jobs = table("jobs", column("id"), column("kind"), column("request", JSON))
-    _name(
-        "assets",
-        {row.id: names.of_asset(row.name, row.options) for row in db.execute(select(assets))},
-    )
+    _name("assets", {row.id: names.of_asset(row._mapping) for row in db.execute(select(assets))})
     submitted = db.execute(select(jobs).filter_by(kind="job"))
     _name("jobs", {row.id: names.of_job(row.request) for row in submitted})
 
