@@ -4,6 +4,7 @@ import onnxruntime
 import pytest
 
 from secateur.client import ServiceError
+from secateur.store import searches
 
 
 @pytest.fixture(scope="module")
@@ -13,7 +14,11 @@ def work(_shared_service):
 
 def test_each_point_of_a_frontier_is_a_model(work):
     step = {"type": "compress", "budget": {"macs": 0.6}, "cuts": ["channels"], "epochs": 0}
-    frontier = work.run([step]).steps[0].frontier
+    job = work.submit([step])
+    (search,) = work.client.wait(job, timeout=600).steps
+    with work.deployment.database.read() as db:
+        assert searches.logs(db, job) == {0: search.log.model_dump(mode="json")}
+    frontier = search.frontier
     for point in frontier:
         model = work.client.model(point.model)
         assert model.macs == point.macs and "model.onnx" in model.files

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from secateur.spec.events import Log, Point, Progress, Timing
+from secateur.spec.events import Log, Point, Progress, Timing, Tried
 from secateur.spec.service import Failure
 from secateur.store.space import ran_out
 from secateur_workers.hub import HubAccess
@@ -137,4 +137,4 @@ class Hindered:
 
 
 Ending = Succeeded | Failed | Stopped | Died | Hindered
-Message = Log | Progress | Point | Timing | SnapshotSaved | CheckpointSaved | Ending
+Message = Log | Progress | Point | Tried | Timing | SnapshotSaved | CheckpointSaved | Ending

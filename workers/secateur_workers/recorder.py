@@ -7,10 +7,20 @@ from typing import Any
 
 from sqlalchemy import Connection, Row
 
-from secateur.spec.events import Log, Point, Progress
+from secateur.spec.events import Log, Point, Progress, Tried
 from secateur.spec.jobs import Outcome
 from secateur.spec.service import Failure, Lineage
-from secateur.store import assets, jobs, journal, leases, names, previews, projects, stored_requests
+from secateur.store import (
+    assets,
+    jobs,
+    journal,
+    leases,
+    names,
+    previews,
+    projects,
+    searches,
+    stored_requests,
+)
 from secateur.store.blob_gc import Blob
 from secateur.store.logs import printable
 from secateur.store.tables import new_id
@@ -69,6 +79,9 @@ class Recorder:
             assets.replace_files(db, job.id, {str(names.of_url(url)): blob}, grace=0)
 
         self._write(record)
+
+    def tried(self, event: Tried) -> None:
+        self._write(lambda db, job: searches.save(db, job.id, event.step, event.log))
 
     def snapshot(self, saved: SnapshotSaved) -> None:
         blob, points = self._lease.put(saved.path), self._written + len(self._points)

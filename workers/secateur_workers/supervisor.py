@@ -14,7 +14,7 @@ from pydantic import ByteSize
 from sqlalchemy import Row
 
 from secateur.spec.errors import SecateurError
-from secateur.spec.events import Log, Point, Progress, Timing
+from secateur.spec.events import Log, Point, Progress, Timing, Tried
 from secateur.spec.service import Failure, Hardware
 from secateur.store import space, urls
 from secateur.store.backends import Store
@@ -189,6 +189,8 @@ class Supervisor:
             match message:
                 case Log() | Progress() | Point():
                     self._recorder.add(message)
+                case Tried():
+                    self._recorder.tried(message)
                 case SnapshotSaved():
                     if turn_is_over:  # it stops here, or at its next snapshot if it has trained on
                         self._yielding = True

@@ -2,10 +2,13 @@
 
 from collections.abc import Collection
 
+import torch
+
 from secateur.compress.builder import Builder, BuiltModel
 from secateur.compress.judge import Judge
 from secateur.context import Context, EarlierJob
 from secateur.formats.fingerprint import fingerprint
+from secateur.host import cpu_name
 from secateur.model.module import Model
 from secateur.model.quantization import checksum
 from secateur.spec.compression import Compress, CompressResult
@@ -41,7 +44,20 @@ def new_log(
         scored=judge.score(dense),
     )
     budget = step.model_dump_json(include={"budget"})
-    return TrialLog(inputs=inputs, scoring=judge.scoring, budget=budget, trials=(unchanged,))
+    return TrialLog(
+        inputs=inputs,
+        scoring=judge.scoring,
+        split=judge.split.name,
+        samples=len(judge.split),
+        timed_on=_hardware(context),
+        budget=budget,
+        trials=(unchanged,),
+    )
+
+
+def _hardware(context: Context) -> str:
+    gpus = [torch.cuda.get_device_name()] if context.bench.target.device == "cuda" else []
+    return ", ".join([cpu_name(), *gpus])
 
 
 def earlier_log(name: str, context: Context) -> TrialLog:

@@ -8,11 +8,12 @@ from secateur.compress import history
 from secateur.compress.builder import Builder, BuiltModel, RunStep
 from secateur.compress.cuts.base import CutContext
 from secateur.compress.deadline import Deadline, OutOfTimeError, State
-from secateur.compress.frontier import frontier, recipe
+from secateur.compress.frontier import frontier
 from secateur.compress.judge import Judge
 from secateur.compress.meter import Meter
 from secateur.compress.planner import Planner
 from secateur.compress.problem import problem_of
+from secateur.compress.reporting import announce
 from secateur.compress.strategies import Move, Strategy, strategy_for
 from secateur.compress.strategies.base import WORTHWHILE
 from secateur.context import Context
@@ -55,8 +56,9 @@ class SearchSession:
             self.log = history.continued(self.log, history.earlier_log(step.continue_from, context))
             history.adopt_models(context.earlier[step.continue_from], self.log, self.builder)
             self._reporter.log(f"the search goes on from {len(self.log.trials) - 1} trials")
+            self._reporter.tried(self.log)
         else:
-            self._announce(self.log.trials[0])
+            announce(self.log, self.meter.units[0], self._reporter)
         self.deadline.on_snapshot = self._offer_snapshot
 
     @property
@@ -102,7 +104,7 @@ class SearchSession:
                 "inapplicable": {**log.inapplicable, **planner.inapplicable},
             }
         )
-        self._announce(trial)
+        announce(self.log, self.meter.units[0], self._reporter)
 
     def _try(self, move: Move) -> Trial:
         trials = self.log.trials
@@ -173,25 +175,6 @@ class SearchSession:
             self.meter.check(self._planner.smallest(strategy.kinds, rounding))
             self._reachable = True
 
-    def _announce(self, trial: Trial) -> None:
-        shares, what = trial.shares, " + ".join(recipe(trial)) or "the input"
-        if trial.divergence is None:
-            names = " + ".join([*trial.design.levels, *filter(None, [trial.design.rounding])])
-            if trial.stages:
-                unit = self.meter.units[0]
-                self._reporter.log(
-                    f"{names} is not built: it leaves {shares[unit]:.3f} of the {unit}"
-                )
-            return
-        drop = f", drop {trial.scored.drop:.4f}" if trial.scored else ""
-        self._reporter.log(
-            f"{what}: {1 / shares['latency']:.2f} times as fast, {shares['macs']:.2f} of the MACs, "
-            f"divergence {trial.divergence:.3g}{drop}"
-        )
-        if trial.scored:
-            place = sum(each.scored is not None for each in self.log.trials) - 1
-            self._reporter.point(place, speedup=1 / shares["latency"], drop=trial.scored.drop)
-
     def _run_inner_step(
         self, model: Model, step: StepSpec, context: Context
     ) -> tuple[Model, StepRecord]:
@@ -226,6 +209,7 @@ class SearchSession:
         for packed, plan, changes in state["models"]:
             self.builder.keep(BuiltModel(unpack(packed), plan, changes))
         self._reporter.log(f"the search goes on from its {len(self.log.trials) - 1} trials")
+        self._reporter.tried(self.log)
 
 
 def _samples_seen(step: dict[str, Any]) -> int:

@@ -81,6 +81,14 @@ class TrialLog(Record):
     """Hashes of what the trials hold for: the model, the data, the seed and the target."""
     scoring: str = ""
     """What their scores hold for."""
+    metric: str | None = None
+    against_input: bool = False
+    """Whether the scores are of likeness to the input model, and not by labels."""
+    split: str | None = None
+    samples: int | None = None
+    """How many of that split the scores are from."""
+    timed_on: str = ""
+    """The processor, and any GPU, that the timings hold for."""
     budget: str = ""
     """What their last cuts were aimed at."""
     trials: tuple[Trial, ...] = ()

@@ -169,6 +169,14 @@ points = Table(
     _required("values", Json),
 )
 
+searches = Table(
+    "searches",
+    metadata,
+    _job(),
+    Column("step", Integer, primary_key=True, autoincrement=False),
+    _required("log", Json),
+)
+
 previews = Table("exhibits", metadata, _job(), _required("content", Json))  # its released name
 
 workers = Table(

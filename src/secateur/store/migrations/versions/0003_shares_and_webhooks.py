@@ -10,6 +10,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     Double,
+    ForeignKey,
     Integer,
     Text,
     bindparam,
@@ -53,6 +54,12 @@ def upgrade() -> None:
         Column("due", Double, nullable=False),
     )
     op.create_index("outbox_by_due", "outbox", ["due"])
+    op.create_table(
+        "searches",
+        Column("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("step", Integer, primary_key=True, autoincrement=False),
+        Column("log", JSON, nullable=False),
+    )
 
     op.add_column("jobs", Column("nice", Integer, nullable=False, server_default="0"))
     op.add_column("jobs", Column("lane", Text))
