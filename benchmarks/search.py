@@ -28,16 +28,22 @@ from secateur.tasks.classification import paired_interval
 BEGAN = time.monotonic()
 
 
+def peak_gb() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
 def show(event: Event) -> None:
     if isinstance(event, Log):
-        print(f"  {time.monotonic() - BEGAN:5.0f} s: {event.message}", flush=True)
+        print(
+            f"  {time.monotonic() - BEGAN:5.0f} s, {peak_gb():.1f} GB: {event.message}", flush=True
+        )
 
 
 def search(goal: dict, replay: bool, **inputs) -> secateur.Result:
     result = secateur.run([{"type": "compress", **goal}], on_event=show, **inputs)
     (step,), before, after = result.steps, result.before, result.after
     built = sum(bool(t.design.levels) and t.divergence is not None for t in step.log.trials)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    peak = peak_gb()
     print(
         f"{goal}: {' + '.join(step.chosen.recipe)} in {step.seconds:.0f} s and {peak:.1f} GB, of "
         f"{built} cut models. {after.metric} {before.score:.4f} -> {after.score:.4f}, "

@@ -21,7 +21,7 @@ from secateur.model.module import SHAPE_BATCH, Model
 from secateur.spec.models import Card
 from secateur.tasks import task_of
 
-_IMAGES, _PIXELS = 128, 2**20  # the most that the two models are compared on
+_IMAGES, _PIXELS = 48, 2**19  # the most that the two models are compared on
 _MOST_ERROR = 0.7  # of the teacher's variance. Unrelated features miss by about all of it
 
 
