@@ -1,6 +1,8 @@
 """Tiny Hugging Face models with a real tokenizer, and reviews for them to read."""
 
+import html
 import json
+import re
 
 import numpy as np
 import torch
@@ -88,6 +90,11 @@ def save_embedder(folder, pooling=None, more=("Normalize",)):
 def encoded(model, texts=TEXTS):
     inputs = tokenizer()(texts, padding=True, return_tensors="pt")
     return {name: inputs[name] for name in model.graph.inputs}
+
+
+def code_in(page):
+    """The loading code of a report."""
+    return html.unescape(re.search(r"import numpy as np.*?(?=</code>|</pre>)", page, re.S)[0])
 
 
 def reviews(count, seed):

@@ -73,7 +73,7 @@ def test_every_way_of_saving_gives_the_same_model(folder, tmp_path, form):
         ({"num_labels": 1}, "regression"),
         ({"num_labels": 3, "problem_type": "multi_label_classification"}, "multilabel"),
         ({"kind": transformers.AutoModelForMaskedLM}, "embedding"),
-        ({"kind": transformers.AutoModelForTokenClassification}, "outputs"),
+        ({"kind": transformers.AutoModelForTokenClassification}, "token_classification"),
     ],
 )
 def test_the_task_comes_from_the_configuration(tmp_path, options, task):

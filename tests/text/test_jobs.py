@@ -1,7 +1,6 @@
 """Jobs on texts: their scores, their files and their reports."""
 
 import html
-import re
 from copy import deepcopy
 
 import numpy as np
@@ -77,9 +76,8 @@ def test_the_report_shows_texts_and_its_code_runs(classifier, tmp_path, monkeypa
     lengths = [len(kit.tokenizer()(text).input_ids) for (text,) in data.splits["test"].inputs]
     assert f"are for {int(np.median(lengths))} tokens" in page
 
-    code = html.unescape(re.search(r"import numpy as np.*?(?=</code>|</pre>)", page, re.S)[0])
     monkeypatch.chdir(tmp_path)
-    exec(code, found := {})
+    exec(kit.code_in(page), found := {})
     expected = alone(result.model, "A fine film.").logits
     np.testing.assert_allclose(found["outputs"], expected, atol=1e-4)
     assert capsys.readouterr().out.strip() == kit.MOODS[int(expected.argmax())]

@@ -24,10 +24,12 @@ from secateur.data.split import Split
 from secateur.data.stream_split import StreamSplit
 from secateur.data.streams import Stream
 from secateur.spec.base import suggest
-from secateur.spec.class_names import listed, match
+from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card
+from secateur.spec.pairing import UNUSED_SPANS, label_mismatch, match_labels
+from secateur.spec.tasks import TASKS
 
 __all__ = ["IGNORE", "Feed", "Split", "convert"]
 
@@ -110,16 +112,15 @@ class Feed:
         kind, card = self.dataset.summary.task, self.card
         if kind is None or kind in card.task_info.labels or self.objective.has_function:
             return kind is not None
+        if TASKS[kind].windowed:
+            self.notes += (UNUSED_SPANS,)
+            return False
         if not card.task_info.learns and any(each.paired for each in self._encoded.values()):
             return True
         if not card.task_info.labels:
             self.notes += ("The model's outputs have no known meaning, so labels go unused.",)
             return False
-        raise MismatchError(
-            f"the model does {card.task}, and the dataset is labelled for {kind}; if the model "
-            f'does that, load it with task="{kind}". To use no labels, load the dataset '
-            "with layout='unlabelled'"
-        )
+        raise label_mismatch(card, kind)
 
     def _match_classes(self) -> Tensor | None:
         summary, card, legend = self.dataset.summary, self.card, self.dataset.legend
@@ -130,7 +131,7 @@ class Feed:
             return _numbers(summary.classes)
         if card.num_classes is None or summary.task not in card.task_info.labels:
             return None if samples.targets is not None else torch.arange(len(summary.classes))
-        found = match(summary.classes, card, legend.examples if legend else {})
+        found = match_labels(summary.classes, card, legend.examples if legend else {})
         self.card = card.model_copy(update={"classes": found.names})
         self.notes += (found.note,) if found.note else ()
         return torch.tensor(found.outputs) + card.class_offset

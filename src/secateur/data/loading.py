@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
@@ -21,12 +20,13 @@ from secateur.data.layouts import (
     masks,
     originals,
     pairs,
+    retrieval,
+    tagged,
     texts,
     voc,
     yolo,
 )
-from secateur.data.partition import ORDER, hold_out
-from secateur.data.samples import Samples
+from secateur.data.partition import ensure_report_split
 from secateur.data.summary import summarize
 from secateur.data.survey import Survey
 from secateur.data.tables.files import has_suffix
@@ -34,11 +34,8 @@ from secateur.data.tables.parquet import with_embedded_images
 from secateur.data.tree import Folder, LoneFile, Tree, is_clutter
 from secateur.settings import Settings, read_settings
 from secateur.spec.class_names import listed
-from secateur.spec.datasets import DatasetOptions, Layout
+from secateur.spec.datasets import TEXT_LAYOUTS, DatasetOptions, Layout
 from secateur.spec.errors import InvalidDatasetError, InvalidRequestError
-
-TEST_SHARE = 0.2
-MAX_TEST = 10_000
 
 # From the most particular to the most general. A reader gives None for files that are not its own.
 _READERS: list[tuple[Layout, Callable[[Survey], Contents | None]]] = [
@@ -50,6 +47,8 @@ _READERS: list[tuple[Layout, Callable[[Survey], Contents | None]]] = [
     ("cityscapes", masks.read_cityscapes),
     ("pairs", pairs.read_pairs),
     ("masks", masks.read_masks),
+    ("beir", retrieval.read_beir),
+    ("conll", tagged.read_conll),
     ("csv", image_tables.read_image_tables),
     ("coco", coco.read_coco),
     ("yolo", yolo.read_yolo),
@@ -79,7 +78,9 @@ def load_dataset(
     """
     wanted, settings, remarks = DatasetOptions.parse(options), read_settings(), Remarks()
     wanted.check_source(has_file=path is not None)
-    if texts.are_texts(path):
+    if retrieval.is_collection(path):
+        layout, contents = "beir", retrieval.from_dicts(path, wanted, remarks)
+    elif texts.are_texts(path):
         layout, contents = "text", texts.from_texts(path, wanted, settings, remarks)
     elif loaders.are_loaders(path):
         layout, contents = "torch", loaders.from_loaders(path, wanted, settings)
@@ -97,7 +98,7 @@ def load_dataset(
         layout, contents = _read(Survey(tree, wanted, remarks))
     if contents.legend is None and wanted.mask_values:
         remarks.notes.append("No masks were found, so `mask_values` has no effect.")
-    _ensure_report_split(contents, wanted, remarks)
+    ensure_report_split(contents, wanted, remarks)
     summary = summarize(contents, layout, remarks)
     return Dataset(contents.splits, summary, contents.legend, wanted.balanced)
 
@@ -105,7 +106,7 @@ def load_dataset(
 def _open(path: Path, settings: Settings) -> Tree:
     path = path.expanduser()
     try:
-        if path.is_file() and has_suffix(path.name):
+        if path.is_file() and (has_suffix(path.name) or has_suffix(path.name, tagged.SUFFIXES)):
             return LoneFile(path, settings)
         if not path.is_dir():
             return Archive(path, settings)
@@ -122,7 +123,11 @@ def _open(path: Path, settings: Settings) -> Tree:
 def _read(survey: Survey) -> tuple[str, Contents]:
     stated = survey.options.layout
     for layout, reader in _READERS:
-        fits = stated in (None, layout) or (stated, layout) == ("unlabelled", "text")
+        # One table of judgements is read as any table of texts is.
+        also = ("unlabelled",) * (layout in TEXT_LAYOUTS) + ("retrieval",) * (
+            layout in ("beir", "text")
+        )
+        fits = stated in (None, layout, *also)
         if fits and (contents := reader(survey)):
             survey.close()
             return layout, contents
@@ -138,35 +143,3 @@ def _read(survey: Survey) -> tuple[str, Contents]:
         f"the dataset has no images or arrays, nor texts ({found}); put images in a folder "
         "for each class"
     )
-
-
-def _ensure_report_split(contents: Contents, options: DatasetOptions, remarks: Remarks) -> None:
-    """Done once here, not for each job, so that chained jobs are scored on the same images."""
-    splits = {name: samples for name, samples in contents.splits.items() if len(samples)}
-    any_labels = any(samples.labelled for samples in splits.values())
-    scorable = [name for name in splits if splits[name].labelled or not any_labels]
-    if scorable == ["train"]:
-        name = "val" if "test" in splits else "test"
-        splits |= _divide(splits.pop("train"), name, options, remarks)
-        contents.unsplit = "train" in splits
-    contents.splits = {name: splits[name] for name in ORDER if name in splits}
-
-
-def _divide(
-    whole: Samples, name: str, options: DatasetOptions, remarks: Remarks
-) -> dict[str, Samples]:
-    share = options.test_share or min(TEST_SHARE, MAX_TEST / len(whole))
-    if share == 1 or len(whole) == 1:
-        return {name: whole}
-    # A class with one sample cannot stand on both sides.
-    sizes = np.bincount(whole.labels if options.balanced and whole.labels is not None else [0])
-    classes = sum(int(size > 1) for size in sizes)
-    count = min(max(round(share * len(whole)), classes, 1), len(whole) - 1)
-    kept, held = hold_out(whole, count, options.seed, balanced=options.balanced)
-    remarks.notes.append(
-        f"There is no test or validation split to score, so a holdout of {len(held):,} of the "
-        f"{len(whole):,} samples serves as {name!r} "
-        f"({'class-balanced' if classes else 'random'}, seed {options.seed}). "
-        "To score all of them instead, load the dataset with test_share=1."
-    )
-    return {"train": whole.take(kept), name: whole.take(held)}

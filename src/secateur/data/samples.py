@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -47,8 +47,13 @@ class Samples(ABC):
     """The one of them that `inputs` was made from."""
     paired: bool = False
     """Whether rows 2i and 2i + 1 are the texts of one pair, with its score and i as `targets`."""
+    groups: Ints | None = None
+    """(N,), rising. Rows of one number, such as a text's windows, are scored and kept together."""
     notes: tuple[str, ...] = ()
     """What `encoded` had to change."""
+
+    per_token: ClassVar[bool] = False
+    """Whether `targets` is (N, L), padded as the tokens are."""
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -70,11 +75,37 @@ class Samples(ABC):
             targets=None if self.targets is None else self.targets[indices],
             masks=None if self.masks is None else self.masks[indices],
             pixels=None if self.pixels is None else self.pixels[indices],
+            groups=None if self.groups is None else self.groups[indices],
         )
 
     def shuffled(self, indices: Ints, random: np.random.Generator) -> Ints:
         """These samples in a random order, from which a subset is the first so many."""
-        return random.permutation(indices)
+        if self.groups is None:
+            return random.permutation(indices)
+        turns = random.permutation(self.groups[-1] + 1)[self.groups[indices]]
+        return indices[turns.argsort(kind="stable")]
+
+    def boundary(self, order: Ints, count: int) -> int:
+        """The most rows up to `count` that part no group of a shuffle; or else its first group."""
+        if self.groups is None or not 0 < count < len(order):
+            return count
+        ends = np.append(np.flatnonzero(np.diff(self.groups[order])) + 1, len(order))
+        return int(ends[max(ends.searchsorted(count, "right") - 1, 0)])
+
+    def subset(self, indices: Ints, count: int, random: np.random.Generator) -> Ints:
+        """Some of these rows that can be scored by themselves."""
+        order = self.shuffled(indices, random)
+        return order[: self.boundary(order, count)]
+
+    def shared(self) -> Ints:
+        """The rows that both parts of a division need, as queries need their corpus."""
+        return np.empty(0, np.int64)
+
+    def count(self, indices: Ints) -> int:
+        """The samples that a report speaks of, such as the questions that these windows are of."""
+        if self.groups is None or self.paired:
+            return len(indices)
+        return len(np.unique(self.groups[indices]))
 
     def class_counts(self, indices: Ints, classes: int) -> Ints:
         """The samples of each class; for masks, the pixels."""

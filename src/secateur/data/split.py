@@ -58,6 +58,11 @@ class Split:
         return len(self.indices)
 
     @property
+    def count(self) -> int:
+        """The samples that it is scored by. A query or a long text takes several of its rows."""
+        return self.samples.count(self.indices)
+
+    @property
     def has_images(self) -> bool:
         """Whether the model's main input is an image."""
         return self.samples.are_images and len(self.card.input_size) == 3
@@ -66,8 +71,7 @@ class Split:
         """At most `count` samples, drawn at random."""
         if count >= len(self):
             return self
-        chosen = self.samples.shuffled(self.indices, np.random.default_rng(seed))[:count]
-        return self.of(chosen)
+        return self.of(self.samples.subset(self.indices, count, np.random.default_rng(seed)))
 
     def of(self, indices: Ints) -> Self:
         """These samples, by length where they have one, so that a plain pass pads little."""
@@ -239,4 +243,6 @@ class Split:
             )
             tensor = torch.from_numpy(given.astype(spec.dtype))
             inputs[place] = tensor.to(images.device, non_blocking=True)
-        return Batch.of(self.card, inputs, labels)
+        if labels is not None and self.samples.per_token:
+            labels = labels[:, :longest]
+        return Batch.of(self.card, inputs, labels, torch.tensor(indices))

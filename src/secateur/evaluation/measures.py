@@ -74,7 +74,7 @@ def _measure(
     fields: dict[str, Any] = {}
     if split is not None:
         ours = evaluated(model, split)
-        fields = {"split": split.name, "images": len(split), **_scores(ours, split)}
+        fields = {"split": split.name, "images": split.count, **_scores(ours, split)}
         if reference is not None:
             fields |= _changes(evaluated(reference, split), ours)
     return Measures(

@@ -28,9 +28,9 @@ def set_aside(feed: Feed) -> Split:
     if feed.trainable and feed.holdout.name == "val":
         return feed.holdout
     whole = feed.report
-    if len(whole) < 2:
+    if whole.count < 2:
         raise InvalidRequestError(
-            "dataset: max_drop needs more than one held-out image to judge by"
+            "dataset: max_drop needs more than one held-out sample to judge by"
         )
     kept, held = hold_out(whole.samples, len(whole) // 2, feed.seed, balanced=True)
     feed.report = replace(whole.of(kept), name=f"{whole.name} (report half)")
@@ -54,6 +54,9 @@ class PairedEvaluator:
             if before.against_input
             else before.metric.at_chance
         )
+        self.metric = self._metric(before).name
+        self.against_input = before.against_input or self._by_outputs
+        """Whether the scores are of likeness to the reference, and not by labels."""
         if trivial:
             context.reporter.warn(
                 "the model gives nearly every sample the same answer, so with no labels a drop is "

@@ -35,7 +35,7 @@ class Scorer:
     """A split's metrics, each given the labels or a reference's answers, as it needs."""
 
     def __init__(self, split: Split, *, headline_only: bool = False) -> None:
-        self._task = task = task_of(split.card)
+        self.task = task = task_of(split.card).for_split(split)
         wanted, labelled = split.objective.metric, split.labelled
         usable = labelled and split.suits_task
         offered = task.metrics_for(split)
@@ -52,7 +52,8 @@ class Scorer:
         if name not in self.metrics:
             raise _refusal(name, split, [*self.metrics], [m.name for m in offered])
         self._named = wanted is not None
-        self.headline, self.against_input = self.metrics[name], name in self._on_reference
+        self.headline = self.metrics[name]
+        self.against_input = name in self._on_reference and self.headline.is_agreement
         for table in (self._on_labels, self._on_reference) if headline_only else ():
             for other in table.keys() - {name}:
                 del table[other]
@@ -76,7 +77,7 @@ class Scorer:
         for metric in self._on_labels.values():
             metric.add(output, batch)
         if self._on_reference and reference is not None:
-            batch = replace(batch, labels=self._task.as_labels(reference, batch))
+            batch = replace(batch, labels=self.task.as_labels(reference, batch))
             for metric in self._on_reference.values():
                 metric.add(output, batch)
 
@@ -108,8 +109,8 @@ def evaluation_of(
         if reference is model and _bytes(model) * len(split) <= _MOST_KEPT_BYTES
         else None
     )
-    task, scorer, fidelity = task_of(split.card), Scorer(split), Fidelity()
-    answers, expected = [], []
+    scorer, fidelity, answers, expected = Scorer(split), Fidelity(), [], []
+    task = scorer.task
     with reusing_memory():
         for batch, output in Predictor(model, device).sweep(split, span):
             theirs = output if references is None else next(references)
@@ -120,7 +121,7 @@ def evaluation_of(
                 expected.append(task.expected_drop(output, theirs, batch).cpu())
             if kept:
                 kept.add(output)
-            if (decided := task.decide(output)) is not None:
+            if (decided := task.answers(output, batch)) is not None:
                 decided = decided.reshape(len(batch), -1)
                 stride = math.ceil(len(split) * decided.shape[1] / _MOST_ANSWERS)
                 answers.append(decided[:, ::stride].int().cpu())
@@ -179,7 +180,7 @@ def _refusal(
 ) -> InvalidRequestError:
     cause = (
         f"needs labels, and the {split.name} split has none that suit it"
-        if name in with_labels
+        if name in (*with_labels, *split.card.task_info.metrics)
         else f"is no metric of this model's task, {split.card.task or 'outputs'}"
     )
     return InvalidRequestError(f"metric: {name} {cause}; choose from {', '.join(usable)}")

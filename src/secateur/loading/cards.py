@@ -7,6 +7,7 @@ from torch import nn
 
 from secateur.architectures.timm_card import from_timm
 from secateur.loading.huggingface.kept import kept_from_module
+from secateur.loading.prompts import with_prompts
 from secateur.model.module import Model
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import UNNORMALISED, Card, ModelOptions
@@ -40,6 +41,8 @@ def complete(model: Model, options: ModelOptions) -> Card:
         model.card = model.card.model_copy(update={"classes": options.classes})
     model.card = with_layout(model, options)
     card = with_task(model, options.task)
+    if options.prompts:
+        card = with_prompts(card, options.prompts)
     width = card.num_classes
     if options.num_classes not in (None, width or vector_width(model)):
         raise InvalidRequestError(

@@ -15,7 +15,7 @@ from secateur.spec.previews import Wiring
 from secateur.spec.quantization import file_name
 from secateur.spec.runtimes import RUNTIMES
 from secateur.spec.speed import Target
-from secateur.spec.text import ENCODING_FIELDS, TOKENIZER_FILE
+from secateur.spec.text import ENCODING_FIELDS, TOKENIZER_FILE, window_of
 
 Slot = Callable[[str, Any], str]
 """Gives the source text for a value, from a key of our own and what the report shows there."""
@@ -63,7 +63,7 @@ def loading_code(
     preparing: list[str] = []
     if card.text and wiring.samples != "arrays":
         imports.append("from tokenizers import Tokenizer")
-        preparing, feeds = _tokenizing(card, slot)
+        preparing, feeds = _tokenizing(card, wiring, slot)
     elif frame := _frame(card, wiring):
         imports += ["import transformers"] * bool(card.processor)
         imports.append("from PIL import Image, ImageOps")
@@ -96,22 +96,45 @@ def _frame(card: Card, wiring: Wiring) -> tuple[int, ...] | None:
     return wiring.frame
 
 
-def _tokenizing(card: Card, slot: Slot) -> tuple[list[str], list[str]]:
+def _tokenizing(card: Card, wiring: Wiring, slot: Slot) -> tuple[list[str], list[str]]:
     """The lines, and an expression for each input."""
-    assert card.text
-    pair = '; a pair is ("one text", "another")' * card.text.joins_pairs
-    file = slot("tokenizer", TOKENIZER_FILE)
-    lines = [
-        f"texts = [{slot('sample', 'A fine film.')}]  # any number{pair}",
-        f"tokenizer = Tokenizer.from_file({file})  # it cuts and pads as it should",
-    ]
-    if card.text.prompt:
-        lines.append(f"texts = [{slot('prompt', card.text.prompt)} + text for text in texts]")
-    lines.append("batch = tokenizer.encode_batch(texts)")
+    opening = f"tokenizer = Tokenizer.from_file({slot('tokenizer', TOKENIZER_FILE)})"
+    reading = _in_windows if card.task_info.windowed else _in_one_batch
+    lines = [*reading(card, wiring, opening, slot)]
     fields = [ENCODING_FIELDS.get(each.name, "ids") for each in card.signature]
     for field, each in zip(fields, card.signature, strict=True):
-        lines.append(f"{field} = np.array([text.{field} for text in batch], np.{each.dtype})")
+        lines.append(f"{field} = np.array([row.{field} for row in batch], np.{each.dtype})")
     return lines, fields
+
+
+def _in_one_batch(card: Card, wiring: Wiring, opening: str, slot: Slot) -> Iterator[str]:
+    text, sample = card.text, card.task_info.sample
+    assert text
+    pair = '; a pair is ("one text", "another")' * (text.joins_pairs and isinstance(sample, str))
+    yield f"texts = [{slot('sample', sample)}]  # any number{pair}"
+    yield f"{opening}  # it cuts and pads as it should"
+    prompts = {"query": text.query_prompt, "document": text.document_prompt}
+    if wiring.samples == "queries" and any(prompts.values()):
+        yield f"prompts = {slot('prompts', prompts)}"
+        yield f"texts = [prompts[{slot('role', 'query')}] + text for text in texts]"
+    elif wiring.samples != "queries" and text.prompt:
+        yield f"texts = [{slot('prompt', text.prompt)} + text for text in texts]"
+    yield "batch = tokenizer.encode_batch(texts)"
+
+
+def _in_windows(card: Card, wiring: Wiring, opening: str, slot: Slot) -> Iterator[str]:
+    assert card.text
+    pairs = not isinstance(sample := card.task_info.sample, str)
+    names, (length, overlap) = (
+        "question, context" if pairs else "text",
+        window_of(card.text, pairs=pairs),
+    )
+    yield f"{names} = {slot('sample', sample)}"
+    yield opening
+    strategy = ', strategy="only_second"' * pairs
+    yield f"tokenizer.enable_truncation({length}, stride={overlap}{strategy})"
+    yield f"first = tokenizer.encode({names})"
+    yield "batch = [first, *first.overflowing]  # windows over a long text"
 
 
 def _picture(card: Card, frame: tuple[int, ...], wiring: Wiring, slot: Slot) -> Iterator[str]:
@@ -204,11 +227,15 @@ def _answering(card: Card, call: str, wiring: Wiring, slot: Slot) -> Iterator[st
     if card.detections:  # which reads every output
         yield from (f"outputs = {call}", "", *detection_code(card))
         return
-    yield f"outputs = {call}[{wiring.output}]"
+    info = card.task_info
+    yield f"outputs = {call}" + f"[{wiring.output}]" * (not info.all_outputs)
+    if info.windowed and wiring.samples == "arrays":  # token ids have no words to answer with
+        return
     if wiring.channels_last and not wiring.decided:
         yield "outputs = outputs.transpose(0, 3, 1, 2)"
-    info = card.task_info
     decoding = info.decided if wiring.decided else info.decoding
+    if card.text and card.text.similarity != "cosine":
+        decoding = f"embedding = outputs[0]  # its similarity is {card.text.similarity}"
     if decoding:
         yield decoding.replace("THRESHOLD", "0.5" if card.activation == "sigmoid" else "0")
     if info.naming and card.classes and len(card.classes) <= _MOST_NAMES and not card.class_offset:

@@ -1,7 +1,6 @@
 """Gathering what a page shows of a model, of a dataset, and of the difference a job made."""
 
 from collections.abc import Iterator, Sequence
-from itertools import compress
 
 import numpy as np
 import torch
@@ -39,6 +38,9 @@ def of_dataset(dataset: Dataset) -> Previews:
     """A few images of each of the first classes, or of a segmenter's scenes under their masks."""
     samples = dataset.splits.get("train") or next(iter(dataset.splits.values()))
     if isinstance(samples, Texts):
+        samples = next(
+            (x for x in dataset.splits.values() if isinstance(x, Texts) and x.labelled), samples
+        )
         return Previews(texts=tuple(_sample_texts(samples, dataset.summary.classes)))
     if not samples.are_images or not len(samples):
         return Previews()
@@ -65,13 +67,7 @@ def of_dataset(dataset: Dataset) -> Previews:
 
 def _sample_texts(samples: Texts, classes: Sequence[str]) -> Iterator[SampleText]:
     for index in range(len(samples))[:: max(1, len(samples) // _STRIP_LENGTH)][:_STRIP_LENGTH]:
-        label = None
-        if samples.labels is not None:
-            label = classes[samples.labels[index]]
-        elif samples.targets is not None:
-            row = samples.targets[index]
-            label = ", ".join(compress(classes, row) if classes else (f"{n:.4g}" for n in row))
-        yield SampleText(text=samples.describe(index), label=label)
+        yield SampleText(text=samples.describe(index), label=samples.label(index, classes))
 
 
 def with_samples(previews: Previews, made: Dataset | None) -> Previews:

@@ -9,13 +9,14 @@ from secateur.spec.compression import CompressResult
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome
-from secateur.spec.metrics import MetricInfo, metric_info
+from secateur.spec.metrics import MetricInfo, describe_drop, metric_info
 from secateur.spec.quantization import QUANTIZED_FILES, QuantizeResult, file_name, safety
 from secateur.spec.runtimes import INT4_RUNTIME
 from secateur.spec.speed import Comparison
 
 Tone = Literal["good", "bad", "plain"]
 
+_OLD_INDEX = "ndcg_old_index", "neighbours_old_index"
 _LARGER = 1.1  # a file grows by a few percent from its card and its names alone
 
 
@@ -91,14 +92,6 @@ def describe_score(measures: Measures) -> str:
     return f"{score} for {_noun(score.info)}"
 
 
-def describe_drop(metric: str | None, drop: float) -> str:
-    """In the units of the headline."""
-    info = metric_info(metric)
-    if info.relative:
-        return f"{100 * drop:z.1f}%"
-    return f"{100 * drop:z.1f} points" if info.share else f"{drop:.3g}"
-
-
 def _acceptance(outcome: Outcome) -> str:
     if outcome.accepted is None:
         return ""
@@ -136,7 +129,8 @@ def _spell(info: MetricInfo, value: float) -> str:
 def _noun(info: MetricInfo) -> str:
     """Its label inside a sentence."""
     label = info.label.removeprefix("Top-1 ")
-    return label.lower() if label[1:].islower() and label != "Spearman" else label
+    plain = label.removesuffix(" F1")[1:].islower() and label != "Spearman"
+    return label[0].lower() + label[1:] if plain else label
 
 
 def _headline(outcome: Outcome, before: Measures, after: Measures) -> str:
@@ -210,6 +204,9 @@ def _changes(outcome: Outcome, before: Measures, after: Measures) -> Iterator[Fi
         yield Figure(now.info.label, str(now), f"{change}from {was}", tone)
     elif after.agreement is not None:
         yield Figure("Same answers", percent(after.agreement), "as the input model")
+    for name in (name for name in _OLD_INDEX if name in after.metrics and name != after.metric):
+        detail = "new queries, on the input model's vectors"
+        yield Figure(metric_info(name).label, percent(after.metrics[name]), detail)
     if after.output_error is not None:
         yield Figure("Output error", percent(after.output_error), "of the outputs' deviation")
     if before.size_mb and after.size_mb:

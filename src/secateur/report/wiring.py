@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ from PIL import Image
 
 from secateur.data.batch import Batch
 from secateur.data.image_shape import as_float
+from secateur.data.retrieval import EmbedderRows
 from secateur.data.samples import Array, Arrays, Files
 from secateur.data.split import Split
-from secateur.data.texts import Texts
+from secateur.data.texts import Texts, Tokens
 from secateur.formats.onnx.metadata import fixed_batch
 from secateur.model.graph import leaves
 from secateur.model.module import Model
@@ -29,13 +31,17 @@ def wiring_of(model: Model, split: Split | None) -> Wiring:
 
 
 def given_samples(split: Split, wiring: Wiring) -> Iterator[tuple[Batch, dict[str, Any]]]:
-    """Each sample as a batch of one, and as the user gave it, under the keys of its slots."""
-    for position, index in enumerate(split.indices):
-        batch = split.take(torch.tensor([position]))
+    """Each sample as a batch, and as the user gave it, under the keys of its slots."""
+    samples = split.samples
+    firsts = split.indices
+    if isinstance(samples, Tokens):  # a text's windows make one batch
+        firsts = np.unique([samples.as_given(index)[0][0] for index in firsts])
+    for index in firsts:
+        rows, slots = samples.as_given(index) if isinstance(samples, Tokens) else ([index], {})
+        batch = next(replace(split, indices=np.array(rows)).batches(len(rows)))
         given: dict[str, Any] = {f"input {n}": x.numpy() for n, x in enumerate(batch.inputs)}
-        if isinstance(split.samples, Texts):
-            first, *second = map(str, split.samples.inputs[index])
-            given["sample"] = (first, *second) if second else first
+        if slots:
+            given |= slots
         elif wiring.frame:
             given["sample"] = _picture(split, index)
         elif wiring.array:
@@ -59,7 +65,7 @@ def _of_outputs(model: Model) -> dict[str, Any]:
 def _of_samples(split: Split) -> dict[str, Any]:
     samples, frame = split.samples, split.frame
     if isinstance(samples, Texts):
-        return {"samples": "texts"}
+        return {"samples": "queries" if isinstance(samples, EmbedderRows) else "texts"}
     if frame and _are_pictures(split):
         with Image.open(_picture(split, split.indices[0])) as image:
             deep = image.mode.startswith(("I", "F"))

@@ -11,8 +11,9 @@ from secateur.spec.models import Names, Task
 Source = Literal["mnist", "fashion_mnist", "svhn", "cifar10", "cifar100", "tiny_imagenet"]
 Layout = Literal[
     "arrays", "idx", "cifar", "svhn", "tiny_imagenet", "cityscapes", "pairs", "masks", "csv",
-    "coco", "yolo", "voc", "folders", "unlabelled", "text",
+    "coco", "yolo", "voc", "folders", "unlabelled", "text", "beir", "retrieval", "conll",
 ]  # fmt: skip
+TEXT_LAYOUTS = "text", "beir", "conll"
 Headings = Annotated[tuple[str, ...], Field(min_length=1)]
 MaskValue = Annotated[int, Field(ge=0, lt=2**16)]
 
@@ -46,6 +47,10 @@ class DatasetOptions(Spec):
     """Of tables and texts, such as `cp1251`. By default it is detected."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark in tables, where their numbers could be read with either."""
+    candidates: Annotated[int, Field(ge=2, le=1000)] | None = None
+    """How many of BM25's best a reranker orders for each query. By default a table's own, or 20."""
+    max_passages: Annotated[int, Field(ge=10)] | None = None
+    """The most passages of a corpus that an embedder's queries search. By default 10,000."""
     pixel_max: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """The value of white in arrays of images, to divide them by. By default floats stay."""
     normalized: bool | None = None

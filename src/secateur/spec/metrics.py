@@ -41,6 +41,14 @@ METRICS = {
     "psnr": MetricInfo("PSNR", share=False, relative=True, large=0.25, large_unlabelled=0.12),
     "cosine": MetricInfo("Cosine"),
     "neighbours": MetricInfo("Neighbours kept", large_unlabelled=0.25),
+    "neighbours_old_index": MetricInfo("Neighbours kept in the old index", large_unlabelled=0.25),
+    "ndcg": MetricInfo("nDCG@10"),
+    "mrr": MetricInfo("MRR@10"),
+    "recall": MetricInfo("Recall@10"),
+    "ndcg_old_index": MetricInfo("nDCG@10 in the old index"),
+    "entity_f1": MetricInfo("Entity F1", large_unlabelled=0.15),
+    "answer_f1": MetricInfo("Answer F1", large_unlabelled=0.15),
+    "exact_match": MetricInfo("Exact match", large_unlabelled=0.25),
     "knn": MetricInfo("Nearest-neighbour accuracy"),
     "spearman": MetricInfo("Spearman"),
     "agreement": MetricInfo("Same answers", large_unlabelled=0.25),
@@ -53,3 +61,11 @@ MetricName = Annotated[str, *one_of(METRICS)]
 def metric_info(name: str | None) -> MetricInfo:
     """Any other name is that of a user's function, or of a task's own score."""
     return METRICS.get(name or "") or MetricInfo(name or "Score", share=False)
+
+
+def describe_drop(metric: str | None, drop: float) -> str:
+    """In the units of a verdict's headline."""
+    info = metric_info(metric)
+    if info.relative:
+        return f"{100 * drop:z.1f}%"
+    return f"{100 * drop:z.1f} points" if info.share else f"{drop:.3g}"

@@ -3,13 +3,19 @@
 This needs no torch, so the service can say it before a job is queued. A job checks more.
 """
 
+from collections.abc import Mapping, Sequence
 from math import prod
 
-from secateur.spec.class_names import match
-from secateur.spec.datasets import DatasetSummary
+from secateur.spec.class_names import ClassMatch, match
+from secateur.spec.datasets import TEXT_LAYOUTS, DatasetSummary
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
+from secateur.spec.tags import match_tags
 from secateur.spec.tasks import TASKS
+
+UNUSED_SPANS = (
+    "The model neither tags words nor answers questions as the labels do, so they go unused."
+)
 
 
 def check_pair(card: Card, summary: DatasetSummary) -> tuple[str, ...]:
@@ -19,23 +25,57 @@ def check_pair(card: Card, summary: DatasetSummary) -> tuple[str, ...]:
     if summary.task is None or not task.labels:
         return ()
     if summary.task not in task.labels:
-        if card.task_guessed and task.dense == TASKS[summary.task].dense:
+        theirs = TASKS[summary.task]
+        if theirs.windowed:
+            return (UNUSED_SPANS,)
+        if summary.task == "reranking" and is_pair_scorer(card):
+            return ()
+        boxes = "detection" in (summary.task, card.task)
+        if card.task_guessed and task.dense == theirs.dense and not boxes:
             return (f"The model's task is a guess. By the labels, it is {summary.task}.",)
-        raise MismatchError(
-            f"the model does {card.task}, and the dataset is labelled for {summary.task}; load "
-            "the model with another `task`, or the dataset with layout='unlabelled'"
-        )
+        raise label_mismatch(card, summary.task)
     if task.numeric or card.num_classes is None or not summary.classes:
         return ()
     if card.task_guessed and card.num_classes == 1:  # the labels may yet prove to be quantities
         return ()
-    note = match(summary.classes, card, {}).note
+    note = match_labels(summary.classes, card, {}).note
     return (note,) if note else ()
+
+
+def match_labels(classes: Sequence[str], card: Card, examples: Mapping[int, str]) -> ClassMatch:
+    """A dataset's classes by their names; tags by the kinds of entity that they name."""
+    return (
+        match_tags(classes, card)[1] if card.task_info.windowed else match(classes, card, examples)
+    )
+
+
+def is_pair_scorer(card: Card) -> bool:
+    """Whether it is a reranker, or loads as a reranker does: with one or two outputs for a pair."""
+    usual = card.task in ("reranking", "regression", "binary", "classification")
+    return usual and bool(card.text and card.text.joins_pairs) and (card.num_classes or 1) <= 2
+
+
+def label_mismatch(card: Card, kind: str) -> MismatchError:
+    """The refusal of labels for `kind`, with fixes that work for this model."""
+    if kind == "detection":  # stating the task cannot help: loading has tried every layout
+        return MismatchError(
+            "the dataset has boxes, and the model's outputs are in no one detector's layout that "
+            "is known; if one is theirs, state it as `detections`. To compress it by its raw "
+            "outputs, with the boxes unused, load the model with task='outputs'. To score it by "
+            "AP, wrap it in Python so that it returns corners and scores, and save that"
+        )
+    fix = f'if the model does that, load it with task="{kind}"'
+    if kind == "reranking":
+        fix = "for a table of plain pairs with labels, load the dataset with layout='text'"
+    return MismatchError(
+        f"the model does {card.task}, and the dataset is labelled for {kind}; {fix}. To use no "
+        "labels, load the dataset with layout='unlabelled'"
+    )
 
 
 def _check_inputs(card: Card, summary: DatasetSummary) -> None:
     shape, wanted = summary.shape, card.input_size
-    if summary.layout == "text":
+    if summary.layout in TEXT_LAYOUTS:
         if card.text is None:
             raise MismatchError(
                 "the dataset holds texts, and the model has no tokenizer; give a Hugging Face "

@@ -78,7 +78,7 @@ class Wiring(Record):
     decided: bool = False
     """Whether that holds the answer itself, as after an ArgMax, and not scores."""
     channels_last: bool = False
-    samples: Literal["pictures", "arrays", "texts"] | None = None
+    samples: Literal["pictures", "arrays", "texts", "queries"] | None = None
     """How they were given. None where the job had no data."""
     frame: tuple[int, int, int] | None = None
     """The channels, height and width that pictures were brought to."""
@@ -105,6 +105,8 @@ class Previews(Record):
     classes: tuple[ClassChange, ...] = ()
     """Those that lost most, first."""
     changes: tuple[ChangedAnswer, ...] = ()
+    about_changes: str | None = None
+    """How they were chosen, where the task has a way of its own."""
     overlays: tuple[Overlay, ...] = ()
     legend: tuple[Swatch, ...] = ()
     strips: tuple[Strip, ...] = ()

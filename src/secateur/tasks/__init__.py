@@ -7,6 +7,7 @@ from secateur.model.readout import find_readout, with_scores
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.models import Card
+from secateur.spec.pairing import is_pair_scorer
 from secateur.spec.tasks import TASKS
 from secateur.tasks.base import Task
 from secateur.tasks.heads import final_activation
@@ -40,6 +41,8 @@ def with_task(model: Model, stated: str | None) -> Card:
 def settle_task(model: Model, data: DatasetSummary) -> Card:
     """The model's card, with a guessed task confirmed or replaced by what the labels are for."""
     card, kind = model.card, data.task or ""
+    if kind == "reranking" and is_pair_scorer(card) and class_of(kind).fits(model):
+        return _assign(with_scores(model), kind)  # its head cannot tell it from a regressor
     if not card.task_guessed:
         return card
     model = with_scores(model)

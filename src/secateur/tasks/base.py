@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,8 +29,11 @@ DISPARITY = 100
 MOST_COLUMNS = 256
 """A wider axis holds one quantity, such as features."""
 
+SHOWN_CHANGES = 16
+
 _FEWEST_VALUES = 16
-_SHOWN_CHANGES, _SHOWN_VALUES = 16, 4
+_SHOWN_VALUES = 4
+_NEAR_TIES = 0.01  # of a map's pixels, which two runtimes may settle either way
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Predictions:
     expected_drop: float | None
     """The mean of `Task.expected_drop`, where there are classes and no labels."""
     answers: Tensor | None
-    """(N, ...): `Task.decide` of each sample; of large maps, every k-th pixel's."""
+    """(N, ...): `Task.answers` of each sample; of large maps, every k-th pixel's."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,10 @@ class Task(ABC):
     def suits(cls, model: Model, data: DatasetSummary) -> bool:
         """Whether labels of a kind that the task takes could be this model's."""
         return True
+
+    def for_split(self, split: Split) -> Self:
+        """The task with what it must know of a split's samples, beyond its batches, to score it."""
+        return self
 
     @abstractmethod
     def metric(self) -> Metric:
@@ -160,12 +169,24 @@ class Task(ABC):
         """The discrete answers, such as classes. None where there are none."""
         return None
 
+    def answers(self, output: Any, batch: Batch) -> Tensor | None:
+        """Whole numbers that are equal where the answers are, as many in every batch."""
+        return self.decide(output)
+
     def agreement(self, output: Any, reference: Any, batch: Batch) -> Tensor | None:
         """The share of each sample's answers that are the reference's."""
         ours, theirs = self.decide(output), self.decide(reference)
         if ours is None or theirs is None:
             return None
         return (ours == theirs).reshape(len(batch), -1).float().mean(1)
+
+    def reads_alike(self, variables: Mapping[str, Any], output: Any) -> bool:
+        """Whether the report's code, which left these variables, drew this output's answer."""
+        decided, name = self.decide(output), self.card.task_info.answer
+        if decided is None or not name:
+            return True
+        ours, theirs = np.ravel(variables[name]), decided.numpy().ravel()
+        return ours.shape == theirs.shape and bool(np.mean(ours != theirs) <= _NEAR_TIES)
 
     def as_labels(self, output: Any, batch: Batch) -> Tensor:
         """A reference model's output in the form of labels, for data that has none."""
@@ -215,7 +236,7 @@ class Task(ABC):
         return {"changes": tuple(self.changed_answers(before, after, split))}
 
     def changed_answers(self, before: Side, after: Side, split: Split) -> Iterator[ChangedAnswer]:
-        if not len(chosen := changed_samples(before, after, _SHOWN_CHANGES)):
+        if not len(chosen := changed_samples(before, after, SHOWN_CHANGES)):
             return
         batch = split.take(chosen)
         was, now = (self.as_labels(side.predict(batch), batch) for side in (before, after))
@@ -241,6 +262,11 @@ def changed_samples(before: Side, after: Side, count: int) -> Tensor:
         ]
     changed = (was != now).any(1).nonzero()[:, 0]
     return changed[torch.randperm(len(changed), generator=torch.Generator().manual_seed(0))[:count]]
+
+
+def some_of(changed: Sequence[int]) -> list[int]:
+    """As many as a report shows, drawn at random."""
+    return Random(0).sample(changed, min(len(changed), SHOWN_CHANGES))
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -293,6 +319,11 @@ def distinct(output: Any) -> list[Any]:
         return [*leaves(output)]
     scores, _, *others = leaves(output)
     return [scores, *(x for x in others if x is None or x.shape != scores.shape)]
+
+
+def real_tokens(batch: Batch) -> Tensor:
+    """(N, L): False at a text's padding."""
+    return torch.ones_like(batch.main_input, dtype=torch.bool) if batch.mask is None else batch.mask
 
 
 def real_values(output: Tensor, batch: Batch) -> Tensor:

@@ -100,13 +100,16 @@ class ClassScores(Task):
         """KL(reference ‖ output) times T², or the squared difference of the logits."""
         ours, theirs = self._paired(output, reference, batch)
         if self.teacher_term == "mse":
-            return self._mean((ours - theirs).square().mean(1), batch)
+            return self.mean_by_sample((ours - theirs).square().mean(1), batch)
         ours, theirs = ((logits / self.temperature).log_softmax(1) for logits in (ours, theirs))
-        return self._mean((theirs.exp() * (theirs - ours)).sum(1), batch) * self.temperature**2
+        return (
+            self.mean_by_sample((theirs.exp() * (theirs - ours)).sum(1), batch)
+            * self.temperature**2
+        )
 
     def agreement(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         ours, theirs = self._paired(output, reference, batch)
-        return self._mean(ours.argmax(1) == theirs.argmax(1), batch)
+        return self.mean_by_sample(ours.argmax(1) == theirs.argmax(1), batch)
 
     def expected_drop(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         odds = self.scores(reference).softmax(1)
@@ -117,12 +120,9 @@ class ClassScores(Task):
         return self.scores(output).argmax(1)
 
     def shape_noise(self, noise: Tensor, output: Tensor, batch: Batch, is_main: bool) -> Tensor:
-        """The covariance is diag(p) - p pᵀ, for each image or pixel."""
         if not is_main:
             return super().shape_noise(noise, output, batch, is_main)
-        root = (output / PROBE_TEMPERATURE).softmax(1).sqrt()
-        noise = root * noise - root**2 * (root * noise).sum(1, keepdim=True)
-        return noise / output[0, 0].numel() ** 0.5
+        return softmax_noise(noise, output) / output[0, 0].numel() ** 0.5
 
     def align_teacher(self, teacher: Card) -> Callable[[Any], Any]:
         super().align_teacher(teacher)
@@ -156,11 +156,17 @@ class ClassScores(Task):
         ours, theirs = self.logits(output, batch), self.scores(reference)
         return ours[:, -theirs.shape[1] :], resized(theirs, ours.shape[2:])
 
-    def _mean(self, values: Tensor, batch: Batch) -> Tensor:
+    def mean_by_sample(self, values: Tensor, batch: Batch) -> Tensor:
         """(N, ...) to (N,), over the pixels that count."""
         if batch.labels is None:
             return values.reshape(len(batch), -1).float().mean(1)
         return _per_sample(values * (batch.labels != IGNORE)) / self.counts(batch).clamp(min=1)
+
+
+def softmax_noise(noise: Tensor, logits: Tensor) -> Tensor:
+    """White noise, given the covariance diag(p) - p pᵀ along axis 1."""
+    root = (logits / PROBE_TEMPERATURE).softmax(1).sqrt()
+    return root * noise - root**2 * (root * noise).sum(1, keepdim=True)
 
 
 def worst_first(changes: list[ClassChange]) -> tuple[ClassChange, ...]:

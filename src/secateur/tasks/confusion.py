@@ -88,7 +88,7 @@ class ConfusionMatrix(Metric):
 
     def per_class(self, card: Card, classes: Iterable[int]) -> tuple[ClassScore, ...]:
         margins = self.margins()
-        return tuple(_class_score(i, class_name(card, i), *margins[:, i].tolist()) for i in classes)
+        return tuple(class_score(i, class_name(card, i), *margins[:, i].tolist()) for i in classes)
 
 
 def class_name(card: Card, output: int) -> str:
@@ -97,7 +97,7 @@ def class_name(card: Card, output: int) -> str:
     return card.classes[output - card.class_offset] if card.classes else str(output)
 
 
-def _class_score(index: int, name: str, hits: int, labelled: int, predicted: int) -> ClassScore:
+def class_score(index: int, name: str, hits: int, labelled: int, predicted: int) -> ClassScore:
     return ClassScore(
         index=index,
         name=name,

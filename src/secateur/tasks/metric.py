@@ -27,6 +27,8 @@ class Metric(ABC):
     name: str
     needs_labels: ClassVar[bool] = True
     """False where the labels that it is given are always a reference model's answers."""
+    is_agreement: ClassVar[bool] = True
+    """Whether those answers are then its truth, as they are unless it has judgements of its own."""
 
     def __init__(self) -> None:
         self._rows: list[Rows] = []

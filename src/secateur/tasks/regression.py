@@ -59,7 +59,7 @@ class Regression(Task):
     def metrics_for(self, split: Split) -> list[Metric]:
         """Labels of 0 and 1, as a reranker's are, say only which samples should score higher."""
         usual = super().metrics_for(split)
-        return [Auroc(self._relevance), *usual] if _are_flags(split) else usual
+        return [Auroc(self._relevance), *usual] if are_flags(split) else usual
 
     def for_training(self, step: Training, split: Split | None) -> Self:
         return replace(self, keeps_scale=isinstance(step, Distill) and step.teacher_weight != 0)
@@ -101,7 +101,7 @@ class Regression(Task):
         return ours, targets > 0
 
 
-def _are_flags(split: Split) -> bool:
+def are_flags(split: Split) -> bool:
     samples = split.samples
     values = samples.targets if split.outputs is None or samples.labels is None else split.outputs
     return split.labelled and values is not None and set(np.unique(values)) == {0, 1}

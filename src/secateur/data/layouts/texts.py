@@ -11,6 +11,7 @@ import numpy as np
 
 from secateur.data import images
 from secateur.data.dataset import Contents, Remarks
+from secateur.data.layouts import questions, retrieval, tagged
 from secateur.data.layouts.paths import by_split, folders_of
 from secateur.data.partition import ORDER, split_named, split_of_table
 from secateur.data.survey import Survey
@@ -27,12 +28,15 @@ from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
 _LIST = re.compile(r"""\[(["'].*["']|[\d, ]+)\]""")
+_STRUCTURED = questions, tagged, retrieval  # each gives None for tables that are not its own
 _TOTALS = "total", "grand total", "sum"
 _NOT_DATA = re.compile(r"readme|licen[cs]e|copying|notice|submission|(^|_)(info|dict|meta\w*)$")
 
 
 def read_texts(survey: Survey) -> Contents | None:
-    if (survey.images and survey.options.layout != "text") or not (names := _data_files(survey)):
+    if (survey.images and survey.options.layout not in ("text", "retrieval")) or not (
+        names := _data_files(survey)
+    ):
         return None
     if contents := _in_class_folders(names, survey):
         return contents
@@ -55,6 +59,8 @@ def are_texts(given: object) -> bool:
         return False
     first = next(iter(given), None)
     cells = first.values() if isinstance(first, Mapping) else [first]
+    if isinstance(first, Mapping) and are_texts(first):  # a record of lists of words
+        return True
     return any(isinstance(c, str) for c in (first if isinstance(first, list | tuple) else cells))
 
 
@@ -69,10 +75,8 @@ def from_texts(
 def _hints(options: DatasetOptions, settings: Settings) -> Hints:
     stated = {*map(heading, (*(options.text_columns or ()), *columns.stated_labels(options)))}
     stated = {name for name in stated if not name.isdecimal()}  # those count headless columns
-    return Hints(
-        settings,
-        lambda h: h in stated or bool(columns.TEXT.fullmatch(h) or columns.LABEL.fullmatch(h)),
-    )
+    known = [columns.TEXT, columns.LABEL, *(h for each in _STRUCTURED for h in each.HEADINGS)]
+    return Hints(settings, lambda h: h in stated or any(each.fullmatch(h) for each in known))
 
 
 def _data_files(survey: Survey) -> list[str]:
@@ -118,6 +122,9 @@ def _from_tables(
 ) -> Contents:
     if not tables:
         raise InvalidDatasetError(f"{name} holds no texts; put one on each line")
+    for layout in _STRUCTURED:
+        if contents := layout.from_tables(tables, options, remarks):
+            return contents
     stated = columns.stated_labels(options)
     wanted = {*map(heading, stated)}
     # One table may lack the labels, as a competition's test set does.
@@ -166,10 +173,7 @@ def _check_texts(table: Table, texts: list[int]) -> None:
     if rest and heading(first) in _TOTALS and None not in map(number, rest):
         raise InvalidDatasetError(f"{table.name} line {table.lines[-1]} is a total; delete it")
     for column, title in zip(texts, table.titles_of(texts), strict=True):
-        filled = [cell for cell in table.columns[column] if cell]
-        if column in table.lacking:
-            problem = f"line {table.lacking[column]} has no {title!r}; add it, or delete the row"
-        elif not filled:
+        if not (filled := [cell for cell in columns.filled(table, column) if cell]):
             problem = f"has no texts: the column {title!r} is empty; state other `text_columns`"
         elif all(cell.lower().endswith(images.SUFFIXES) for cell in filled):
             problem = "names images, and there are none; add them"
@@ -187,7 +191,7 @@ def _contents(texts: list[Cells], reader: LabelReader) -> Contents:
     numbers = [number(name) for name in labels.classes]
     whole = Texts(inputs=np.array(texts, object))
     if numbers and None not in numbers and not labels.task:
-        whole = replace(whole, grades=np.array(numbers))
+        whole = replace(whole, class_numbers=np.array(numbers))
     splits = {
         split: labels.attach(whole.take(np.array(own)), own, reader.remarks)
         for split in ORDER

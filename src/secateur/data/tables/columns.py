@@ -52,6 +52,16 @@ def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
     return [table.headings.index(heading(title)) for title in wanted]
 
 
+def filled(table: Table, column: int) -> list[str]:
+    """Its cells. A row that lacks the column is refused, where an empty cell is not."""
+    if column in table.lacking:
+        raise InvalidDatasetError(
+            f"{table.name} line {table.lacking[column]} has no {table.titles_of([column])[0]!r}; "
+            "add it, or delete the row"
+        )
+    return table.columns[column]
+
+
 def row_splits(table: Table, taken: Sequence[int]) -> tuple[int | None, list[str | None]]:
     """The column that is headed `split` or mostly names splits, and each row's split by it."""
     for column, cells in enumerate(table.columns):

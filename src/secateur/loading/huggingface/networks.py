@@ -32,8 +32,8 @@ _HEADS = {
     "ImageClassification": Head("classification"),
     "SemanticSegmentation": Head("segmentation", dense=True),
     "ObjectDetection": Head("detection", ("logits", "pred_boxes"), dense=True),
-    "TokenClassification": Head("outputs"),
-    "QuestionAnswering": Head("outputs", ("start_logits", "end_logits")),
+    "TokenClassification": Head("token_classification"),
+    "QuestionAnswering": Head("question_answering", ("start_logits", "end_logits")),
     "DepthEstimation": Head("outputs", ("predicted_depth",), dense=True),
     None: Head("embedding", ()),
 }
@@ -44,7 +44,11 @@ _PROBLEM_TYPES = {  # the task of one output, and that of several
     "multi_label_classification": ("binary", "multilabel"),
     "regression": ("regression", "regression"),
 }
-_DEFAULT_WIDTHS = {"binary": 1, "regression": 1}
+_DEFAULT_WIDTHS = {"binary": 1, "regression": 1, "reranking": 1, "question_answering": 2}
+_TOKEN_HEADS = {
+    "token_classification": "TokenClassification",
+    "question_answering": "QuestionAnswering",
+}
 # Keys that make `transformers` fetch or import something, or return more than the outputs.
 _DROPPED = re.compile(
     r"_.*|auto_map|custom_pipelines|.*_implementation|transformers_weights|use_pretrained_backbone"
@@ -128,7 +132,7 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
             raise InvalidRequestError(
                 f"task: {kind.__name__} has no head; give `classes` or `num_classes` for a new one"
             )
-        head = _POOLED_HEADS[kind.main_input_name]
+        head = _TOKEN_HEADS.get(options.task or "", _POOLED_HEADS[kind.main_input_name])
         kind = _auto_class(config, head)
     elif head is None or options.num_classes in (None, config.num_labels):
         return Blueprint(config, kind, head, new_head=False)

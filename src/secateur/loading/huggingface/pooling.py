@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn import functional
 from secateur.loading.huggingface.networks import replace_outputs
 from secateur.loading.huggingface.repository import CONFIG, Repository
 from secateur.loading.huggingface.weights import State, read_weights
+from secateur.loading.prompts import named_prompts
 from secateur.spec.errors import InvalidModelError
 from secateur.spec.pretrained import ENCODER_FILES
 
@@ -58,7 +59,8 @@ class Embedder:
 
     stages: list[ListedModule]
     """The pooling, and what follows it."""
-    prompt: str = ""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """Its prompts and its similarity, as fields of `TextCard`."""
     truncate_dim: int | None = None
 
 
@@ -124,10 +126,15 @@ def read_embedder(repository: Repository) -> Embedder | None:
         for kind, each in zip(kinds[1:], entries[1:], strict=True)
     ]
     settings = repository.decisive_json("config_sentence_transformers.json") or {}
-    prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
-    if prompt and not stages[0].config.get("include_prompt", True):
+    prompts, similarity = settings.get("prompts") or {}, settings.get("similarity_fn_name")
+    reading = named_prompts(prompts) | {
+        "prompt": prompts.get(settings.get("default_prompt_name")) or "",
+        "pools_prompts": stages[0].config.get("include_prompt", True),
+        "similarity": str(similarity or "cosine").removesuffix("_product"),
+    }
+    if reading["prompt"] and not reading["pools_prompts"]:
         raise _unfollowed("include_prompt", False)
-    return Embedder(stages, prompt, settings.get("truncate_dim"))
+    return Embedder(stages, reading, settings.get("truncate_dim"))
 
 
 def read_encoder_settings(repository: Repository, *, decisive: bool) -> dict[str, Any]:

@@ -65,7 +65,7 @@ class TextModel:
             text=TextCard(
                 max_length=longest,
                 joins_pairs=bool(self.blueprint.head),
-                prompt=self.embedder.prompt if self.embedder else "",
+                **(self.embedder.reading if self.embedder else {}),
             ),
             tokenizer=self._tokenizer_file(longest),
             notes=notes,

@@ -6,13 +6,13 @@ const CURVES = [
   { title: "Learning rate", series: { lr: "rate" } },
 ];
 
-const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+export const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 // Plotly reads tags and entities in every label.
-const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+export const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 /** Draws what `describe` gives, and again when the colour scheme changes. */
-function draw(element, describe) {
+export function draw(element, describe) {
   element.redraw = () => {
     const { traces, x, y, ...more } = describe();
     const axis = { automargin: true, fixedrange: true, zeroline: false, gridcolor: color("line") };

@@ -6,7 +6,7 @@ its own size, times its squared confidence. Where a graph ranks its candidates, 
 paired by the Hungarian method, as in DETR's loss (Carion et al.).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -67,6 +67,11 @@ class Detection(Task):
     def expected_drop(self, output: Any, reference: Any, batch: Batch) -> Tensor:
         divergence = self.divergence(output, reference, batch)
         return (DROP_PER_DIVERGENCE * divergence).nan_to_num(nan=torch.inf)
+
+    def reads_alike(self, variables: Mapping[str, Any], output: Any) -> bool:
+        ((_, scores, classes),) = detect(output, self.card)
+        labels = [int(label) for label, *_ in variables["detections"]]
+        return labels[:1] == classes[scores >= CONFIDENT][:1].tolist()
 
     def fisher_probe(self, output: Any, batch: Batch, generator: torch.Generator) -> Tensor:
         ours = candidates(output, self.card)
