@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from secateur.report import language
 from secateur.report.loading_code import filler, loading_code
 from secateur.spec.models import Card
 from secateur.spec.previews import Wiring
@@ -41,6 +42,8 @@ def usages(
 
 
 def _for_model(card: Card, target: Target, wiring: Wiring) -> dict[str, tuple[str, str]]:
+    if card.task_info.generates:
+        return language.USAGES
     on_gpu = target.device == "cuda"
     zeros = ", ".join(
         f"{each.name}=" * each.keyword + filler("torch", card, each, ', device="cuda"' * on_gpu)

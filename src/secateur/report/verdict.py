@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from secateur.report.figures import amount, count, percent, points, size, times
+from secateur.report.language import decoder_basis, decoder_figures
 from secateur.spec.compression import CompressResult
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.evaluation import Measures
@@ -207,6 +208,8 @@ def _changes(outcome: Outcome, before: Measures, after: Measures) -> Iterator[Fi
     for name in (name for name in _OLD_INDEX if name in after.metrics and name != after.metric):
         detail = "new queries, on the input model's vectors"
         yield Figure(metric_info(name).label, percent(after.metrics[name]), detail)
+    label = now and now.info.label
+    yield from (Figure(*each) for each in decoder_figures(before, after) if each[0] != label)
     if after.output_error is not None:
         yield Figure("Output error", percent(after.output_error), "of the outputs' deviation")
     if before.size_mb and after.size_mb:
@@ -249,6 +252,7 @@ def _basis(outcome: Outcome, before: Measures, after: Measures) -> Iterator[str]
         source = ", the median length in the data" * bool(speed and after.split)
         source = ", as the target says" if speed and speed.target.length else source
         yield f"MACs and latency are for {after.length} tokens{source}."
+    yield from decoder_basis(after)
     yield from _scoring(after)
     if _is_no_faster(outcome) and after.macs < before.macs:
         yield "Fewer MACs do not always run faster; a latency budget aims at speed itself."

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from secateur.spec.base import Record, StepRecord, StepSpec
+from secateur.spec.language import Throughput
 
 
 class Evaluate(StepSpec):
@@ -73,6 +74,8 @@ class Measures(Record):
     latency_spread_ms: float | None = None
     """The interquartile range."""
     energy_mj: float | None = None
+    throughput: Throughput | None = None
+    """A language model's tokens a second, and its memory."""
 
 
 class ClassScore(Record):

@@ -51,6 +51,11 @@ METRICS = {
     "exact_match": MetricInfo("Exact match", large_unlabelled=0.25),
     "knn": MetricInfo("Nearest-neighbour accuracy"),
     "spearman": MetricInfo("Spearman"),
+    "perplexity": MetricInfo(
+        "Perplexity", share=False, relative=True, lower_is_better=True, large=0.25
+    ),
+    "token_accuracy": MetricInfo("Token accuracy"),
+    "kl": MetricInfo("KL divergence", share=False, lower_is_better=True, large=0.25),
     "agreement": MetricInfo("Same answers", large_unlabelled=0.25),
     "fidelity": MetricInfo("Fidelity", large_unlabelled=0.3),
 }

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from secateur.spec.base import Record
+from secateur.spec.language import Generation
 from secateur.spec.models import Card
 
 Picture = Annotated[str, Field(pattern=r"^data:image/(png|jpeg);base64,")]
@@ -111,3 +112,4 @@ class Previews(Record):
     legend: tuple[Swatch, ...] = ()
     strips: tuple[Strip, ...] = ()
     texts: tuple[SampleText, ...] = ()
+    generations: tuple[Generation, ...] = ()

@@ -17,6 +17,8 @@ class TaskInfo:
     """Every metric that a job may name for it, with some data; the default first."""
     unlabelled: tuple[str, ...] = ()
     """Those of them that need no labels; the default first."""
+    generates: bool = False
+    """Whether its models write text. They have no graph and no `Task`; `language` scores them."""
     learns: bool = True
     """Whether it has a loss on those labels, and does not only score by them."""
     numeric: bool = False
@@ -45,6 +47,7 @@ class TaskInfo:
 
 
 _RANKING = "ndcg", "mrr", "recall"
+_LANGUAGE = "perplexity", "token_accuracy", "kl", "agreement"
 _NEIGHBOURS = "neighbours", "cosine", "neighbours_old_index"
 _FIRST_TOKENS = """\
 tags = {}  # by each word's place. A word has the tag of its first token
@@ -172,6 +175,9 @@ TASKS = {
         sample=("What do bees eat?", "Bees live on nectar and pollen."),
         all_outputs=True,
         decoding=_BEST_SPAN,
+    ),
+    "language_modeling": TaskInfo(
+        "", metrics=_LANGUAGE, unlabelled=_LANGUAGE, generates=True, learns=False
     ),
     "outputs": TaskInfo(
         "secateur.tasks.outputs:AnyOutputs",

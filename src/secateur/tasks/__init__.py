@@ -55,6 +55,8 @@ def settle_task(model: Model, data: DatasetSummary) -> Card:
 
 
 def _fits(name: str, scored: Model, decision: str | None) -> bool:
+    if TASKS[name].generates:
+        return False
     task = class_of(name)
     return task.fits(scored) and (decision is None or decision in task.decisions)
 

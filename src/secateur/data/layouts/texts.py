@@ -11,7 +11,7 @@ import numpy as np
 
 from secateur.data import images
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.layouts import questions, retrieval, tagged
+from secateur.data.layouts import chats, questions, retrieval, tagged
 from secateur.data.layouts.paths import by_split, folders_of
 from secateur.data.partition import ORDER, split_named, split_of_table
 from secateur.data.survey import Survey
@@ -58,6 +58,8 @@ def are_texts(given: object) -> bool:
     if not isinstance(given, list | tuple | np.ndarray) or getattr(given, "ndim", 1) not in (1, 2):
         return False
     first = next(iter(given), None)
+    if isinstance(first, Mapping) and not first.keys().isdisjoint(chats.HEADINGS):
+        return True
     cells = first.values() if isinstance(first, Mapping) else [first]
     if isinstance(first, Mapping) and are_texts(first):  # a record of lists of words
         return True
@@ -122,6 +124,8 @@ def _from_tables(
 ) -> Contents:
     if not tables:
         raise InvalidDatasetError(f"{name} holds no texts; put one on each line")
+    if conversations := chats.read_chats(tables, options):
+        return conversations
     for layout in _STRUCTURED:
         if contents := layout.from_tables(tables, options, remarks):
             return contents

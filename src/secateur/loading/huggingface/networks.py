@@ -100,7 +100,7 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     import transformers
 
     given = repository.json(CONFIG)
-    config = _parse_config(given)
+    config = parse_config(given)
     saved_as = str((config.architectures or [""])[0])
     saved_kind = getattr(transformers, saved_as, None) if saved_as.isidentifier() else None
     embeds = len(repository.json("modules.json") or ()) > 1
@@ -109,8 +109,8 @@ def read_blueprint(repository: Repository, options: ModelOptions) -> Blueprint:
     if not (embeds or width) and getattr(saved_kind, "can_generate", bool)():
         repository.decisive_json("modules.json")
         raise InvalidModelError(
-            f"it is a generative model ({saved_as}), and generation is not supported; give "
-            "`classes` to put a new head on it, or give a classifier, a reranker or an embedder"
+            f"it is a generative model ({saved_as}), which is read only by its Hub name or as a "
+            "whole folder; give one of those, or `classes` to put a new head on it"
         )
     if saved_kind is None and given.get("auto_map"):
         raise InvalidModelError(f"{saved_as} needs remote code, which is never run here; {_LIVE}")
@@ -201,7 +201,7 @@ def keep_outputs(network: nn.Module, names: tuple[str, ...]) -> None:
     replace_outputs(network, lambda _network, _inputs, all_: {name: all_[name] for name in names})
 
 
-def _parse_config(given: Any) -> Any:
+def parse_config(given: Any) -> Any:
     import transformers
 
     family = given.get("model_type") if isinstance(given, dict) else None

@@ -44,7 +44,7 @@ class TextModel:
         if len(options.input_size or [0]) != 1:
             raise InvalidRequestError("input_size: a text model's is [tokens]; or leave it out")
         self.repository, self.blueprint, self.options = repository, blueprint, options
-        self.tokenizer = _read_tokenizer(repository, blueprint.config)
+        self.tokenizer = read_tokenizer(repository, blueprint.config)
         self.embedder = None if blueprint.head else read_embedder(repository)
         self.settings = read_encoder_settings(repository, decisive=self.embedder is not None)
 
@@ -113,7 +113,7 @@ class TextModel:
         return example
 
 
-def _read_tokenizer(repository: Repository, config: Any) -> Any:
+def read_tokenizer(repository: Repository, config: Any) -> Any:
     """Read from a copy of its files, whose settings name no other file and no code."""
     from transformers import AutoTokenizer
 
