@@ -25,7 +25,7 @@ _GRID_PIXELS = 4096  # the picture's longest side; it shows the classes and imag
 _GAP = 2
 
 
-class Labelled(Protocol):
+class SavableDataset(Protocol):
     """What the writers need of a `Dataset`."""
 
     @property
@@ -35,7 +35,7 @@ class Labelled(Protocol):
     def summary(self) -> DatasetSummary: ...
 
 
-def save(dataset: Labelled, path: Path, split: str) -> Path:
+def save(dataset: SavableDataset, path: Path, split: str) -> Path:
     """Write one split. The file appears whole or not at all."""
     if (write := _WRITERS.get(path.suffix.lower())) is None:
         raise InvalidRequestError(f"path: {path.name!r} must end in .zip, .npz or .png")
@@ -55,17 +55,17 @@ def save(dataset: Labelled, path: Path, split: str) -> Path:
         raise InvalidRequestError(f"path: {path} cannot be written ({error.strerror})") from None
 
 
-def deliver_dataset(dataset: Labelled, folder: Path) -> dict[str, Path]:
+def deliver_dataset(dataset: SavableDataset, folder: Path) -> dict[str, Path]:
     """The training images in every form, by file name."""
     folder.mkdir(parents=True, exist_ok=True)
     return {name: save(dataset, folder / name, "train") for name in _DELIVERED}
 
 
-def write_splits(dataset: Labelled, path: Path, size: tuple[int, int]) -> None:
+def write_splits(dataset: SavableDataset, path: Path, size: tuple[int, int]) -> None:
     """Every split in one .npz: the training images as they are, and the others at `size`."""
-    own = _frame(dataset.splits["train"])
-    frames = dict.fromkeys(dataset.splits, ImageShape(own.channels, *size, crop=1.0))
-    _write_npz(dataset, path, frames | {"train": own})
+    own = _own_shape(dataset.splits["train"])
+    shapes = dict.fromkeys(dataset.splits, ImageShape(own.channels, *size, crop=1.0))
+    _write_npz(dataset, path, shapes | {"train": own})
 
 
 def is_pictures(samples: Samples) -> bool:
@@ -74,25 +74,25 @@ def is_pictures(samples: Samples) -> bool:
     return samples.are_images and plain and not samples.normalized
 
 
-def _write_arrays(dataset: Labelled, path: Path, split: str) -> None:
-    _write_npz(dataset, path, {split: _frame(dataset.splits[split])})
+def _write_arrays(dataset: SavableDataset, path: Path, split: str) -> None:
+    _write_npz(dataset, path, {split: _own_shape(dataset.splits[split])})
 
 
-def _write_npz(dataset: Labelled, path: Path, frames: Mapping[str, ImageShape]) -> None:
+def _write_npz(dataset: SavableDataset, path: Path, shapes: Mapping[str, ImageShape]) -> None:
     """`x_SPLIT` (N, C, H, W), `y_SPLIT` (N,) and `classes`, which `load_dataset` reads."""
     classes = dataset.summary.classes
     # A class that is called by a number keeps it as its label.
     labels = np.array([*map(int, classes)]) if are_numbers(classes) else np.arange(len(classes))
     arrays: dict[str, Any] = {"classes": np.array(classes)}
-    for split, frame in frames.items():
+    for split, shape in shapes.items():
         samples = dataset.splits[split]
-        arrays[f"x_{split}"] = _read(samples, np.arange(len(samples)), frame)
+        arrays[f"x_{split}"] = _read(samples, np.arange(len(samples)), shape)
         arrays[f"y_{split}"] = labels[samples.labels]
     with path.open("wb") as file:
         np.savez(file, **arrays)
 
 
-def _write_folders(dataset: Labelled, path: Path, split: str) -> None:
+def _write_folders(dataset: SavableDataset, path: Path, split: str) -> None:
     samples = dataset.splits[split]
     with zipfile.ZipFile(path, "w") as archive:
         for label, folder in enumerate(_folder_names(dataset.summary.classes)):
@@ -103,7 +103,7 @@ def _write_folders(dataset: Labelled, path: Path, split: str) -> None:
                 archive.writestr(entry, file.getvalue())
 
 
-def _write_grid(dataset: Labelled, path: Path, split: str) -> None:
+def _write_grid(dataset: SavableDataset, path: Path, split: str) -> None:
     """A row for each class."""
     samples = dataset.splits[split]
     assert samples.shape is not None and samples.labels is not None
@@ -117,14 +117,14 @@ def _write_grid(dataset: Labelled, path: Path, split: str) -> None:
     grid.save(path, "PNG")
 
 
-def _read(samples: Samples, indices: Ints, frame: ImageShape | None = None) -> Array:
+def _read(samples: Samples, indices: Ints, shape: ImageShape | None = None) -> Array:
     """(N, C, H, W) in 8 bits, by default at their own size."""
     parts = (indices[start : start + _CHUNK] for start in range(0, len(indices), _CHUNK))
-    images = (as_float(samples.read(part, frame or _frame(samples))[0]) for part in parts)
+    images = (as_float(samples.read(part, shape or _own_shape(samples))[0]) for part in parts)
     return torch.cat([part.mul(255).round().clamp(0, 255).byte() for part in images]).numpy()
 
 
-def _frame(samples: Samples) -> ImageShape:
+def _own_shape(samples: Samples) -> ImageShape:
     assert samples.shape is not None
     channels, height, width = samples.shape
     return ImageShape(channels, height, width)
@@ -145,7 +145,7 @@ def _folder_names(classes: Iterable[str]) -> list[str]:
     return list(names)
 
 
-_WRITERS: dict[str, Callable[[Labelled, Path, str], None]] = {
+_WRITERS: dict[str, Callable[[SavableDataset, Path, str], None]] = {
     ".zip": _write_folders,
     ".npz": _write_arrays,
     ".png": _write_grid,

@@ -27,11 +27,11 @@ def keep_classes(model: Model, names: Sequence[str]) -> Model:
             "keep_classes: the model returns a decision, or has its classes last, so its head "
             "cannot be cut; export it with plain scores"
         )
-    classes, places = _locate(model.card, names)
+    classes, indices = _class_indices(model.card, names)
     card = model.card.model_copy(
         update={"classes": classes, "num_classes": len(classes), "class_offset": 0}
     )
-    rows = torch.tensor(places) + model.card.class_offset
+    rows = torch.tensor(indices) + model.card.class_offset
     # An auxiliary head scores the same classes as the main one.
     shape = model.shapes[main_output(model.graph.output)].shape
     scores = [value for value in model.graph.outputs if model.shapes[value].shape == shape]
@@ -48,8 +48,8 @@ def keep_classes(model: Model, names: Sequence[str]) -> Model:
     return _select_outputs(model, scores, rows, card)
 
 
-def _locate(card: Card, names: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
-    """The model's own name and place for each class."""
+def _class_indices(card: Card, names: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:
+    """The model's own name and index for each of `names`."""
     classes = card.classes
     if classes is None and card.num_classes == card.class_offset + len(imagenet()):
         classes = tuple(imagenet().values())
@@ -57,24 +57,24 @@ def _locate(card: Card, names: Sequence[str]) -> tuple[tuple[str, ...], list[int
         raise InvalidRequestError(
             "keep_classes: the model's classes have no names; give them all as `classes` too"
         )
-    places: list[int] = []
+    indices: list[int] = []
     for name, found in find_classes(names, classes).items():
         if not found:
             hint = suggest(name, (part.strip() for each in classes for part in each.split(",")))
             raise InvalidRequestError(f"keep_classes: the model has no class {name!r}; {hint}")
         if len(found) > 1:
-            meanings = " or ".join(repr(classes[place]) for place in found[:5])
+            meanings = " or ".join(repr(classes[index]) for index in found[:5])
             raise InvalidRequestError(f"keep_classes: {name!r} may mean {meanings}; say which")
-        if found[0] in places:
+        if found[0] in indices:
             raise InvalidRequestError(
                 f"keep_classes: {classes[found[0]]!r} is named twice; give each class once"
             )
-        places += found
-    return tuple(classes[place] for place in places), places
+        indices += found
+    return tuple(classes[index] for index in indices), indices
 
 
 def _cut_rows(model: Model, scores: list[Value], rows: Tensor, card: Card) -> Model:
-    """Walk back from the scores to the layers that make them, narrowing all on the way."""
+    """The model with only these `rows` of its head, and of every tensor from there to `scores`."""
     width = model.card.num_classes
     wanted = {value.name for value in scores}
     axes: dict[str, int] = {}
@@ -83,8 +83,8 @@ def _cut_rows(model: Model, scores: list[Value], rows: Tensor, card: Card) -> Mo
         if node.name in wanted:
             for ref in node.operands:
                 if isinstance(ref, Stored) and width in (shape := model.shapes[ref].shape):
-                    last = "conv_transpose" in node.kind and len(shape) > 1
-                    axes[ref.name] = 1 if last else shape.index(width)
+                    transposed = "conv_transpose" in node.kind and len(shape) > 1
+                    axes[ref.name] = 1 if transposed else shape.index(width)
             if node.kind not in ("linear", *CONVOLUTIONS):
                 wanted.update(node.sources)
             if node.kind == "reshape":
@@ -102,7 +102,7 @@ def _cut_rows(model: Model, scores: list[Value], rows: Tensor, card: Card) -> Mo
 
 
 def _select_outputs(model: Model, scores: list[Value], rows: Tensor, card: Card) -> Model:
-    """Pick from the finished scores, which is right whatever computes them."""
+    """The model with an `index_select` after its scores, for a head whose rows cannot be cut."""
     graph = model.graph
     key = f"kept_classes_{len(graph.nodes)}"
     picks = {

@@ -1,4 +1,4 @@
-"""Where a pruned model's weights sat in the model that they came from."""
+"""Which indices of the original tensors a pruned model kept, to map its weights back to them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -60,6 +60,7 @@ class Origin:
 
 
 def _compose(first: Selection, second: Selection) -> Selection:
+    """The selection, in the original's indices, of cutting by `first` and then by `second`."""
     composed = dict(first)
     for axis, keep in second.items():
         earlier = first.get(axis, torch.ones(keep.shape[-1], dtype=torch.bool))

@@ -27,9 +27,9 @@ _PAIR = re.compile(
     r"(.+?) ?[1a]/\1 ?[2b]|premise/hypothesis"
     r"|(query|question)/(sentence|answer|passage|document|context)"
 )
-_ROW_NAME = re.compile(r"|(.* )?(id|idx|index)|[a-z]?id\d?|unnamed \d+|index level \d+")
-_ABOUT = re.compile(r"title|source|author|user(name)?|url|date|time(stamp)?|caption|prompt|text")
-_SAMPLE = 1000
+_ROW_ID = re.compile(r"|(.* )?(id|idx|index)|[a-z]?id\d?|unnamed \d+|index level \d+")
+_METADATA = re.compile(r"title|source|author|user(name)?|url|date|time(stamp)?|caption|prompt|text")
+_SAMPLED_ROWS = 1000  # the first rows, by which a column is judged
 _LONGEST_LABEL = 80  # characters, on average
 
 
@@ -39,10 +39,12 @@ def stated_labels(options: DatasetOptions) -> Sequence[str]:
 
 
 def headed(table: Table, pattern: re.Pattern[str]) -> list[int]:
+    """The columns whose heading matches `pattern`."""
     return [column for column, name in enumerate(table.headings) if pattern.fullmatch(name)]
 
 
 def named_columns(table: Table, wanted: Sequence[str]) -> list[int]:
+    """The columns with these headings. One that is missing or repeated is an error."""
     for title in wanted:
         if table.headings.count(name := heading(title)) > 1:
             raise InvalidDatasetError(f"{table.name} has two columns {title!r}; rename one")
@@ -65,7 +67,7 @@ def filled(table: Table, column: int) -> list[str]:
 def row_splits(table: Table, taken: Sequence[int]) -> tuple[int | None, list[str | None]]:
     """The column that is headed `split` or mostly names splits, and each row's split by it."""
     for column, cells in enumerate(table.columns):
-        name, top = table.headings[column], cells[:_SAMPLE]
+        name, top = table.headings[column], cells[:_SAMPLED_ROWS]
         if column in taken or CLASS.fullmatch(name):
             continue
         if name == "split" or 2 * sum(bool(split_named(cell)) for cell in top) > len(top):
@@ -80,17 +82,18 @@ def row_splits(table: Table, taken: Sequence[int]) -> tuple[int | None, list[str
 
 
 def spare_columns(table: Table, taken: Sequence[int | None]) -> list[int]:
-    """Those that hold something, and neither are taken nor name the rows."""
+    """The columns that are left: not `taken`, not empty, and not row ids."""
     return [
         column
         for column, name in enumerate(table.headings)
         if column not in taken
-        and (LABEL.fullmatch(name) or not _ROW_NAME.fullmatch(name))
+        and (LABEL.fullmatch(name) or not _ROW_ID.fullmatch(name))
         and any(table.columns[column])
     ]
 
 
 def text_columns(table: Table, options: DatasetOptions, taken: Sequence[int | None]) -> list[int]:
+    """The column of texts, or the two of a pair: as stated, or else by heading and content."""
     if options.text_columns:
         return named_columns(table, options.text_columns)
     spare = [n for n in spare_columns(table, taken) if not LABEL.fullmatch(table.headings[n])]
@@ -113,20 +116,20 @@ def text_columns(table: Table, options: DatasetOptions, taken: Sequence[int | No
 
 def is_about_rows(table: Table, column: int) -> bool:
     """Whether its heading says that it describes the samples, and does not label them."""
-    return bool(_ABOUT.fullmatch(table.headings[column]))
+    return bool(_METADATA.fullmatch(table.headings[column]))
 
 
 def could_be_labels(table: Table, column: int) -> bool:
-    """Neither prose nor objects, nor a number or a name for each row."""
+    """Whether a column may hold labels: it is not metadata, prose, nested JSON or row ids."""
     cells = table.columns[column]
-    if is_about_rows(table, column) or any(map(NESTED.fullmatch, cells[:_SAMPLE])):
+    if is_about_rows(table, column) or any(map(NESTED.fullmatch, cells[:_SAMPLED_ROWS])):
         return False
-    whole = all(cell.isdecimal() or number(cell) is None for cell in cells[:_SAMPLE])
+    whole = all(cell.isdecimal() or number(cell) is None for cell in cells[:_SAMPLED_ROWS])
     return not _holds_prose(cells) and not (whole and len({*cells}) == len(cells) > 3)
 
 
 def one_label(table: Table, found: list[int], *, by_heading: bool) -> list[int]:
-    """Several columns are one label if they say the same, or if each is a flag for a class."""
+    """The label's columns among `found`. Several must say the same, or each flag one class."""
     if len(found) < 2:
         return found
     rows = set(zip(*(table.columns[column] for column in found), strict=True))
@@ -142,12 +145,15 @@ def one_label(table: Table, found: list[int], *, by_heading: bool) -> list[int]:
 
 
 def _holds_words(cells: list[str]) -> bool:
-    filled = [cell for cell in cells[:_SAMPLE] if cell]
+    filled = [cell for cell in cells[:_SAMPLED_ROWS] if cell]
     return 2 * sum(number(cell) is None for cell in filled) >= len(filled)
 
 
 def _holds_prose(cells: list[str]) -> bool:
-    """Labels are short and recur, and names of rows have no spaces. Some scripts have none too."""
-    filled = [cell for cell in cells[:_SAMPLE] if cell]
+    """Whether cells are running text: long, or mostly distinct and with spaces.
+
+    Any text that is not ASCII counts as having spaces, since some scripts use none.
+    """
+    filled = [cell for cell in cells[:_SAMPLED_ROWS] if cell]
     wordy = {c for c in filled if (" " in c or not c.isascii()) and number(c) is None}
     return 2 * len(wordy) > len(filled) or sum(map(len, filled)) > _LONGEST_LABEL * len(filled)
