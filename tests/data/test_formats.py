@@ -161,7 +161,7 @@ def test_parquet_may_hold_masks_or_no_labels(tmp_path):
         ("a.xlsx", workbook(A=[["text"], ["a"]], B=[["text"], ["b"]]), "several sheets"),
         ("a.jsonl", b'{"text": "a"}\n\n{"txet": 1}', "line 3 has no 'text'"),
         ("a.jsonl", b'{"turns": [{"role": "user"}], "by": "me"}\n' * 2, "'turns'"),
-        ("a.jsonl", b'{"tokens": ["a", "b"]}\n' * 2, "lists or objects"),
+        ("a.jsonl", b'{"tokens": [101, 7]}\n' * 2, "lists or objects"),
         ("a.jsonl", b'{"text": "a", "label": {"b": 1}}\n' * 2, "no class, tags or number"),
         ("a.json", b'{"version": 1, "texts": ["a", "b"]}', "holds no table"),
         ("a.csv", b"s1,s2,score\na,b,0.5\nc,d,4.25\nTotal,,4.75\n", "line 4 is a total"),

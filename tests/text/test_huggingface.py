@@ -116,7 +116,7 @@ def test_a_sentence_embedder_pools_real_tokens_as_its_modules_say(tmp_path, pool
     [
         ({"model_type": "mine", "auto_map": {"AutoModel": "mine.Net"}}, "needs remote code"),
         ({"architectures": ["MyBert"], "auto_map": {"AutoModel": "a.B"}}, "needs remote code"),
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "generative model"),
+        ({"model_type": "opt", "architectures": ["OPTForCausalLM"]}, "generative model"),
         ({"architectures": ["BertForMultipleChoice"]}, "head of .* not read.*task='embedding'"),
         ({"model_type": None}, "write timm:NAME"),
         ({"backbone": "local-dir:elsewhere"}, "from elsewhere"),

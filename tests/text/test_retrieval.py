@@ -10,6 +10,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import secateur
+from secateur.data.batch import Batch
 from secateur.data.bm25 import BM25
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
@@ -49,6 +50,13 @@ def trec(run, qrels=QRELS):
     return {ours: np.mean([each[theirs] for each in scores]) for ours, theirs in names.items()}
 
 
+def save_embedder(folder, **options):
+    """With the fields that sentence-transformers needs to load it, and we do not."""
+    kit.save_embedder(folder, {"pooling_mode": "mean", "embedding_dimension": 32}, **options)
+    modules = json.loads((folder / "modules.json").read_text())
+    kit.write(folder / "modules.json", [each | {"name": str(n)} for n, each in enumerate(modules)])
+
+
 def searched(asking, indexing):
     queries = asking.encode_query([*QUERIES.values()])
     scores = asking.similarity(queries, indexing.encode_document([*PASSAGES.values()])).tolist()
@@ -76,7 +84,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
-    kit.save_embedder(folder := tmp_path_factory.mktemp("embedder"))
+    save_embedder(folder := tmp_path_factory.mktemp("embedder"))
     return folder, secateur.load_model(folder, prompts=PROMPTS)
 
 
@@ -108,7 +116,7 @@ def test_an_embedder_is_scored_as_its_own_library_searches(embedder, data, tmp_p
 
 
 def test_a_models_own_prompts_and_similarity_are_followed(data, tmp_path):
-    kit.save_embedder(tmp_path, more=())
+    save_embedder(tmp_path, more=())
     settings = {"prompts": PROMPTS, "similarity_fn_name": "dot"}
     kit.write(tmp_path / "config_sentence_transformers.json", settings)
     result = secateur.run([EVALUATE], model=secateur.load_model(tmp_path), dataset=data)
@@ -203,7 +211,9 @@ def test_distilling_minds_the_errors_that_change_similarities(embedder):
     theirs = torch.nn.functional.normalize(torch.eye(12)[:8] + 2 * torch.eye(12)[8])
     toward_another, aside = theirs.roll(1, 0) - theirs.roll(2, 0), torch.eye(12)[9]
     errors = (0.1 * torch.nn.functional.normalize(e, dim=-1) for e in (toward_another, aside))
-    harmful, harmless = (task.divergence(theirs + e, theirs, theirs).mean() for e in errors)
+    harmful, harmless = (
+        task.divergence(theirs + e, theirs, Batch((theirs,))).mean() for e in errors
+    )
     assert harmful > 2 * harmless
 
 

@@ -27,13 +27,16 @@ class Holdout:
     A model that arrives trained has often seen these images, and gets them all right whatever has
     been done to it. So it is shown augmented ones, and where there is a `guide` (its teacher, or
     the model it was compressed from) it is judged by its divergence from that.
+    A `brief` one is for a run whose reviews choose nothing.
     """
 
-    def __init__(self, context: Context, *, guide: Model | None, augment: bool) -> None:
+    def __init__(
+        self, context: Context, *, guide: Model | None, augment: bool, brief: bool = False
+    ) -> None:
         feed = context.data
         # Enough to tell models apart, and few enough to look at after every epoch.
         count = max(_LEAST_IMAGES, min(_MOST_IMAGES, _MOST_PIXELS // positions(feed.card)))
-        self._split = feed.holdout.subset(count, context.seed)
+        self._split = feed.holdout.subset(_LEAST_IMAGES if brief else count, context.seed)
         self._task, self._device = task_of(feed.card), context.device
         self._seed = context.seed if augment else None
         self._by_metric = feed.objective.metric is not None

@@ -65,7 +65,9 @@ def label_mismatch(card: Card, kind: str) -> MismatchError:
             "AP, wrap it in Python so that it returns corners and scores, and save that"
         )
     fix = f'if the model does that, load it with task="{kind}"'
-    if kind == "reranking":
+    if card.task == "image" and kind == "classification":
+        fix = "if its two folders hold inputs and their targets, load it with layout='pairs'"
+    elif kind == "reranking":
         fix = "for a table of plain pairs with labels, load the dataset with layout='text'"
     return MismatchError(
         f"the model does {card.task}, and the dataset is labelled for {kind}; {fix}. To use no "

@@ -176,6 +176,8 @@ def _columns_of(table: Table, options: DatasetOptions) -> tuple[int, int | None]
             (n for n in headed if _are_tags([t for c in sample[n] for t in _items(c)])), None
         )
         return None if tags is None else (words, tags)
+    if are_numbers([word for cell in sample[words] for word in _items(cell)]):  # token ids
+        return None
     if stated and not headed:
         return words, columns.named_columns(table, stated)[0]
     choices = headed[:1] or [n for n, lists in enumerate(are_lists) if lists and n != words]
