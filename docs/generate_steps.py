@@ -1,4 +1,4 @@
-"""Writes steps.md from the steps' schemas. Run it after changing one: a test compares the two."""
+"""Writes steps.md from the schemas of steps and options. A test checks that it is current."""
 
 import json
 import re
@@ -6,21 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from secateur.spec.datasets import DatasetOptions
 from secateur.spec.jobs import Job
+from secateur.spec.models import Card, ModelOptions
 from secateur_app.examples import STEPS
 
 Schema = dict[str, Any]
 
 PAGE = Path(__file__).with_name("steps.md")
 INTRODUCTION = """\
-# Steps
+# Steps and options
 
 <!-- Written by generate_steps.py. Edit the docstrings in secateur.spec instead. -->
 
 A job is a list of steps, each run on the model that the one before it left. The same JSON serves
 Python, recipes and HTTP. An unknown field is an error. Accuracies and shares are fractions from 0
 to 1. A layer pattern is a shell-style name such as `layer3.*`, and one that matches nothing is an
-error.
+error. After the steps come the fields of [the job](#the-job), the options for loading a
+[model](#model-options) and a [dataset](#dataset-options), and the [card](#card).
 """
 _WORDS = {"boolean": "true or false", "string": "text", "integer": "integer", "number": "number"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
@@ -42,6 +45,10 @@ def generate() -> str:
             lines += ["It has every field of [`train`](#train), and these.", ""]
         lines += _table(step, leave=["type", *shared])
     lines += ["", "## The job", "", *_table(schema, leave=["steps"])]
+    loading = {"Model options": ModelOptions, "Dataset options": DatasetOptions, "Card": Card}
+    for name, spec in loading.items():
+        parts[name] = spec.model_json_schema(mode="serialization")
+        parts |= parts[name].get("$defs", {})
     for name, part in parts.items():
         lines += ["", f"## {name}", "", part.get("description", ""), "", *_table(part, leave=[])]
     return "\n".join(lines) + "\n"

@@ -24,7 +24,7 @@ from tests.text import kit
 from tests.text.kit import TEXTS, encoded
 
 MLPS = ["*intermediate.dense"]
-GUIDE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/transformers.md").read_text(), re.DOTALL)
+GUIDE = re.findall(r"```python\n(.*?)```", (ROOT / "docs/huggingface.md").read_text(), re.DOTALL)
 PAIRS = [(TEXTS[0], TEXTS[1]), (TEXTS[2], TEXTS[0])]
 
 IN_THE_REAL_LIBRARIES = """
@@ -87,12 +87,14 @@ def vit(home):
 
 @pytest.fixture(scope="module")
 def quantized(embedder, home):
-    """The guide's own result, in int8."""
+    """An embedder with narrower MLPs, in int8."""
     (home / "texts.txt").write_text("\n".join(text for text, _ in kit.reviews(40, 0)))
     with chdir(home), warnings.catch_warnings(action="ignore"):  # its widths may need padding
-        exec(GUIDE[0], names := {"secateur": secateur})
-    data = secateur.load_dataset(home / "texts.txt")
-    result = secateur.run([{"type": "quantize"}], model=names["result"].model, dataset=data)
+        model, data = secateur.load_model("my-embedder"), secateur.load_dataset("texts.txt")
+        steps = [{"type": "prune", "budget": {"macs": 0.8}, "include": MLPS}]
+        pruned = secateur.run(steps, model=model, dataset=data).model
+        pruned.save_pretrained("small-embedder")
+    result = secateur.run([{"type": "quantize"}], model=pruned, dataset=data)
     result.save(home / "result")
     return result
 

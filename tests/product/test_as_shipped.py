@@ -41,7 +41,7 @@ def shell(installed, tmp_path):
 
 
 @pytest.fixture
-def readme_files(shared, tmp_path):
+def real_files(shared, tmp_path):
     """The real ResNet-56, and 20 images of each class and split of CIFAR-10."""
     (tmp_path / "resnet56.th").symlink_to(shared / "checkpoints/resnet56-4bfd9763.th")
     taken = Counter()
@@ -68,7 +68,7 @@ def test_the_demo(shell):
     assert tour.SAMPLE.stat().st_size <= 3_000_000
 
 
-def test_the_readmes_curl_commands(shell, readme_files, tmp_path):
+def test_the_manuals_curl_commands(shell, real_files, tmp_path):
     port = ["--port", "0"]
     with suppress(OSError), socket.create_server(("127.0.0.1", 8000)):
         port = []  # the default one is free
@@ -77,17 +77,17 @@ def test_the_readmes_curl_commands(shell, readme_files, tmp_path):
     url = until(lambda: re.search(r'"url":"(.*?)"', log.read_text()))[1]
     assert port or url == DEFAULT_URL
 
-    commands = [block for block in blocks(ROOT / "README.md", "sh") if "curl" in block]
+    commands = blocks(ROOT / "docs/api.md", "sh")
     call("bash", "-ec", "".join(commands).replace(DEFAULT_URL, url), timeout=SECONDS, **shell)
     with Client(url, api_key="") as client:
-        *_, first = jobs = list(client.jobs())
+        (job,) = client.jobs()
     service.terminate()
     assert service.wait() == 0
 
-    assert {(job.status, job.attempt) for job in jobs} == {("succeeded", 1)}
-    before, after = first.result.before, first.result.after
+    assert (job.status, job.attempt) == ("succeeded", 1)
+    before, after = job.result.before, job.result.after
     assert after.macs <= before.macs / 2 and min(before.top1, after.top1) > 0.8
-    assert first.result.speed.latency.after > 0
+    assert job.result.speed.latency.after > 0
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert session.get_outputs()[0].shape == ["batch", 10]
     assert "cifar10.zip" in (tmp_path / "report.html").read_text("utf-8")

@@ -1,27 +1,47 @@
 """The manual's commands and the files in examples/, with less data and less time to spend."""
 
+import json
 import os
 import re
 import runpy
 import shlex
 import shutil
-from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
 import typer.main
+from PIL import Image
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import secateur as library
 from secateur.spec.jobs import Job
 from secateur_app.cli import app
+from tests.detection import nets as detectors
+from tests.detection import scenes
+from tests.onnx.exports import export
 from tests.product.kit import ROOT, blocks, shortened
+from tests.prune.kit import Kit
 from tests.tasks.problems import problem
+from tests.text import kit as texts
 
 pytestmark = pytest.mark.slow
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL_NET = "convnet:depth=2,width=8"
+
+
+def code(page, language):
+    """A page's blocks, with a small network in place of its real ones."""
+    found = (block.replace("\\\n", "") for block in blocks(ROOT / page, language))
+    return [re.sub(r"cifar_resnet56|torchvision:resnet18", SMALL_NET, block) for block in found]
+
+
+def saved(folder="secateur-out"):
+    return json.loads(Path(folder, "result.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +55,10 @@ def sample(tmp_path_factory):
     result.model.save(folder / "net.pt2")
     net = example["Net"]()
     net.load_state_dict(result.model.state_dict())
+    known = library.load_model(architecture=SMALL_NET, mean=[0], std=[1])
+    steps = [{"type": "train", "epochs": 4, "precision": "float32", "layout": "contiguous"}]
+    trained = library.run(steps, model=known, dataset=library.load_dataset(folder / "images"))
+    torch.save(trained.model.state_dict(), folder / "best.pth")
     return folder, net
 
 
@@ -52,9 +76,9 @@ def reader(sample, secateur, service, monkeypatch, tmp_path):
 
     monkeypatch.setattr(Job, "parse", classmethod(parse_shortened))
 
-    def follow(page):
+    def follow(page, only=""):
         printed = []
-        for line in "".join(blocks(ROOT / page, "sh")).splitlines():
+        for line in "".join(block for block in code(page, "sh") if only in block).splitlines():
             if line != "python examples/sample_project.py":  # the `sample` fixture
                 name, command = re.fullmatch(r"(?:(\w+)=\$\()?secateur (.*?)\)?", line).groups()
                 ran = secateur(*shlex.split(os.path.expandvars(command)))
@@ -69,11 +93,101 @@ def reader(sample, secateur, service, monkeypatch, tmp_path):
 def test_the_quickstart(reader, sample):
     capture, compress = blocks(ROOT / "docs/quickstart.md", "python")
     exec(capture, names := {"net": sample[1]})
-    (printed,) = reader("docs/quickstart.md")
+    printed, _ = reader("docs/quickstart.md")
+    assert saved()["before"]["top1"] > 0.3, "the checkpoint's weights were read"
     assert "Latency" in printed and "Report: fast/report.html" in printed
     assert onnxruntime.InferenceSession("fast/model.onnx").get_inputs()[0].shape[1:] == [1, 28, 28]
     exec(compress, names)
     assert Path("fast-too/report.html").is_file()
+
+    names["model"].save("model.onnx")
+    assert "fast/model.onnx" in reader("docs/devices.md")[0]
+
+
+def test_the_readmes_example(reader):
+    shutil.move("best.pth", "resnet56.th")
+    shutil.make_archive("cifar10", "zip", "images")
+    exec(*code("README.md", "python"), {})
+    assert saved("small")["after"]["macs"] <= saved("small")["before"]["macs"] / 2
+
+
+def test_the_guide_to_the_search(reader):
+    model, data = library.load_model("net.pt2"), library.load_dataset("images")
+    exec("".join(code("docs/compress.md", "python")), names := {"secateur": library} | locals())
+    first, again, better = (names[name] for name in ("result", "again", "better"))
+    assert again.after.macs == first.after.macs and list(Path().glob("fast*.onnx"))
+    assert len(better.steps[0].log.trials) >= len(first.steps[0].log.trials)
+
+
+def test_the_guide_to_onnx(reader, sample):
+    export(sample[1].eval(), torch.zeros(1, 1, 28, 28), Path("model.onnx"))
+    reader("docs/onnx.md")
+    assert saved()["before"]["top1"] > 0.4 and saved()["after"]["macs"] < saved()["before"]["macs"]
+
+
+def test_the_guide_to_hugging_face(reader):
+    """tests/native loads such a folder by the guide's second example."""
+    source = texts.save_embedder(Path("my-embedder"))
+    Path("texts.txt").write_text("\n".join(text for text, _ in texts.reviews(60, 0)))
+    exec(code("docs/huggingface.md", "python")[0], {"secateur": library})
+    assert type(source).from_pretrained("small-embedder").num_parameters() < source.num_parameters()
+
+
+def test_the_guide_to_text(reader):
+    texts.save(texts.encoder(), "my-finetuned-folder")
+    rows = (f'"{text}"' for text, _ in texts.reviews(60, 0))
+    Path("reviews.csv").write_text("\n".join(["text", *rows]))
+    reader("docs/text.md")
+    assert Path("small/tokenizer.json").is_file() and Path("small/model.onnx").is_file()
+
+
+def test_the_guide_to_detection(reader):
+    detector = detectors.yolov8(Kit(narrow=False)).eval()
+    export(detector, torch.zeros(1, 3, 32, 32), Path("yolo.onnx"))
+    scenes.yolo(Path("scenes"))
+    reader("docs/vision.md", only="yolo.onnx")
+    assert saved()["after"]["metric"] == "ap"
+
+
+@pytest.mark.parametrize(
+    ("file", "folders", "metric"),
+    [
+        ("segmenter.pt2", ("streets/images", "streets/masks"), "miou"),
+        ("upscaler.pt2", ("pairs/train/lr", "pairs/train/hr"), "psnr"),
+        ("backbone.pt2", (), "neighbours"),
+    ],
+)
+def test_the_guide_to_other_vision_tasks(reader, file, folders, metric):
+    """The targets are the net's own answers, so that it has some skill."""
+    torch.manual_seed(0)
+    pixels = torch.rand(40, 1, 8, 8).mul(255).byte()
+    net = nn.Sequential(nn.Conv2d(1, 32, 1), nn.BatchNorm2d(32, momentum=1), nn.ReLU())
+    heads = {
+        "miou": [nn.Conv2d(32, 3, 1), nn.BatchNorm2d(3, momentum=1)],
+        "psnr": [nn.Conv2d(32, 1, 1), nn.Upsample(16, mode="bilinear"), nn.Sigmoid()],
+        "neighbours": [nn.Flatten(), nn.Linear(32 * 64, 16)],
+    }
+    net.extend(heads[metric])
+    if metric == "psnr":  # a target has to look like its input
+        for layer in (net[0], net[3]):
+            layer.weight.data.abs_()
+    net(pixels / 255)
+    outputs = net.eval()(pixels / 255)
+    library.capture(net, pixels[:2] / 255).save(file)
+    targets = outputs.argmax(1) if metric == "miou" else 255 * outputs[:, 0]
+    for folder, images in zip(folders, (pixels[:, 0], targets), strict=False):
+        Path(folder).mkdir(parents=True)
+        for number, image in enumerate(images):
+            Image.fromarray(np.asarray(image.byte())).save(f"{folder}/{number}.png")
+    reader("docs/vision.md", only=file)
+    assert saved()["after"]["metric"] == metric
+
+
+def test_the_guide_to_condensation(reader):
+    sooner = '2, "method": "random", "evaluation": {"epochs": 1, "seeds": 1}}'
+    (block,) = code("docs/condensation.md", "python")
+    exec(block.replace("10}", sooner), {"secateur": library})
+    assert sum(library.load_dataset("small.zip").summary.splits.values()) == 20
 
 
 def test_the_page_on_ones_own_code(reader):
@@ -81,7 +195,7 @@ def test_the_page_on_ones_own_code(reader):
     x, y = case.arrays["x_train"], case.net(case.arrays["x_train"]).argmax(1)
     loaders = [DataLoader(TensorDataset(x[half::2], y[half::2]), 32) for half in (0, 1)]
     names = dict(zip(["train_loader", "test_loader"], loaders, strict=True))
-    names |= {"net": case.net, "torch": torch, "secateur": import_module("secateur")}
+    names |= {"net": case.net, "torch": torch, "secateur": library}
     for block in blocks(ROOT / "docs/own-code.md", "python"):
         exec(block, names)
     assert names["result"].after.metric == "recall"
@@ -113,8 +227,18 @@ def test_every_command_and_link_of_a_page_exists(page):
             command = command.commands[words.pop(0)]
         known = {flag for parameter in command.params for flag in parameter.opts}
         assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known, line
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / name if name else page).exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_readme_lists_every_page():
+    assert not [p.name for p in PAGES[1:] if f"{p.name})" not in PAGES[0].read_text()]
 
 
 def test_the_reference_of_steps_is_current():
