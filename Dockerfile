@@ -14,7 +14,13 @@ COPY . /source
 RUN pip install /source \
     && case "$TORCH" in cu*) pip uninstall --yes onnxruntime && pip install onnxruntime-gpu ;; esac
 
+FROM mambaorg/micromamba:2 AS llama
+USER root
+RUN micromamba create --yes --prefix /opt/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
 FROM python:3.11-slim-bookworm
+COPY --from=llama /opt/llama /opt/llama
+RUN ln --symbolic /opt/llama/bin/llama-server /usr/local/bin/
 RUN useradd --uid 10001 --create-home --home-dir /var/lib/secateur secateur
 COPY --from=build /opt/secateur /opt/secateur
 ENV PATH=/opt/secateur/bin:$PATH SECATEUR_HOME=/var/lib/secateur
