@@ -164,6 +164,17 @@ def test_a_lucky_trial_does_not_pass_against_the_trend_of_the_others():
     assert world.strategy(problem, trials).best is trials[1]
 
 
+@pytest.mark.parametrize(("samples", "passes"), [(400, False), (10_000, True)])
+def test_few_samples_do_not_excuse_many_changed_answers(samples, passes):
+    world = World({"channels": 1.0})
+    problem = world.problem(0, max_drop=0.01, judged=samples)
+    dense, cut = (world.trial(Design(levels=x), problem) for x in ({}, {"channels": 0.5}))
+    reach = 2 * (0.08 / samples) ** 0.5  # 8% of the answers change, as many each way
+    even = Score(score=0.9, drop=0.0, interval=(-reach, reach))
+    trials = [dense, cut.model_copy(update={"scored": even})]
+    assert world.strategy(problem, trials).best is trials[passes]
+
+
 def test_an_earlier_searchs_trials_steer_the_next_one_under_another_goal():
     world = World({"resolution": 1.0, "channels": 3.0})
     first, _ = world.search(3600, limits={"latency": 0.5})

@@ -74,7 +74,10 @@ class Judge:
         """With a budget the scores steer nothing, so they may be the report's, if that is small."""
         context, report = self._context, self._context.data.report
         if self._step.budget is not None:
-            return report if len(report) <= self._samples(_PROBE_MACS) // 2 else self.probe.split
+            own = self.probe.split
+            if len(report) <= self._samples(_PROBE_MACS) // 2:
+                return report
+            return own if own.labelled >= report.labelled else report.subset(len(own), context.seed)
         count = max(_FEWEST_JUDGED, self._samples(_JUDGING_MACS))
         return (context.unseen or report).subset(count, context.seed)
 

@@ -36,6 +36,7 @@ def problem_of(shared: CutContext, judge: Judge) -> SearchProblem:
         measured=meter.timed and step.budget is not None,
         max_drop=step.max_drop,
         confident=step.confidence is not None,
+        judged=judge.split.count,
         may_crop=step.crop and may_crop(dense),
         refines=usual_passes(dense) > 0,
         first_recovery=int(min(most, usual, max(least, 3 * shared.learnable))),

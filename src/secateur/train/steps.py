@@ -57,7 +57,11 @@ def fit(
         student = model if hook is None else None
         teaching = _teaching(model, student, step, context)
         guide = None if untrained and not teaching.weight else _guide(student, teaching, context)
-        holdout = Holdout(context, guide=guide, augment=guide is not None or not untrained)
+        augment, brief = (
+            guide is not None or not untrained,
+            step.keep == "last" and not step.patience,
+        )
+        holdout = Holdout(context, guide=guide, augment=augment, brief=brief)
         start = holdout.review(model, 0, Span(context.reporter, "checking"))
         damage = None if untrained else _damage(start) if hook is None else 1.0
         # A method that takes weights away must be free to give up features.

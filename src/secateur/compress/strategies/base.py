@@ -35,6 +35,8 @@ class SearchProblem:
     max_drop: float | None = None
     confident: bool = False
     """Whether the upper end of the drop's interval has to keep to `max_drop`."""
+    judged: int = 0
+    """The samples that a drop is measured on."""
     may_crop: bool = False
     refines: bool = False
     """Whether a plain `prune` of this model refines."""

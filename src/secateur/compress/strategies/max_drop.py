@@ -10,7 +10,7 @@ from functools import cached_property
 from math import inf
 
 from secateur.compress.strategies.base import MIXING_COST, WORTHWHILE, Move, Strategy
-from secateur.spec.trials import CutKind, Design, Rounding, Trial
+from secateur.spec.trials import CutKind, Design, Rounding, Score, Trial
 
 _ORDER: tuple[CutKind, ...] = ("resolution", "tokens", "channels", "blocks", "ranks")
 """The quick kinds first, and then by how often they pay. Each is used up before the next."""
@@ -18,6 +18,7 @@ _FIRST_LEVEL = 0.6
 _AIM = 0.85  # of the drop, which leaves room for the margin
 _BOLDEST, _MOST_TIMID = 4.0, 1.5  # from the divergence of a trial that passed, to the next one's
 _NEAR_MISS = 1.3  # a recovery is tried where it is foreseen to miss by no more than this
+_TIPPED = 2.5  # changed² / (wrong · lost): 2 to 2.5 for normal margins, 2.6 for DistilBERT
 _SENSITIVE: Rounding = "int8 but the sensitive layers"
 
 
@@ -118,7 +119,7 @@ class WithinDrop(Strategy):
     def _slope(self) -> float:
         """The drop for each unit of divergence, over all trials, which is less noisy than one's."""
         trials = self._cut or self.trials[1:]  # one answer that a rounding tips says nothing
-        scored = [(t.divergence or 0.0, t.scored.drop) for t in trials if t.scored]
+        scored = [(t.divergence or 0.0, self._likely(t.scored)) for t in trials if t.scored]
         # Roots weigh the trials, so that one which is ruined does not speak for all.
         drops = sum(drop / harm**0.5 for harm, drop in scored if harm)
         return max(drops / (sum(harm**0.5 for harm, _ in scored) or inf), 0.0)
@@ -133,7 +134,7 @@ class WithinDrop(Strategy):
         slope = self._slope
         if bad == inf and (scored := self._floats[0].scored) and good:
             # Until a trial has gone too far, its drop is taken at a standard error's discount.
-            slope = max(0.0, scored.drop - (scored.interval[1] - scored.interval[0]) / 4) / good
+            slope = max(0.0, self._likely(scored) - _standard_error(scored)) / good
         aim = _AIM * self.problem.max_drop / slope if slope else inf
         aim -= (self._rounding and self._rounding.divergence) or 0.0
         if bad == inf:
@@ -150,10 +151,27 @@ class WithinDrop(Strategy):
         limit, scored = self.problem.max_drop or 0.0, trial.scored
         if scored is None or not self.allows(trial):
             return False
-        low, high = scored.interval
         luck = max(0.0, self._slope * (trial.divergence or 0.0) - scored.drop)
-        margin = min((high - low) / 16 + luck / 2, limit / 2)
-        return max(scored.drop + margin, high if self.problem.confident else -inf) <= limit
+        margin = min(_standard_error(scored) / 4 + luck / 2, limit / 2)
+        high = scored.interval[1] if self.problem.confident else -inf
+        return max(scored.drop + margin, self._likely(scored), high) <= limit
+
+    def _likely(self, scored: Score) -> float:
+        """The drop, raised towards what so many changed answers usually cost.
+
+        Noise tips the answers near a boundary either way. Their share grows with the noise, and
+        the net loss with its square. So the share, which few samples measure well, foretells the
+        loss, which they do not. The two estimates are weighed by their variances.
+        """
+        variance, wrong = _standard_error(scored) ** 2, 1 - scored.score - scored.drop
+        if not (variance and 0 < wrong < 1):
+            return scored.drop
+        usual = (variance * self.problem.judged) ** 2 / (_TIPPED * wrong)
+        return scored.drop + max(0.0, usual - scored.drop) / (1 + (usual / 2) ** 2 / variance)
+
+
+def _standard_error(scored: Score) -> float:
+    return (scored.interval[1] - scored.interval[0]) / 4
 
 
 def _latency(trial: Trial) -> float:
