@@ -9,13 +9,16 @@ from secateur.spec.errors import SecateurError
 if TYPE_CHECKING:
     from secateur.data.dataset import Dataset
     from secateur.data.loading import load_dataset
+    from secateur.language.model import LanguageModel
     from secateur.library import run
-    from secateur.loading.models import capture, load_model
+    from secateur.loading.models import capture
     from secateur.model.module import Model
+    from secateur.pipeline.models import load_model
     from secateur.pipeline.result import Result
 
 __all__ = [
     "Dataset",
+    "LanguageModel",
     "Model",
     "Result",
     "SecateurError",
@@ -31,11 +34,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Imported on first use, so that the API process and the client never pay for torch.
 _HOMES = {
     "Dataset": "secateur.data.dataset",
+    "LanguageModel": "secateur.pipeline.models",
     "Model": "secateur.loading.models",
     "Result": "secateur.pipeline.result",
     "capture": "secateur.loading.models",
     "load_dataset": "secateur.data.loading",
-    "load_model": "secateur.loading.models",
+    "load_model": "secateur.pipeline.models",
     "run": "secateur.library",
 }
 

@@ -15,9 +15,10 @@ from rich.progress import Progress as ProgressBar
 from secateur.context import EarlierJob
 from secateur.data.dataset import Dataset
 from secateur.data.objective import Objective
-from secateur.loading.models import load_model
+from secateur.language.model import LanguageModel
 from secateur.model.module import Model
 from secateur.pipeline import execute
+from secateur.pipeline.models import AnyModel, load_model
 from secateur.pipeline.result import Result
 from secateur.report.figures import duration
 from secateur.report.folder import RESULT_FILE
@@ -28,13 +29,13 @@ from secateur.spec.jobs import Job, Outcome
 from secateur.spec.service import MODEL_FILE
 
 # What each result was compressed from, so that a later `distill` finds its teacher.
-_ancestors: WeakKeyDictionary[Model, Model] = WeakKeyDictionary()
+_ancestors: WeakKeyDictionary[AnyModel, AnyModel] = WeakKeyDictionary()
 
 
 def run(
     steps: Iterable[Mapping[str, Any] | StepSpec],
     *,
-    model: Model | None = None,
+    model: AnyModel | None = None,
     dataset: Dataset | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -54,17 +55,20 @@ def run(
     `loss` is a function of a batch's. `require` decides the result's `accepted`. `progress` draws a
     bar on standard error.
     """
-    _check_type("model", model, Model, "secateur.capture(module, example) or secateur.load_model")
+    if not isinstance(model, LanguageModel):
+        _check_type(
+            "model", model, Model, "secateur.capture(module, example) or secateur.load_model"
+        )
     _check_type("dataset", dataset, Dataset, "secateur.load_dataset")
     if isinstance(steps, Mapping | StepSpec | str):
         raise InvalidRequestError("steps: give a list of steps, even where there is only one")
     if loss is not None and not callable(loss):
         raise InvalidRequestError("loss: give a function of a batch's outputs and labels")
-    teachers: dict[str, Model] = {}
+    teachers: dict[str, AnyModel] = {}
     earlier: dict[str, EarlierJob] = {}
     job = Job.parse(
         {
-            "steps": [_with_names(step, teachers, earlier) for step in steps],
+            "steps": [_as_plain_data(step, teachers, earlier) for step in steps],
             "seed": seed,
             "device": device,
             "devices": devices,
@@ -74,7 +78,7 @@ def run(
         }
     )
     teachers |= {name: load_model(name) for name in job.teachers - teachers.keys()}
-    earlier |= {name: _saved_job(Path(name)) for name in job.continued - earlier.keys()}
+    earlier |= {name: _read_saved_job(Path(name)) for name in job.continued - earlier.keys()}
     ancestor = None if model is None else _ancestors.get(model)
     with _progress_bar(on_event) if progress else nullcontext(on_event) as listener:
         result = execute(
@@ -108,21 +112,24 @@ def _progress_bar(on_event: Callable[[Event], None] | None) -> Iterator[Callable
         yield listen
 
 
-def _with_names(step: Any, teachers: dict[str, Model], earlier: dict[str, EarlierJob]) -> Any:
-    """A step is plain data, so a model or a result that is given as an object gets a name."""
+def _as_plain_data(step: Any, teachers: dict[str, AnyModel], earlier: dict[str, EarlierJob]) -> Any:
+    """The step with a name in place of each model or `Result`, and its paths as text.
+
+    Those objects are added to `teachers` and `earlier` under their names.
+    """
     if not isinstance(step, Mapping):
         return step
-    named = {key: _with_names(value, teachers, earlier) for key, value in step.items()}
-    if isinstance(teacher := named.get("teacher"), Model):
+    named = {key: _as_plain_data(value, teachers, earlier) for key, value in step.items()}
+    if isinstance(teacher := named.get("teacher"), AnyModel):
         named["teacher"] = f"teacher {len(teachers) + 1}"
         teachers[named["teacher"]] = teacher
     if isinstance(result := named.get("continue_from"), Result):
         named["continue_from"] = f"result {len(earlier) + 1}"
-        earlier[named["continue_from"]] = EarlierJob(result.outcome, result.models)
+        earlier[named["continue_from"]] = _earlier(result.outcome, result.models)
     return {key: str(v) if isinstance(v, PathLike) else v for key, v in named.items()}
 
 
-def _saved_job(folder: Path) -> EarlierJob:
+def _read_saved_job(folder: Path) -> EarlierJob:
     try:
         outcome = Outcome.model_validate_json((folder / RESULT_FILE).read_bytes())
     except (OSError, ValidationError):
@@ -130,7 +137,11 @@ def _saved_job(folder: Path) -> EarlierJob:
             f"continue_from: {folder} has no readable {RESULT_FILE}; give a search's result, or "
             "the folder that it was saved to"
         ) from None
-    return EarlierJob(outcome, [load_model(path) for path in folder.glob(MODEL_FILE)])
+    return _earlier(outcome, map(load_model, folder.glob(MODEL_FILE)))
+
+
+def _earlier(outcome: Outcome, models: Iterable[AnyModel]) -> EarlierJob:
+    return EarlierJob(outcome, [model for model in models if isinstance(model, Model)])
 
 
 def _check_type(name: str, value: object, kind: type, maker: str) -> None:

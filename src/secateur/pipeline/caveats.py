@@ -50,22 +50,18 @@ class Caveats:
         if self.context.feed is None:
             yield from self._unmeasured()
         else:
-            yield from self._missed_drop()
+            yield from missed_drop(self.job, self.outcome)
             yield from self._blindness()
             yield from self._loss()
             yield from self._guessed_task()
             yield from self._guessed_normalisation()
-        yield from self._overrun()
+        if not self.context.readings:
+            quantized = self.context.source.quantization is not None
+            yield from overrun(self.job, self.outcome, against_float=quantized)
 
     @property
     def _trained_here(self) -> bool:
         return is_trained_here(self.job, self.context.source)
-
-    @property
-    def _allowed(self) -> float | None:
-        """The drop that the job's searches were given, between them."""
-        limits = [s.max_drop for s in self.job.steps if isinstance(s, Compress)]
-        return sum(given) if (given := [x for x in limits if x is not None]) else None
 
     def _unmeasured(self) -> Iterator[str]:
         """An exact edit, or fp16, shows on any input that it has changed nothing."""
@@ -78,25 +74,8 @@ class Caveats:
         if not all(a.dist(b) <= _UNCHANGED * (b - b.mean()).norm() for a, b in pairs):
             yield "With no data, the result is unrepaired, unmeasured and probably much worse."
 
-    def _missed_drop(self) -> Iterator[str]:
-        after, limit = self.outcome.after, self._allowed
-        if limit is None or self.outcome.before.at_chance:
-            return
-        metric, drop = after.metric, after.drop
-        if drop is None:  # the search went by the outputs themselves
-            metric, drop = "fidelity", after.output_error or 0.0
-        if drop <= limit + 1e-9:
-            return
-        search = [step for step in self.outcome.steps if isinstance(step, CompressResult)][-1]
-        yield (
-            f"`max_drop` is missed: it allows {describe_drop(metric, limit)}, and the drop is "
-            f"{describe_drop(metric, drop)} on the report's {after.images:,} samples of "
-            f"{after.split}. It was {describe_drop(metric, search.chosen.drop)} on the "
-            f"{search.images:,} of {search.split} that the search chose by."
-        )
-
     def _blindness(self) -> Iterator[str]:
-        before, allowed = self.outcome.before, self._allowed
+        before, allowed = self.outcome.before, allowed_drop(self.job)
         if before.score is None or not self.job.changes_model or self._trained_here:
             return
         if before.at_chance:
@@ -127,7 +106,7 @@ class Caveats:
     def _is_large(self) -> bool:
         before, after = self.outcome.before, self.outcome.after
         info, drop = metric_info(after.metric), after.drop or 0.0
-        if before.at_chance or drop <= (self._allowed or 0):
+        if before.at_chance or drop <= (allowed_drop(self.job) or 0):
             return False
         if after.against_input:
             return (after.expected_drop or 0) > info.large or drop > info.large_unlabelled
@@ -140,7 +119,7 @@ class Caveats:
         before, after = self.outcome.before.metrics, self.outcome.after.metrics
         if self.outcome.after.against_input or self.outcome.before.at_chance:
             return None
-        most = max(_LARGE_SHARE, 2 * (self._allowed or 0))
+        most = max(_LARGE_SHARE, 2 * (allowed_drop(self.job) or 0))
         both = (name for name in _COMPANIONS if name in before and name in after)
         return next((n for n in both if before[n] - max(after[n], 0) > most), None)
 
@@ -148,7 +127,7 @@ class Caveats:
         """The less the score can be trusted, the less the outputs may move."""
         before, after = self.outcome.before, self.outcome.after
         if after.drop is None and after.against_input:
-            return max(metric_info(after.metric).large_unlabelled, self._allowed or 0)
+            return max(metric_info(after.metric).large_unlabelled, allowed_drop(self.job) or 0)
         doubtful = after.drop is None or before.at_chance or self._is_unconfirmed
         return _LARGE_ERROR if doubtful else _RUINOUS_ERROR
 
@@ -188,32 +167,60 @@ class Caveats:
                 f"{list(better.mean)} and std {list(better.std)}. State those it was trained with."
             )
 
-    def _overrun(self) -> Iterator[str]:
-        """A budget that held when its step measured it, and clearly does not in the last timing."""
-        speed, budgets = self.outcome.speed, [getattr(s, "budget", None) for s in self.job.steps]
-        timed = [each for each in budgets if isinstance(each, Budget) and "latency" in each.metrics]
-        if speed is None or not timed or self.context.readings:
-            return
-        reading = speed.latency
-        limit = min(budget.share("latency", reading.before) for budget in timed)
-        if reading.ratio <= limit * (1 + max(2 * reading.error, _TIMING_DRIFT)):
-            return
-        if self.context.source.quantization:
-            yield (
-                f"The budget of {limit:.2f} of the latency is met against the input's float "
-                f"weights. Against its {self.outcome.before.file} the result takes "
-                f"{reading.ratio:.2f}; end with a `quantize` step, or ask for less."
-            )
-        else:
-            yield (
-                f"The budget of {limit:.2f} of the latency held when it was checked, but the last "
-                f"timing gave {reading.ratio:.2f}. Other load on a machine shifts such ratios: "
-                "run the job on a quiet one, or ask for more than you need."
-            )
-
     @property
     def _advice(self) -> str:
         pruned = any(isinstance(step, Prune) for step in self.job.steps)
         if not pruned or any(isinstance(step, Compress) for step in self.job.steps):
             return ""
         return " `prune` only narrows layers; `compress` may do better within the same budget."
+
+
+def allowed_drop(job: Job) -> float | None:
+    """The drop that the job's searches were given, between them."""
+    limits = [s.max_drop for s in job.steps if isinstance(s, Compress)]
+    return sum(given) if (given := [x for x in limits if x is not None]) else None
+
+
+def missed_drop(job: Job, outcome: Outcome) -> Iterator[str]:
+    after, limit = outcome.after, allowed_drop(job)
+    if limit is None or outcome.before.at_chance:
+        return
+    metric, drop = after.metric, after.drop
+    if drop is None:  # the search went by the outputs themselves
+        metric, drop = "fidelity", after.output_error or 0.0
+    if drop <= limit + 1e-9:
+        return
+    search = [step for step in outcome.steps if isinstance(step, CompressResult)][-1]
+    yield (
+        f"`max_drop` is missed: it allows {describe_drop(metric, limit)}, and the drop is "
+        f"{describe_drop(metric, drop)} on the report's {after.images:,} samples of "
+        f"{after.split}. It was {describe_drop(metric, search.chosen.drop)} on the "
+        f"{search.images:,} of {search.split} that the search chose by."
+    )
+
+
+def overrun(job: Job, outcome: Outcome, *, against_float: bool = False) -> Iterator[str]:
+    """A budget that held when its step measured it, and clearly does not in the last timing.
+
+    `against_float` says that the step measured from the float weights of a quantised input.
+    """
+    speed, budgets = outcome.speed, [getattr(s, "budget", None) for s in job.steps]
+    timed = [each for each in budgets if isinstance(each, Budget) and "latency" in each.metrics]
+    if speed is None or not timed:
+        return
+    reading = speed.latency
+    limit = min(budget.share("latency", reading.before) for budget in timed)
+    if reading.ratio <= limit * (1 + max(2 * reading.error, _TIMING_DRIFT)):
+        return
+    if against_float:
+        yield (
+            f"The budget of {limit:.2f} of the latency is met against the input's float "
+            f"weights. Against its {outcome.before.file} the result takes "
+            f"{reading.ratio:.2f}; end with a `quantize` step, or ask for less."
+        )
+    else:
+        yield (
+            f"The budget of {limit:.2f} of the latency held when it was checked, but the last "
+            f"timing gave {reading.ratio:.2f}. Other load on a machine shifts such ratios: "
+            "run the job on a quiet one, or ask for more than you need."
+        )

@@ -1,5 +1,6 @@
 """A job's evidence, once its steps have run: scores, speed, the last check and the verdict."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,10 +21,10 @@ from secateur.report.wiring import wiring_of
 from secateur.runtimes.onnx_export import with_fixed_batch
 from secateur.runtimes.ort import deployed_file
 from secateur.spec.base import Plan
-from secateur.spec.condensation import CondenseResult
+from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.errors import ExportError
-from secateur.spec.evaluation import EvaluateResult, Measures
-from secateur.spec.jobs import Job, Outcome
+from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
+from secateur.spec.jobs import Job, Outcome, StepResult
 from secateur.spec.previews import Previews
 from secateur.spec.quantization import file_name
 
@@ -35,20 +36,19 @@ class Conclusion(NamedTuple):
     previews: Previews
 
 
-def conclude(
-    job: Job, context: Context, state: State, given: Model | None, plan: Plan
-) -> Conclusion:
+def conclude(job: Job, context: Context, state: State[Model], given: Model | None) -> Conclusion:
     """`given` is the job's input as the user gave it, with any quantised form."""
     if given is None and isinstance(only := state.results[0], CondenseResult):
         before, after = headline(only)
         outcome = Outcome(before=before, after=after, steps=state.results, notes=state.notes)
-        return Conclusion(None, _with_verdict(outcome, job), Previews())
+        return Conclusion(None, with_verdict(outcome, job), Previews())
     source = context.source
     if given is not None and job.changes_model:
         source = otherwise_deployed(given, source, job.target)
     made, original = as_returned(state.model), as_returned(source)
     scored, against = as_delivered(state.model), replace(context, source=as_delivered(source))
     before, after = _measures(job, against, scored, state)
+    plan = plan_of(job, state.results)
     outcome = Outcome(before=before, after=after, steps=state.results, plan=list(plan))
 
     if state.compressed or (job.require and job.require.speedup):
@@ -66,10 +66,12 @@ def conclude(
     warnings = tuple(Caveats(job, against, scored, outcome))
     context.reporter.progress("done", 1)
     outcome = outcome.model_copy(update={"warnings": warnings, "notes": tuple(state.notes)})
-    return Conclusion(made, _with_verdict(outcome, job), shown)
+    return Conclusion(made, with_verdict(outcome, job), shown)
 
 
-def _measures(job: Job, context: Context, scored: Model, state: State) -> tuple[Measures, Measures]:
+def _measures(
+    job: Job, context: Context, scored: Model, state: State[Model]
+) -> tuple[Measures, Measures]:
     feed, source = context.feed, context.source
 
     def measured(model: Model) -> Measures:
@@ -103,7 +105,21 @@ def _file(model: Model, after: Measures) -> DeployedFile | None:
     return DeployedFile(file_name(form.precision), content, after.output_error or 0.0)
 
 
-def _with_verdict(outcome: Outcome, job: Job) -> Outcome:
+def plan_of(job: Job, results: Sequence[StepResult]) -> Plan:
+    """The steps that bear on the model, each as it was settled."""
+    if not job.changes_model:
+        return ()
+    steps = [
+        each
+        for step, result in zip(job.steps, results, strict=True)
+        if step.changes_model or isinstance(step, Condense)
+        for each in ((step.plain(),) if result.plan is None else result.plan)
+    ]
+    # A search may leave the model as it was, and a job needs a step.
+    return tuple(steps) or (Evaluate().plain(),)
+
+
+def with_verdict(outcome: Outcome, job: Job) -> Outcome:
     if job.require:
         unmet = tuple(job.require.unmet(outcome.after, outcome.speed))
         outcome = outcome.model_copy(update={"accepted": not unmet, "unmet": unmet})

@@ -17,10 +17,14 @@ from secateur.data.feed import Feed
 from secateur.data.objective import Objective
 from secateur.evaluation.measures import measure
 from secateur.evaluation.paired import set_aside
+from secateur.language.model import LanguageModel
+from secateur.loading import packing
 from secateur.model.module import Model
 from secateur.model.readout import as_returned, with_scores
 from secateur.pipeline.binding import bind
 from secateur.pipeline.conclusion import conclude
+from secateur.pipeline.language import execute_on_decoder
+from secateur.pipeline.models import AnyModel
 from secateur.pipeline.preflight import preflight
 from secateur.pipeline.progress import JobReporter
 from secateur.pipeline.result import Result
@@ -28,11 +32,9 @@ from secateur.pipeline.resume import State
 from secateur.pipeline.steps import run_step
 from secateur.report import previews
 from secateur.report.page import Report
-from secateur.spec.base import Plan, StepSpec
+from secateur.spec.base import StepSpec
 from secateur.spec.compression import Compress
-from secateur.spec.condensation import Condense
-from secateur.spec.errors import InvalidRequestError
-from secateur.spec.evaluation import Evaluate
+from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.events import Event
 from secateur.spec.executors import Executor, Parent
 from secateur.spec.jobs import Job
@@ -42,10 +44,10 @@ from secateur.spec.quantization import Quantize
 def execute(
     job: Job,
     *,
-    model: Model | None,
+    model: AnyModel | None,
     dataset: Dataset | None,
-    teachers: Mapping[str, Model] | None = None,
-    ancestor: Model | None = None,
+    teachers: Mapping[str, AnyModel] | None = None,
+    ancestor: AnyModel | None = None,
     earlier: Mapping[str, EarlierJob] | None = None,
     on_event: Callable[[Event], None] | None = None,
     resume: Path | None = None,
@@ -58,20 +60,27 @@ def execute(
     `ancestor` is the model that `model` was compressed from, if an earlier job made it.
     `objective` holds a metric or a loss that is a function, and so cannot stand in a `Job`.
     """
-    job.check_inputs(has_model=model is not None, has_dataset=dataset is not None)
-    objective = objective or Objective(job.metric)
+    generates = isinstance(model, LanguageModel)
+    job.check_inputs(
+        has_model=model is not None, has_dataset=dataset is not None, generates=generates
+    )
+    objective, on_event = objective or Objective(job.metric), on_event or (lambda _: None)
+    teachers, device = teachers or {}, _choose_device(job.device)
+    if isinstance(model, LanguageModel):
+        known = {**teachers, **({None: ancestor} if ancestor else {})}
+        return execute_on_decoder(job, model, dataset, known, device, on_event, resume, objective)
     source, feed = bind(stand_in(job, dataset) if model is None else model, dataset, job, objective)
-    ancestor = ancestor and with_scores(ancestor)
-    state = State.load(resume) if resume else State(source, ancestor)
-    reporter = JobReporter(job, state, on_event or (lambda _: None))
+    ancestor = ancestor and _scored(ancestor)
+    state = State.load(resume, packing) if resume else State(source, packing, ancestor)
+    reporter = JobReporter(job, state, on_event)
     context = Context(
         source=source,
         feed=feed,
         seed=job.seed,
-        device=_choose_device(job.device),
+        device=device,
         devices=job.devices,
         reporter=reporter,
-        teachers={name: with_scores(each) for name, each in (teachers or {}).items()},
+        teachers={name: _scored(each) for name, each in teachers.items()},
         ancestor=ancestor,
         earlier=earlier or {},
         executor=executor,
@@ -94,7 +103,7 @@ def execute(
     execution = _Execution(job, state, context, reporter)
     if not resume:
         execution.begin()
-    if state.needs_int8:
+    if state.needs_int8 and state.model.quantization is None:
         step = next((step for step in job.steps if isinstance(step, Quantize)), Quantize())
         state.model, _ = run_step(state.model, step, context)
     for index in range(len(state.results), len(job.steps)):
@@ -110,7 +119,7 @@ def execute(
 @dataclass(frozen=True)
 class _Execution:
     job: Job
-    state: State
+    state: State[Model]
     context: Context
     reporter: JobReporter
 
@@ -148,7 +157,7 @@ class _Execution:
 
     def finish(self, given: Model | None) -> Result:
         job, state, context, dataset = self.job, self.state, self.context, self._condensed()
-        model, outcome, shown = conclude(job, context, state, given, self._plan())
+        model, outcome, shown = conclude(job, context, state, given)
         return Result(
             model=model,
             outcome=outcome,
@@ -159,19 +168,6 @@ class _Execution:
             ),
             _ancestor=(state.ancestor or context.source) if state.compressed else None,
         )
-
-    def _plan(self) -> Plan:
-        """The steps that bear on the model, each as it was settled."""
-        if not self.job.changes_model:
-            return ()
-        steps = [
-            each
-            for step, result in zip(self.job.steps, self.state.results, strict=True)
-            if step.changes_model or isinstance(step, Condense)
-            for each in ((step.plain(),) if result.plan is None else result.plan)
-        ]
-        # A search may leave the model as it was, and a job needs a step.
-        return tuple(steps) or (Evaluate().plain(),)
 
     def _adopt(self, model: Model, step: StepSpec) -> None:
         """Make a step's model the current one, and keep track of where it came from."""
@@ -188,6 +184,14 @@ class _Execution:
     def _condensed(self) -> Dataset | None:
         tiles = self.state.tiles
         return None if tiles is None else condensed(self.context.data, tiles)
+
+
+def _scored(teacher: AnyModel) -> Model:
+    if isinstance(teacher, LanguageModel):
+        raise MismatchError(
+            "teacher: a language model can teach only another; give one like the model"
+        )
+    return with_scores(teacher)
 
 
 def _judges_a_drop(step: StepSpec) -> bool:

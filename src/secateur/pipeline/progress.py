@@ -26,13 +26,14 @@ from secateur.spec.trials import TrialLog
 
 _SCORING = 0.15
 _FINISHING = 1.2  # scoring the result and writing its files, against scoring the input
+_SPENT = 0.99  # of a search's allowance; what runs past it has no known length
 _PACE_SECONDS = 30  # the ETA follows the pace of about this long
 
 
 class JobReporter(Reporter):
     """The job is a row of spans: scoring the input, each step, and scoring the result."""
 
-    def __init__(self, job: Job, state: State, send: Callable[[Event], None]) -> None:
+    def __init__(self, job: Job, state: State[Any], send: Callable[[Event], None]) -> None:
         self._job, self._state, self._send = job, state, send
         scoring = _SCORING * job.changes_model
         self._spans = [scoring, *(step.effort for step in job.steps), scoring]
@@ -74,7 +75,9 @@ class JobReporter(Reporter):
             self._weigh_scoring((time.monotonic() - self._began) / fraction)
         done = sum(self._spans[: self._span]) + fraction * self._spans[self._span]
         self._fraction = min(1.0, max(self._fraction, done / sum(self._spans)))
-        self._send(Progress(self._step, phase, self._fraction, self._eta()))
+        searching = self._step is not None and isinstance(self._job.steps[self._step], Compress)
+        eta = None if searching and fraction >= _SPENT else self._eta()
+        self._send(Progress(self._step, phase, self._fraction, eta))
 
     def point(self, iteration: int, **values: float) -> None:
         assert self._step is not None
@@ -120,7 +123,7 @@ class JobReporter(Reporter):
         now, pace = time.monotonic(), self._pace
         if self._fraction == 1:
             return 0.0
-        if self._span == len(self._spans) - 1 and not self._allowance:
+        if self._span == len(self._spans) - 1:
             return None  # the last scoring and timing have no known pace
         if not pace or self._fraction - pace[-1][1] > 0.2:  # a leap, as on resuming, is no pace
             pace.clear()

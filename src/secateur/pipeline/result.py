@@ -10,41 +10,42 @@ from secateur.data.dataset import Dataset
 from secateur.data.saving import deliver_dataset
 from secateur.evaluation.scoring import checksum
 from secateur.model.module import Model
-from secateur.native.hub_folder import deliver_layout
 from secateur.native.hub_onnx import ONNX_FILES
 from secateur.native.model_card import attach_evidence
+from secateur.pipeline.models import AnyModel, deliver, deliver_layout
 from secateur.report.folder import RESULT_FILE, write_report
 from secateur.report.page import Report
-from secateur.runtimes.export import MODEL_FILES, deliver
+from secateur.runtimes.export import MODEL_FILES
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import Outcome, StepResult
+from secateur.spec.language import GGUF_FILE
 from secateur.spec.speed import Speed
 
-_WEIGHT_FILES = {*MODEL_FILES, *ONNX_FILES.values(), "transformers.safetensors"}
+_WEIGHT_FILES = {*MODEL_FILES, *ONNX_FILES.values(), "transformers.safetensors", GGUF_FILE}
 
 
 @dataclass(frozen=True)
 class Result:
     """The model that a job made, and the evidence."""
 
-    model: Model | None = field(repr=False)
+    model: AnyModel | None = field(repr=False)
     """None for a job that had none, and only condensed a dataset."""
     outcome: Outcome
     _report: Report = field(repr=False)
     """The fields with an underscore are for Secateur's own library and workers."""
-    models: tuple[Model, ...] = field(default=(), repr=False)
+    models: tuple[AnyModel, ...] = field(default=(), repr=False)
     """The frontier of a `compress` step, or the samples that `profile` exports, in order."""
     dataset: Dataset | None = None
     """What a `condense` step made."""
-    _ancestor: Model | None = field(default=None, repr=False)
+    _ancestor: AnyModel | None = field(default=None, repr=False)
     """The trained model that `model` was compressed from."""
     _scored: int | None = field(init=False, repr=False)
     """The checksum of the weights that the evidence is about."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_scored", checksum(self.model) if self.model else None)
-        if self.model:
+        object.__setattr__(self, "_scored", self._checksum())
+        if isinstance(self.model, Model):
             attach_evidence(self.model, self.outcome)
 
     @property
@@ -93,7 +94,7 @@ class Result:
 
     def save(self, folder: str | PathLike[str], *, title: str | None = None) -> Path:
         """Write what the job made, its plan and its evidence, and give the report's path."""
-        if self.model and checksum(self.model) != self._scored:
+        if self._checksum() != self._scored:
             raise InvalidRequestError(
                 "the weights of `result.model` have changed since the job scored them, so its "
                 "report would be untrue of them; write them alone with result.model.save(path), "
@@ -110,3 +111,7 @@ class Result:
                 for stale in _WEIGHT_FILES - {*files, *layout.files}:
                     (folder / stale).unlink(missing_ok=True)
         return write_report(folder, replace(self._report, title=title), outcome, files)
+
+    def _checksum(self) -> int | None:
+        """A language model cannot be changed in place."""
+        return checksum(self.model) if isinstance(self.model, Model) else None

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from secateur.loading.packing import pack, unpack
-from secateur.model.module import Model
 from secateur.spec.evaluation import Measures
 from secateur.spec.jobs import StepResult
 
@@ -18,11 +16,23 @@ VERSION = 1
 _RESULTS = TypeAdapter(list[StepResult])
 
 
+Held = TypeVar("Held")
+
+
+class Packing(Protocol[Held]):
+    """Turns one kind of model into tensors and plain values, and back."""
+
+    def pack(self, model: Held) -> Any: ...
+
+    def unpack(self, packed: Any) -> Held: ...
+
+
 @dataclass
-class State:
-    model: Model
+class State(Generic[Held]):
+    model: Held
     """The input of the first unfinished step."""
-    ancestor: Model | None = None
+    packing: Packing[Held]
+    ancestor: Held | None = None
     """The last model before any compression, where that is not the job's input."""
     compressed: bool = False
     tiles: Tensor | None = None
@@ -40,8 +50,8 @@ class State:
     def save(self, path: Path, partial: dict[str, Any] | None) -> None:
         saved = {
             "version": VERSION,
-            "model": pack(self.model),
-            "ancestor": None if self.ancestor is None else pack(self.ancestor),
+            "model": self.packing.pack(self.model),
+            "ancestor": None if self.ancestor is None else self.packing.pack(self.ancestor),
             "compressed": self.compressed,
             "tiles": self.tiles,
             "before": self.before and self.before.model_dump_json(),
@@ -53,12 +63,12 @@ class State:
         torch.save(saved, path)
 
     @classmethod
-    def load(cls, path: Path) -> "State":
+    def load(cls, path: Path, packing: Packing[Held]) -> "State[Held]":
         saved = torch.load(path, map_location="cpu", weights_only=True)
-        model = unpack(saved["model"])
         return cls(
-            model=model,
-            ancestor=None if saved["ancestor"] is None else unpack(saved["ancestor"]),
+            model=packing.unpack(saved["model"]),
+            packing=packing,
+            ancestor=None if saved["ancestor"] is None else packing.unpack(saved["ancestor"]),
             compressed=saved["compressed"],
             tiles=saved["tiles"],
             before=saved["before"] and Measures.model_validate_json(saved["before"]),
@@ -66,5 +76,5 @@ class State:
             notes=saved["notes"],
             iterations=saved["iterations"],
             partial=saved["partial"],
-            needs_int8=model.quantization is None and saved.get("int8") is not None,
+            needs_int8=saved.get("int8") is not None,
         )

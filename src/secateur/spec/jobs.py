@@ -11,6 +11,7 @@ from secateur.spec.condensation import Condense, CondenseResult
 from secateur.spec.decomposition import Decompose, DecomposeResult
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
+from secateur.spec.language import DECODER_RUNTIMES, LLAMA_CPP
 from secateur.spec.masking import Mask, MaskResult
 from secateur.spec.metrics import MetricName
 from secateur.spec.profiling import Profile, ProfileResult
@@ -90,14 +91,23 @@ class Job(Spec):
                     f"steps[{index}]: compress may quantize, so it must be the last step; "
                     'move it there, or add "int8": false'
                 )
+        if not self.takes_decoders:  # otherwise it depends on the model
+            self._check_precision()
+        return self
+
+    def _check_precision(self) -> None:
         last, runs = self.steps[-1], self.target.precisions
         if isinstance(last, Quantize) and last.precision not in runs:
-            raise ValueError(
+            raise InvalidRequestError(
                 f"target: {self.target.runtime} on the {self.target.device} runs no "
                 f"{last.precision} file. That is timed in onnxruntime on the cpu; use that"
                 + (f', or write "precision": "{runs[0]}"' if runs else "")
             )
-        return self
+
+    @property
+    def takes_decoders(self) -> bool:
+        """Whether its target runs language models."""
+        return self.target.runtime in DECODER_RUNTIMES
 
     def _may_quantize(self, step: Compress) -> bool:
         """For speed it takes int8, or fp16 on a GPU, and for a size any precision."""
@@ -126,7 +136,9 @@ class Job(Spec):
             elif step.compresses:
                 given, budget = self.readings_before(index), getattr(step, "budget", None)
                 asked = set(budget.metrics if budget else ())
-                needed |= {"latency", *asked.difference(given.supplied if given else ())}
+                # Without llama.cpp its file is still written, and goes untimed.
+                needed |= {"latency"} if self.target.runtime != LLAMA_CPP else set()
+                needed |= asked.difference(given.supplied if given else ())
         return needed
 
     @property
@@ -143,10 +155,19 @@ class Job(Spec):
     def changes_model(self) -> bool:
         return any(step.changes_model for step in self.steps)
 
-    def check_inputs(self, *, has_model: bool, has_dataset: bool) -> None:
-        """Refuse a job that lacks something which one of its steps needs."""
+    def check_inputs(
+        self, *, has_model: bool, has_dataset: bool, generates: bool | None = None
+    ) -> None:
+        """Refuse a job that lacks something which one of its steps needs.
+
+        `generates` says whether the model is a language model, where that is known yet.
+        """
         if not has_model and not all(isinstance(step, Condense) for step in self.steps):
             raise InvalidRequestError("model: these steps need a model; give one as `model`")
+        if generates or (generates is None and self.takes_decoders):
+            return  # it writes its own data
+        if generates is not None:
+            self._check_target_of_graph()
         if self.require and self.require.max_drop is not None and not has_dataset:
             raise InvalidRequestError(
                 "dataset: require.max_drop needs data; give some as `dataset`"
@@ -155,6 +176,23 @@ class Job(Spec):
             if step.needs_data and not has_dataset:
                 raise InvalidRequestError(
                     f"dataset: steps[{index}] ({step.type}) needs data; give some as `dataset`"
+                )
+
+    def _check_target_of_graph(self) -> None:
+        if self.target.runtime == LLAMA_CPP:
+            raise InvalidRequestError(
+                f"target.runtime: {LLAMA_CPP} is for models that write text; leave it out"
+            )
+        self._check_precision()
+        for index, step in enumerate(self.steps):
+            if isinstance(step, Quantize) and step.types:
+                raise InvalidRequestError(
+                    f"steps[{index}].types: those are for a language model; use `spare`"
+                )
+            if isinstance(step, Resize | MergeTokens | Decompose) and self.target.from_config:
+                raise InvalidRequestError(
+                    f"steps[{index}] ({step.type}): {self.target.runtime} cannot load such a "
+                    "model; use prune, drop_blocks or compress, or the runtime torch"
                 )
 
 
