@@ -1,6 +1,6 @@
 """GGUF files of SmolLM2-135M-Instruct against llama.cpp's own, and what making them costs.
 
-    python benchmarks/language.py int4 budgets latency memory --work FOLDER
+    python -m benchmarks.language int4 budgets latency memory --work FOLDER
 
 The peer is `llama-quantize` with an importance matrix from the same training text. The judge is
 `llama-perplexity --kl-divergence` from the fp16 file, on 12 chunks of 512 tokens. llama.cpp's
@@ -23,8 +23,9 @@ from pathlib import Path
 import torch
 
 import secateur
+from benchmarks.cases import SHARED
 
-DATA = Path(os.environ.get("SECATEUR_TEST_DATA", Path(__file__).parents[2] / "shared")) / "data"
+DATA = SHARED / "data"
 ARCHIVES = {"wikitext": DATA / "wikitext2.zip", "gsm8k": DATA / "gsm8k.zip"}
 INT4 = {"type": "quantize", "precision": "int4"}
 PEER_TYPES = "Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q8_0"
@@ -66,7 +67,9 @@ class Peer:
         matrix, file = (self.folder / f"{data}.{name}.gguf" for name in ("imatrix", kind))
         if not matrix.exists():
             text = self.text(data, "train")
-            llama("imatrix", "-m", self.fp16, "-f", text, "--chunks", 32, "-o", matrix, "-t", THREADS)
+            llama(
+                "imatrix", "-m", self.fp16, "-f", text, "--chunks", 32, "-o", matrix, "-t", THREADS
+            )
         if not file.exists():
             llama("quantize", "--imatrix", matrix, self.fp16, file, kind, THREADS)
         return file
@@ -75,21 +78,34 @@ class Peer:
         base, verdict = self.folder / f"{data}.logits", file.with_suffix(f".{data}.txt")
         common = "--kl-divergence-base", base, "-c", 512, "-t", THREADS
         if not base.exists():
-            llama("perplexity", "-m", self.fp16, "-f", self.text(data, "test"), "--chunks", 12, *common)
+            llama(
+                "perplexity",
+                "-m",
+                self.fp16,
+                "-f",
+                self.text(data, "test"),
+                "--chunks",
+                12,
+                *common,
+            )
         if not verdict.exists() or verdict.stat().st_mtime < file.stat().st_mtime:
             verdict.write_text(llama("perplexity", "-m", file, "--kl-divergence", *common))
         return float(re.search(r"Mean +KLD: +(\S+)", verdict.read_text())[1])
 
     def milliseconds(self, file):
         """For the request that a latency budget is of."""
-        runs = json.loads(llama("bench", "-m", file, "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-o", "json"))
+        runs = json.loads(
+            llama("bench", "-m", file, "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-o", "json")
+        )
         return runs[0]["avg_ns"] / 1e6
 
 
 def job(source, data, steps, file):
     """Runs in a process of its own, so that its peak of memory is its own."""
     began, model = time.monotonic(), secateur.load_model(source)
-    result = secateur.run(steps, model=model, dataset=data and secateur.load_dataset(ARCHIVES[data]))
+    result = secateur.run(
+        steps, model=model, dataset=data and secateur.load_dataset(ARCHIVES[data])
+    )
     result.model.save(file)
     return {
         "mb": round(file.stat().st_size / 1e6, 1),
@@ -140,7 +156,9 @@ def latency(peer, options):
     source = int8.save(peer.folder / "int8.safetensors")
     made = ours(source, "gsm8k", steps, file := peer.folder / "latency.gguf")
     usual = peer.milliseconds(peer.quantized("Q8_0", "gsm8k"))
-    report("latency 0.75", share=peer.milliseconds(file) / usual, **made | judged(peer, file, "gsm8k"))
+    report(
+        "latency 0.75", share=peer.milliseconds(file) / usual, **made | judged(peer, file, "gsm8k")
+    )
     for kind in PEER_TYPES[:-1]:
         file = peer.quantized(kind, "gsm8k")
         report(kind, share=peer.milliseconds(file) / usual, **judged(peer, file, "gsm8k"))
@@ -156,7 +174,9 @@ def memory(peer, options):
         config = transformers.LlamaConfig(
             **sizes, num_hidden_layers=layers, vocab_size=len(tokenizer), tie_word_embeddings=True
         )
-        transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(
+            folder
+        )
         tokenizer.save_pretrained(folder)
         report(f"{layers} layers", **ours(folder, "wikitext", [INT4], peer.folder / "random.gguf"))
 

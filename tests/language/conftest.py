@@ -34,3 +34,10 @@ def model(folder):
 def text():
     splits = {"train": (400, 1), "test": (60, 2)}
     return secateur.load_dataset({name: kit.sentences(*each) for name, each in splits.items()})
+
+
+@pytest.fixture
+def no_llama_cpp(monkeypatch):
+    folders = os.environ["PATH"].split(os.pathsep)
+    others = [each for each in folders if not shutil.which("llama-server", path=each)]
+    monkeypatch.setenv("PATH", os.pathsep.join(others))

@@ -181,3 +181,8 @@ def llama_server(file):
             yield url
         finally:
             server.kill()
+
+
+def assert_same_file(first, second):
+    assert first.types == second.types
+    assert all(torch.equal(first.tensor(name), second.tensor(name)) for name in first.weights)

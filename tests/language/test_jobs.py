@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import shutil
 
 import gguf
 import httpx
@@ -36,18 +34,6 @@ def int4(model, text):
         return secateur.run([INT4], model=model, dataset=text, require={"max_drop": 0.2})
 
 
-@pytest.fixture
-def no_llama_cpp(monkeypatch):
-    folders = os.environ["PATH"].split(os.pathsep)
-    others = [each for each in folders if not shutil.which("llama-server", path=each)]
-    monkeypatch.setenv("PATH", os.pathsep.join(others))
-
-
-def same_files(first, second):
-    assert first.types == second.types
-    assert all(torch.equal(first.tensor(name), second.tensor(name)) for name in first.weights)
-
-
 def test_chats_are_scored_on_the_assistants_words_as_transformers_scores_them(folder, model):
     chat = [*kit.chats(1)[0]["messages"], *kit.chats(1, 5)[0]["messages"]]
     data = secateur.load_dataset([{"messages": chat}])
@@ -72,7 +58,9 @@ def test_chats_are_scored_on_the_assistants_words_as_transformers_scores_them(fo
 
 def test_chats_are_read_as_they_are_saved(tmp_path):
     chat = kit.chats(1)[0]["messages"]
-    shared = [{"from": who, "value": m["content"]} for who, m in zip(("human", "gpt"), chat, strict=True)]
+    shared = [
+        {"from": who, "value": m["content"]} for who, m in zip(("human", "gpt"), chat, strict=True)
+    ]
     parts = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in chat]
     for row in ({"messages": chat, "id": 7}, {"conversations": shared}, {"messages": parts}):
         (file := tmp_path / "chats.jsonl").write_text(f"{json.dumps(row)}\n" * 5)
@@ -87,7 +75,11 @@ def test_chats_are_read_as_they_are_saved(tmp_path):
 def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
     marked = {"train": ["cat cat"] * 90 + ["dog dog"] * 10, "test": ["owl owl"] * 10}
     corpus = Corpus(model, secateur.load_dataset(marked), 0, CPU, Reporter())
-    for passages, word in ((corpus.training(9), "cat"), (corpus.holdout, "dog"), (corpus.scored(), "owl")):
+    for passages, word in (
+        (corpus.training(9), "cat"),
+        (corpus.holdout, "dog"),
+        (corpus.scored(), "owl"),
+    ):
         assert {*model.tokenizer.decode(torch.cat([p.ids for p in passages])).split()} == {word}
 
 
@@ -96,7 +88,9 @@ def test_int4_beats_llama_quantize_in_the_same_bytes(int4, model, tmp_path):
     ours = int4.model.save(tmp_path / "ours.gguf")
     assert ours.stat().st_size == round(1e6 * int4.after.size_mb) <= theirs.stat().st_size
     unseen = "\n".join(kit.sentences(6, seed=9))
-    p, *others = (kit.in_llama_cpp(file, unseen)[1].log_softmax(1) for file in (plain, ours, theirs))
+    p, *others = (
+        kit.in_llama_cpp(file, unseen)[1].log_softmax(1) for file in (plain, ours, theirs)
+    )
     our_kl, their_kl = ((p.exp() * (p - q)).sum(1).mean() for q in others)
     assert our_kl < 0.6 * their_kl
     assert 0.3 * our_kl < int4.after.metrics["kl"] < 3 * our_kl
@@ -126,9 +120,11 @@ def test_llama_server_answers_a_chat_by_the_files_own_template(int4, tmp_path):
     assert answer["choices"][0]["finish_reason"] == "stop"
 
 
-def test_without_llama_cpp_a_plan_replays_and_is_scored_by_simulation(int4, model, text, no_llama_cpp, tmp_path):
+def test_without_llama_cpp_a_plan_replays_and_is_scored_by_simulation(
+    int4, model, text, no_llama_cpp, tmp_path
+):
     again = secateur.run(int4.plan, model=model, dataset=text)
-    same_files(again.model, int4.model)
+    kit.assert_same_file(again.model, int4.model)
     assert again.after.score == pytest.approx(int4.after.score, rel=0.01)
     assert "by simulation" in again.notes[0] and again.model.save(tmp_path / "a.gguf").exists()
     with pytest.raises(MeterError, match="llama-server is not on the path"):
@@ -142,7 +138,9 @@ def test_with_no_data_it_calibrates_on_its_own_text(model, text, int4, no_llama_
     assert on_text.after.metrics["kl"] < 4 * int4.after.metrics["kl"]
 
 
-def test_a_killed_job_goes_on_from_any_snapshot_to_the_same_file(model, text, no_llama_cpp, tmp_path):
+def test_a_killed_job_goes_on_from_any_snapshot_to_the_same_file(
+    model, text, no_llama_cpp, tmp_path
+):
     steps = [
         {"type": "drop_blocks", "blocks": ["model.layers.2"], "images": 4},
         {"type": "distill", "steps": 6, "keep": "last"},
@@ -158,8 +156,10 @@ def test_a_killed_job_goes_on_from_any_snapshot_to_the_same_file(model, text, no
     whole = execute(job, model=model, dataset=text, on_event=save)
     for place in (0, 6, -4):
         events = []
-        resumed = execute(job, model=model, dataset=text, resume=saved[place], on_event=events.append)
-        same_files(resumed.model, whole.model)
+        resumed = execute(
+            job, model=model, dataset=text, resume=saved[place], on_event=events.append
+        )
+        kit.assert_same_file(resumed.model, whole.model)
         left = sum(isinstance(event, Snapshot) for event in events)
         assert left == len(saved[place:]) - 1
 
@@ -177,7 +177,8 @@ def test_transformers_loads_and_generates_from_compressed_tensors(precision, mod
     assert (config.intermediate_size, config.num_attention_heads) == (128, 2)
     ids = tokens("The dog in the barn", return_tensors="pt").input_ids
     torch.testing.assert_close(network(ids).logits, result.model(ids).logits, atol=1e-3, rtol=0)
-    assert "barks" in tokens.decode(network.generate(ids, max_new_tokens=3, do_sample=False)[0])
+    written = network.generate(ids, max_new_tokens=6, do_sample=False)
+    assert torch.equal(written[0, -6:], result.model(written).logits[0, -7:-1].argmax(1))
     size = (tmp_path / "transformers.safetensors").stat().st_size
     assert size <= 1e6 * result.after.size_mb < 1.01 * size
     with pytest.raises(InvalidRequestError, match="would be lost"):
@@ -197,7 +198,9 @@ def test_transformers_loads_and_generates_from_compressed_tensors(precision, mod
         (INT4, {"target": {"runtime": "openvino"}}, InvalidRequestError, "does not generate"),
     ],
 )
-def test_what_does_not_suit_a_decoder_is_refused(step, options, error, words, model, text, no_llama_cpp):
+def test_what_does_not_suit_a_decoder_is_refused(
+    step, options, error, words, model, text, no_llama_cpp
+):
     with pytest.raises(error, match=words):
         secateur.run([step], model=model, dataset=text, **options)
 

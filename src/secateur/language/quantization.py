@@ -22,7 +22,7 @@ from secateur.spec.runtimes import Precision
 PLAIN_TYPES: dict[Precision, str] = {"fp16": FLOAT, "int8": "Q8_0", "int4": "Q4_0"}
 _FINE = (FLOAT, "Q8_0")
 """Types that lose too little to be worth calibrating."""
-HEAD = 0.3
+_HEAD_DAMPING = 0.3
 
 
 def quantize(
@@ -149,7 +149,7 @@ def _blocks(
         if types[head := model.head] not in _FINE:
             products, tokens = reconstruction.final_products()
             # A tied matrix is also the embedding, in which no column makes up for another.
-            products.diagonal().add_(HEAD * products.diagonal().median())
+            products.diagonal().add_(_HEAD_DAMPING * products.diagonal().median())
             hessian = Hessian.of(products, tokens)
             blocks[head] = round_matrix(model.weights[head], GRIDS[types[head]], hessian).blocks
     for name, (_, columns) in model.matrices.items():

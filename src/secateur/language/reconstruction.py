@@ -17,7 +17,6 @@ from secateur.language.forward import BRANCHES, Branch, DecoderLayer, FinalNorm,
 from secateur.language.rounding import Hessian
 
 _CHECKING = 4  # one passage in so many checks the refit that the others suggest
-REFIT = True
 
 
 class LayerEdit(ABC):
@@ -65,7 +64,7 @@ class Regression:
         pulls = self.pulls if through is None else through @ self.pulls
         trial = Hessian.of(self.products[0], self.tokens[0]).solve(pulls[0])
         gain, cost = (trial * pulls[1]).sum(), (trial @ self.products[1] * trial).sum()
-        trust = (gain / cost).nan_to_num(1).clamp(0, 1) * REFIT
+        trust = (gain / cost).nan_to_num(1).clamp(0, 1)
         hessian = Hessian.of(self.products.sum(0), sum(self.tokens))
         return trust * hessian.solve(pulls.sum(0)), hessian
 

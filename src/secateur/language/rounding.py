@@ -16,7 +16,7 @@ from secateur.language.grids import Grid, Rounded
 _PANEL = 64  # columns that are rounded between two products of matrices
 _ROWS = 4096
 _CACHED_WEIGHTS = 2**17  # whose steps are searched at once
-DAMP = 0.5
+_SHRINKAGE = 0.5  # toward the diagonal, where there are as many tokens as columns
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Hessian:
         order = products.diagonal().argsort(stable=True)
         damped = products[order[:, None], order]
         diagonal = damped.diagonal()
-        diagonal *= 1.01 + DAMP * len(order) / tokens
+        diagonal *= 1.01 + _SHRINKAGE * len(order) / tokens
         diagonal += 0.01 * diagonal.median() + 1e-6 * diagonal.mean() + 1e-20
         return cls(order, torch.linalg.cholesky(damped))
 

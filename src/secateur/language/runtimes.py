@@ -5,7 +5,7 @@ import subprocess
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -25,7 +25,7 @@ from secateur.language.grids import FLOAT, types_for
 from secateur.language.pretrained import BITS, load_pretrained, pretrained_size, write_pretrained
 from secateur.language.sampling import continued
 from secateur.language.vocabulary import endings
-from secateur.spec.errors import InvalidRequestError, MeterError
+from secateur.spec.errors import ExportError, InvalidRequestError, MeterError
 from secateur.spec.events import Reporter
 from secateur.spec.language import ARCHIVE, GGUF_FILE, LLAMA_CPP, TRANSFORMERS
 from secateur.spec.speed import Target
@@ -151,19 +151,21 @@ class LlamaCpp(DecoderRuntime):
         return states
 
     def replies(self, model: Decoder, prompts: Sequence[Ids], count: int) -> list[Ids]:
-        if not self.installed:
-            return super().replies(model, prompts, count)
-        with self._serving(
-            model, max(map(len, prompts)) + count, torch.get_num_threads()
-        ) as server:
-            return [server.complete(prompt, count)["tokens"] for prompt in prompts]
+        if self.installed:
+            tokens, threads = max(map(len, prompts)) + count, torch.get_num_threads()
+            # The server refuses to hand over a reply that is not valid UTF-8.
+            with self._serving(model, tokens, threads) as server, suppress(ExportError):
+                return [server.complete(prompt, count)["tokens"] for prompt in prompts]
+        return super().replies(model, prompts, count)
 
     @contextmanager
     def responder(self, model: Decoder, tokens: int) -> Iterator[Responder]:
+        # It is made to write one letter, so that it neither stops early nor writes invalid UTF-8.
+        letter = [(model.tokenizer.encode("a", add_special_tokens=False)[-1], 1e4)]
         with self._serving(model, tokens, self.target.threads) as server:
 
             def respond(prompt: Ids, count: int) -> Response:
-                took = server.complete(prompt, count, ignore_eos=True)["timings"]
+                took = server.complete(prompt, count, logit_bias=letter)["timings"]
                 return Response(took["prompt_ms"], took["predicted_ms"], server.memory_bytes)
 
             yield respond

@@ -13,11 +13,11 @@ from secateur.evaluation.scoring import evaluation_of
 from secateur.model.comparison import outputs
 from secateur.model.inputs import examples
 from secateur.model.module import Model
-from secateur.report.verdict import describe_drop, describe_loss, describe_score
+from secateur.report.verdict import describe_loss, describe_score
 from secateur.span import Span
 from secateur.spec.compression import Compress, CompressResult
 from secateur.spec.jobs import Job, Outcome
-from secateur.spec.metrics import METRICS, metric_info
+from secateur.spec.metrics import METRICS, describe_drop, metric_info
 from secateur.spec.models import UNNORMALISED
 from secateur.spec.pruning import Budget, Prune
 

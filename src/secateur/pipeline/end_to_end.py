@@ -24,13 +24,11 @@ from secateur.model.module import Model
 from secateur.model.readout import returned
 from secateur.report.loading_code import loading_code
 from secateur.report.wiring import given_samples
-from secateur.spec.detection import CONFIDENT
 from secateur.spec.errors import ExportError
 from secateur.spec.previews import Wiring
 from secateur.spec.speed import Target
 from secateur.spec.text import TOKENIZER_FILE
 from secateur.tasks import task_of
-from secateur.tasks.detection.layouts import detect
 
 _SAMPLES = 5
 _ROUNDING = 0.05  # of a tensor's deviation; two libraries resize and sum a little differently
@@ -64,7 +62,7 @@ def check_end_to_end(
     if card.processor:
         given["processor"], given["settings"] = checked_settings(card.processor)
     scope: dict[str, Any] = {"given": given, "print": lambda *_: None}
-    judge, faults = _Judge(scored, wiring, scope), []
+    judge, findings = _Judge(scored, wiring, scope), []
     with TemporaryDirectory() as folder:
         given |= {"file": f"{folder}/model.onnx", "tokenizer": f"{folder}/{TOKENIZER_FILE}"}
         Path(given["tokenizer"]).write_text(card.tokenizer or "", "utf-8")
@@ -79,9 +77,9 @@ def check_end_to_end(
             if file and not fault:
                 _execute(code.answering, scope)
                 fault = judge.of_answer(file.noise)
-            faults += [fault] if fault else []
-    if 2 * len(faults) > len(few):
-        raise _failure(f"on {len(faults)} of {len(few)} of your samples, {faults[0]}")
+            findings.append(fault)
+    if 2 * len(faults := [*filter(None, findings)]) > len(findings):
+        raise _failure(f"on {len(faults)} of {len(findings)} of your samples, {faults[0]}")
 
 
 class _Judge:
@@ -108,7 +106,7 @@ class _Judge:
         output = self._run(self._prepared())
         if (gap := _gap(self._found(), self._read(output))) > max(_ROUNDING, 2 * noise):
             return f"its outputs are off by {_share(gap)} of their deviation"
-        if gap < _EXACT and not self._same_answer(output):
+        if gap < _EXACT and not task_of(self._card).reads_alike(self._scope, output):
             return "it reads another answer from the same outputs"
         return None
 
@@ -131,26 +129,16 @@ class _Judge:
     def _read(self, output: Any) -> list[Tensor]:
         """The outputs that the code reads, in the layout that it leaves them in."""
         tensors, wiring = [x for x in leaves(returned(output)) if x is not None], self._wiring
-        if self._card.detections:
+        if self._card.task_info.all_outputs:
             return tensors
         moved = wiring.channels_last and not wiring.decided
         return [tensors[wiring.output].movedim(3, 1) if moved else tensors[wiring.output]]
 
     def _found(self) -> list[Tensor]:
         outputs = self._scope["outputs"]
-        arrays = [outputs[i] for i in range(len(outputs))] if self._card.detections else [outputs]
-        return self._first(arrays)
-
-    def _same_answer(self, output: Any) -> bool:
-        if self._card.detections:
-            ((_, scores, classes),) = detect(output, self._card)
-            labels = [int(label) for label, *_ in self._scope["detections"]]
-            return labels[:1] == classes[scores >= CONFIDENT][:1].tolist()
-        decided, name = task_of(self._card).decide(output), self._card.task_info.answer
-        if decided is None or not name:
-            return True
-        ours, theirs = np.ravel(self._scope[name]), decided.numpy().ravel()
-        return ours.shape == theirs.shape and bool(np.mean(ours != theirs) <= _ROUNDING / 5)
+        if self._card.task_info.all_outputs:
+            return self._first(outputs[place] for place in range(len(outputs)))
+        return self._first([outputs])
 
 
 def _gap(found: list[Tensor], expected: list[Tensor]) -> float:
