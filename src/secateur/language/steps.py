@@ -45,6 +45,8 @@ def check_step(
         raise InvalidRequestError(f"a language model takes only the steps {', '.join(STEPS)}")
     if given.get("method") == "refit":
         del given["method"]
+    if given.pop("workers", None):
+        context.reporter.log("a language model's search runs on one worker")
     if odd := [
         name for name, value in given.items() if name not in method.options and value is not None
     ]:
