@@ -11,6 +11,7 @@ import torch
 
 from secateur.formats.fingerprint import fingerprint
 from secateur.model.module import Model
+from secateur.spec.executors import SharedFiles
 
 Value = TypeVar("Value")
 
@@ -41,10 +42,12 @@ class Cache:
 class DiskCache(Cache):
     """Keeps values in a temporary folder, and drops the least recently used beyond `most_bytes`.
 
-    Values are mapped back into memory, so they take none while nobody holds them.
+    Values are mapped back into memory, so they take none while nobody holds them. With `shared`,
+    the other processes of a search get each value too, and are asked for those that are missing.
     """
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, most_bytes: int, shared: SharedFiles | None = None) -> None:
+        self._shared = shared
         self._folder = TemporaryDirectory(prefix="secateur-")
         self._most_bytes = most_bytes
         self._sizes: dict[Path, int] = {}  # the most recently used comes last
@@ -54,10 +57,13 @@ class DiskCache(Cache):
         return self._memos.setdefault(self._path(key), {})
 
     def find(self, key: tuple[object, ...]) -> Any:
-        if (path := self._path(key)) not in self._sizes:
+        if (path := self._path(key)) not in self._sizes and not (
+            self._shared and self._shared.fetch(path.name, path)
+        ):
             return None
-        self._sizes[path] = self._sizes.pop(path)
-        return torch.load(path, mmap=True, weights_only=False)  # our own file
+        value = torch.load(path, mmap=True, weights_only=False)  # our own file, and no upload
+        self._count_as_used(path)
+        return value
 
     def put(self, key: tuple[object, ...], value: object) -> None:
         self._drop(path := self._path(key))
@@ -66,14 +72,19 @@ class DiskCache(Cache):
         except (OSError, RuntimeError):  # a full disk costs only the time to compute it again
             path.unlink(missing_ok=True)
             return
-        self._sizes[path] = path.stat().st_size
-        while sum(self._sizes.values()) > self._most_bytes:
-            self._drop(next(iter(self._sizes)))
+        if self._shared:
+            self._shared.share(path.name, path)
+        self._count_as_used(path)
 
     def close(self) -> None:
         """Values that are in use stay valid."""
         self._sizes.clear()
         self._folder.cleanup()
+
+    def _count_as_used(self, path: Path) -> None:
+        self._sizes[path] = self._sizes.pop(path, None) or path.stat().st_size
+        while sum(self._sizes.values()) > self._most_bytes:
+            self._drop(next(iter(self._sizes)))
 
     def _drop(self, path: Path) -> None:
         with suppress(KeyError):

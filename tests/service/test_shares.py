@@ -123,6 +123,22 @@ def test_a_slot_is_wanted_only_by_a_project_that_has_none_and_has_used_less(stor
     assert not slots.is_wanted(long)
 
 
+def test_a_job_that_llama_cpp_would_score_goes_to_a_worker_that_has_it(store, slots):
+    def job():
+        return submit(
+            store, step={"type": "evaluate"}, dataset=data, target={"runtime": "llama.cpp"}
+        )
+
+    with store.write() as db:
+        assets.add(db, "p", "dataset", data := tables.new_id("dataset"), {})
+    announce(store, "worker", machine())
+    assert job() == run_next(store, slots).id  # with no such worker, it is simulated
+    announce(store, "able", able := machine(runtimes={"llama.cpp": ["cpu"]}))
+    waiting = job()
+    assert slots.claim() is None
+    assert Slots(store, "able", cpus=1, hardware=able).claim().job.id == waiting
+
+
 def test_a_project_stores_no_more_than_its_limit(store):
     def upload(project="p"):
         files = {"data": put(store)}  # of seven bytes
@@ -134,6 +150,9 @@ def test_a_project_stores_no_more_than_its_limit(store):
     first, _, _ = upload(), upload(), upload("other")
     with pytest.raises(QuotaError, match="may store 14 bytes; it has 14, and this would add 7"):
         upload()
+    fetched = {"one": put(store), "two": put(store)}  # as by a check that downloads
+    with pytest.raises(QuotaError, match="this would add 7"), store.write() as db:
+        assets.replace_files(db, first, fetched, grace=0)
     allow(store, "p", max_stored=13)
     with pytest.raises(QuotaError):
         submit(store)

@@ -13,8 +13,9 @@ def work(_shared_service):
 
 
 def test_each_point_of_a_frontier_is_a_model(work):
+    """The service has one slot, so the search does without the children that it may have."""
     step = {"type": "compress", "budget": {"macs": 0.6}, "cuts": ["channels"], "epochs": 0}
-    job = work.submit([step])
+    job = work.submit([{**step, "workers": 3}])
     (search,) = work.client.wait(job, timeout=600).steps
     with work.deployment.database.read() as db:
         assert searches.logs(db, job) == {0: search.log.model_dump(mode="json")}

@@ -27,9 +27,13 @@ def training(epochs, **options):
     return {"type": "train", "epochs": epochs, "batch_size": 16, "precision": "float32", **options}
 
 
+def search(**options):
+    return {"type": "compress", "budget": {"macs": 0.5}, "images": 32, "epochs": 2, **options}
+
+
 class Workload:
-    def __init__(self, deployment):
-        self.deployment, self.client = deployment, deployment.client
+    def __init__(self, deployment, client=None):
+        self.deployment, self.client = deployment, client or deployment.client
         self.data_file = write_dataset(deployment.folder / "brightness.npz")
         self.dataset = self.client.add_dataset(self.data_file).id
         self.untrained = self.client.add_model(**NET).id

@@ -48,6 +48,7 @@ from secateur_workers.messages import (
     Succeeded,
 )
 from secateur_workers.relay import Relay, Suspended
+from secateur_workers.remote import ChildExecutor, RemoteParent
 
 _SILENT_SERVER_SECONDS = 60
 
@@ -99,6 +100,8 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
         earlier={name: _earlier(continued) for name, continued in run.earlier.items()},
         on_event=relay,
         resume=run.resume,
+        executor=ChildExecutor(relay),
+        parent=RemoteParent(relay) if run.is_child else None,
     )
     outcome, shown = _plain(result.outcome), _plain(result._report.previews)
     dataset = _condensed(result, folder / "condensed")

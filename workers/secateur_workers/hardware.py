@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -67,12 +68,21 @@ def survey() -> Inventory:
         gpus=tuple(usable),
         meters=tuple(name for name, present in meters.items() if present),
         runtimes={name: devices(name) for name in installed_runtimes("cpu")},
+        versions=_versions(),
     )
     return Inventory(hardware=hardware, problems=tuple(problems))
 
 
 def installed_runtimes(device: str) -> list[str]:
     return [name for name, info in RUNTIMES.items() if info.installed and device in info.precisions]
+
+
+def _versions() -> dict[str, str]:
+    packages, known = ["secateur", *(info.package for info in RUNTIMES.values())], {}
+    for name in packages:
+        with suppress(ImportError):  # not installed, or under another name
+            known |= {name: version(name)} if name else {}
+    return known
 
 
 def try_device(uuid: str | None) -> Finding:

@@ -17,7 +17,7 @@ from secateur_workers.messages import Check, Continued, Run, Source
 
 class JobInputs:
     def __init__(self, store: Store, job: Row[Any]) -> None:
-        self._job, self._settings = job, store.settings
+        self._job, self._store, self._settings = job, store, store.settings
         with store.read() as db:
             self._assets = leases.inputs(db, job)
             continued = stored_requests.load(job.request).continued if job.kind == "job" else ()
@@ -53,7 +53,7 @@ class JobInputs:
 
         if self._job.kind == "check":
             return Check(self._assets[self._job.id].kind, held(self._job.id))
-        request, snapshot = stored_requests.load(self._job.request), self._job.snapshot
+        request, snapshot = stored_requests.load(self._job.request), self._snapshot()
         fields = stored_requests.dump(request)
         return Run(
             job={name: fields[name] for name in Job.model_fields},
@@ -66,7 +66,18 @@ class JobInputs:
                 for name, result in self._earlier.items()
             },
             resume=snapshot and cache.fetch(snapshot["blob"], folder / "resume", keep=False),
+            is_child=self._job.parent is not None,
         )
+
+    def _snapshot(self) -> Any:
+        """A child starts from its parent's latest, which is replaced now and then."""
+        if self._job.parent is None:
+            return self._job.snapshot
+        with self._store.read() as db:
+            parents = jobs.of_any_project(db, [self._job.parent])
+        if not (parents and parents[0].snapshot):
+            raise FencedError(self._job.id)
+        return parents[0].snapshot
 
     def _source(self, asset: Row[Any], cache: InputCache, folder: Path) -> Source:
         if asset.lineage or (asset.kind == "model" and asset.status == "ready"):

@@ -48,6 +48,8 @@ class Run:
     ancestor: Source | None
     earlier: dict[str, Continued]
     resume: Path | None
+    is_child: bool = False
+    """Whether it only builds trials, for the search that saved `resume`."""
 
 
 @dataclass(frozen=True)
@@ -136,5 +138,61 @@ class Hindered:
         return cls(f"the worker cannot run a job ({what}{where})")
 
 
+# A search on several workers. The process waits for a reply to each, but `Share` and `Answer`.
+
+
+@dataclass(frozen=True)
+class Share:
+    name: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class Fetch:
+    name: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class Recruit:
+    count: int
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Asks for the tasks that have ended."""
+
+
+@dataclass(frozen=True)
+class Assign:
+    task: str
+
+
+@dataclass(frozen=True)
+class Dismiss:
+    """Ends all the children."""
+
+
+@dataclass(frozen=True)
+class Roster:
+    """In each reply to a parent: how many children are idle, and how many more it may recruit."""
+
+    idle: int = 0
+    vacancies: int = 0
+
+
+@dataclass(frozen=True)
+class NextTask:
+    """A child is idle."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+
+
+Request = Share | Fetch | Recruit | Poll | Assign | Dismiss | NextTask | Answer
 Ending = Succeeded | Failed | Stopped | Died | Hindered
-Message = Log | Progress | Point | Tried | Timing | SnapshotSaved | CheckpointSaved | Ending
+Message = (
+    Log | Progress | Point | Tried | Timing | SnapshotSaved | CheckpointSaved | Request | Ending
+)

@@ -14,6 +14,7 @@ from secateur.cost.energy import open_counter
 from secateur.loading.models import capture
 from secateur.runtimes import runtime_of
 from secateur.spec.errors import MeterError
+from secateur.spec.runtimes import RUNTIMES
 from secateur.spec.service import Gpu
 from secateur.spec.speed import Target
 from secateur_workers.hardware import Finding, installed_runtimes
@@ -44,7 +45,8 @@ def try_out(device: str) -> Finding:
         try:
             runtime = runtime_of(Target.parse({"runtime": name, "device": device}))
             runtime.check()
-            runtime.load(runtime.compile(model, checked=False), (images,))()
+            if not (RUNTIMES[name].from_config or RUNTIMES[name].program):  # which load no graph
+                runtime.load(runtime.compile(model, checked=False), (images,))()
             runtimes[name] = runtime.version
         except Exception as error:  # each runtime has its own kinds
             notes.append(f"{name} does not run here: {_summary(error)}")

@@ -48,10 +48,10 @@ class JobProcess:
                 self._end = Died("the process that guards it was killed")
         return self._end
 
-    def answer(self) -> None:
-        """Unblock a job that waits for its supervisor's reply to `Timing`."""
+    def reply(self, value: object = None) -> None:
+        """Unblock a job that waits for its supervisor's reply."""
         with suppress(OSError):
-            self._events.send(None)
+            self._events.send(value)
 
     def renew(self) -> None:
         self.signal(RENEWAL)

@@ -17,7 +17,6 @@ from secateur.store import (
     leases,
     names,
     previews,
-    projects,
     searches,
     stored_requests,
 )
@@ -42,6 +41,8 @@ class Recorder:
         """The uncompressed ancestor of the job's input model."""
 
     def add(self, event: Log | Progress | Point) -> None:
+        if self._job.parent:
+            return  # nobody reads a child's log: its parent reports its trials
         match event:
             case Log():
                 self._lines.append(event)
@@ -72,13 +73,8 @@ class Recorder:
         self._flushed = time.monotonic()
 
     def downloaded(self, url: str, path: Path) -> None:
-        blob = self._lease.put(path)
-
-        def record(db: Connection, job: Row[Any]) -> None:
-            projects.check_storage(db, job.project, blob["size"])
-            assets.replace_files(db, job.id, {str(names.of_url(url)): blob}, grace=0)
-
-        self._write(record)
+        files = {str(names.of_url(url)): self._lease.put(path)}
+        self._write(lambda db, job: assets.replace_files(db, job.id, files, grace=0))
 
     def tried(self, event: Tried) -> None:
         self._write(lambda db, job: searches.save(db, job.id, event.step, event.log))

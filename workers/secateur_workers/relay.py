@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from secateur.spec.events import (
     Checkpoint,
@@ -50,9 +51,9 @@ class Relay:
             case Snapshot():
                 self._snapshot(event)
             case Offer(step, index, model):
-                self.send(CheckpointSaved(self._deliver(model, self._path()), step, index, True))
+                self.send(CheckpointSaved(self._deliver(model, self.new_path()), step, index, True))
             case Checkpoint(step, iteration, model):
-                self.send(CheckpointSaved(self._keep(model, self._path()), step, iteration))
+                self.send(CheckpointSaved(self._keep(model, self.new_path()), step, iteration))
             case Point(step, iteration, values):
                 self.send(Point(step, iteration, {k: float(v) for k, v in values.items()}))
                 self._unsaved = True  # even just after a snapshot: this is a step beyond it
@@ -61,8 +62,7 @@ class Relay:
             case Progress():
                 self._progress(event)
             case Timing():
-                self.send(event)
-                self._pipe.recv()
+                self.ask(event)
                 return
             case _:
                 self.send(event)
@@ -72,6 +72,13 @@ class Relay:
     def send(self, message: Message) -> None:
         with self._sending:
             self._pipe.send(message)
+
+    def ask(self, message: Message) -> Any:
+        self.send(message)
+        return self._pipe.recv()
+
+    def save_next_snapshot(self) -> None:
+        self._snapshot_due, self._last_snapshot = 0.0, None
 
     def _progress(self, event: Progress) -> None:
         now, phase = time.monotonic(), (event.step, event.phase)
@@ -88,12 +95,12 @@ class Relay:
         self._unsaved = not (due or offer.step_finished or self._stopping)
         if self._unsaved:
             return
-        self._last_snapshot = self._path()
+        self._last_snapshot = self.new_path()
         offer.save(self._last_snapshot)
         self.send(SnapshotSaved(self._last_snapshot, offer.iterations))
         end = time.monotonic()
         self._snapshot_due = end + max(self._order.snapshot_seconds, (end - start) / _SAVING_SHARE)
 
-    def _path(self) -> Path:
+    def new_path(self) -> Path:
         self._files += 1
         return self._order.folder / f"saved-{self._files}"

@@ -56,6 +56,12 @@ class Slots:
             lane = self._lane(db, claim.lane, more_gpus=len(claim.gpus))
             return scheduling.must_yield(db, lane, claim.job)
 
+    def is_outranked(self, claim: Claim, by_children: bool) -> bool:
+        """Whether a child should give up its slot before its next trial."""
+        with self._store.read() as db:
+            lane = self._lane(db, claim.lane, more_gpus=len(claim.gpus))
+            return scheduling.is_outranked(db, lane, claim.job, by_children=by_children)
+
     def _claim(self, name: str) -> Row[Any] | None:
         store, seconds = self._store, self._store.settings.lease_seconds
         while True:

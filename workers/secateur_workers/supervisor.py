@@ -29,6 +29,7 @@ from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.activity import Activity
 from secateur_workers.disk import InputCache, Workspace
+from secateur_workers.family import Family
 from secateur_workers.health import Health, failed_gpu
 from secateur_workers.inputs import JobInputs
 from secateur_workers.launcher import Launcher
@@ -40,6 +41,7 @@ from secateur_workers.messages import (
     Ending,
     Failed,
     Hindered,
+    NextTask,
     Order,
     Run,
     SnapshotSaved,
@@ -83,6 +85,7 @@ class Supervisor:
         self._settings = site.store.settings
         self._lease = Lease(site.store, job, site.drain)
         self._recorder = Recorder(self._lease)
+        self._family = Family(self._lease, site.hardware, site.cache, turn)
         self._folder = site.workspace.folder / f"{job.id}.{job.attempt}"
 
     def run(self) -> None:
@@ -202,6 +205,11 @@ class Supervisor:
                     self._time(process, message.active)
                 case Succeeded() | Failed() | Stopped() | Died() | Hindered():
                     return message
+                case NextTask() if self._family.mailbox.should_leave():
+                    self._yielding = True
+                    return Stopped()
+                case _ if message:
+                    self._family.serve(message, process)
             self._recorder.flush_if_due()
             now = time.monotonic()
             if message is not None or process.paused:
@@ -217,7 +225,7 @@ class Supervisor:
             self._site.timing_lock.release(process)
         elif self._job.request["target"]["device"] == "cpu":  # a GPU is never shared anyway
             self._site.timing_lock.acquire(process)
-        process.answer()
+        process.reply()
 
     def _check_limits(self, process: JobProcess) -> Ending | None:
         """Enforce the limits on time and memory, and pass on a shutdown."""

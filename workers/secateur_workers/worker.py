@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from functools import partial
 
 from celery.worker import state
 
@@ -55,7 +54,7 @@ class Worker:
             while self._is_ready() and (claim := self._slots.claim()):
                 logged = logs.job_id.set(claim.job.id)
                 try:
-                    turn = Turn(self._site.store.settings, partial(self._slots.is_wanted, claim))
+                    turn = Turn(self._site.store.settings, self._slots, claim)
                     Supervisor(self._site, claim.job, claim.gpus, turn).run()
                 finally:
                     self._slots.release(claim)

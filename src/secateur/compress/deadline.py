@@ -28,6 +28,7 @@ class Deadline(Span):
         self.seconds, self._began = seconds, time.monotonic() - elapsed
         self.binding = False
         """Whether the work in hand is abandoned when the time is up."""
+        self.on_progress: Callable[[], None] = lambda: None
         self.on_snapshot: Callable[[int, State | None], None] = lambda *_: None
         """Called wherever the search could be saved, with the state of the step in hand."""
         self.partial: dict[str, Any] | None = None
@@ -37,6 +38,14 @@ class Deadline(Span):
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+    @elapsed.setter
+    def elapsed(self, seconds: float) -> None:
+        self._began = time.monotonic() - seconds
+
+    @property
+    def overdue(self) -> bool:
+        return self.elapsed > _GRACE * self.seconds
 
     @property
     def left(self) -> float:
@@ -48,6 +57,7 @@ class Deadline(Span):
     def progress(self, phase: str, fraction: float) -> None:
         spent = self.elapsed / self.seconds
         self.parent.progress(phase, min(spent, 0.99))
+        self.on_progress()
         if not (self._step_saves or self.partial):  # or this would be saved in place of that
             self.on_snapshot(0, None)
         if spent > _GRACE and self.binding:

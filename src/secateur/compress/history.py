@@ -7,6 +7,7 @@ import torch
 from secateur.compress.builder import Builder, BuiltModel
 from secateur.compress.judge import Judge
 from secateur.context import Context, EarlierJob
+from secateur.data.fingerprint import dataset_fingerprint
 from secateur.formats.fingerprint import fingerprint
 from secateur.host import cpu_name
 from secateur.model.module import Model
@@ -27,10 +28,11 @@ _FIXES = {
 def new_log(
     dense: Model, step: Compress, context: Context, judge: Judge, units: Collection[str]
 ) -> TrialLog:
+    # These show how the samples are prepared, which the dataset itself does not.
     first = next(context.data.train.subset(8, 0).batches(8))
     inputs = {
         "model": fingerprint(dense),
-        "dataset": f"{len(context.data.train)} {checksum(first.inputs):08x}",
+        "dataset": f"{dataset_fingerprint(context.data.dataset)} {checksum(first.inputs):08x}",
         "seed": str(context.seed),
         "target": context.bench.target.model_dump_json(),
         "scope": step.model_dump_json(include={"include", "exclude", "align"}),
@@ -47,8 +49,10 @@ def new_log(
     return TrialLog(
         inputs=inputs,
         scoring=judge.scoring,
+        metric=judge.evaluator.metric,
+        against_input=judge.evaluator.against_input,
         split=judge.split.name,
-        samples=len(judge.split),
+        samples=judge.split.count,
         timed_on=_hardware(context),
         budget=budget,
         trials=(unchanged,),
@@ -75,6 +79,14 @@ def earlier_log(name: str, context: Context) -> TrialLog:
     return searches[-1].log
 
 
+def resumed(new: TrialLog, earlier: TrialLog) -> TrialLog:
+    """The earlier log. Trials that other hardware timed only steer, until they are judged again."""
+    if earlier.timed_on == new.timed_on:
+        return earlier
+    stale = (t.model_copy(update={"careful": False, "scored": None}) for t in earlier.trials[1:])
+    return earlier.model_copy(update={"timed_on": new.timed_on, "trials": (new.trials[0], *stale)})
+
+
 def continued(new: TrialLog, earlier: TrialLog) -> TrialLog:
     """The new log with the earlier one's trials, as far as they hold under the new goal."""
     for name, value in new.inputs.items():
@@ -82,6 +94,7 @@ def continued(new: TrialLog, earlier: TrialLog) -> TrialLog:
             raise InvalidRequestError(
                 f"continue_from: that search had another {name}; {_FIXES[name]}"
             )
+    earlier = resumed(new, earlier)
     units, places, trials = new.trials[0].shares.keys(), {0: 0}, list(new.trials)
 
     def moved(design: Design) -> Design:

@@ -21,7 +21,7 @@ class Compress(Scope):
     confidence: float | None = Field(default=None, ge=0.5, lt=1)
     """Hold the upper end of the drop's interval at this level to `max_drop`, such as 0.95."""
     minutes: float = Field(default=30, gt=0, le=100_000)
-    """The time allowance. The search goes past it only while it has no sound model."""
+    """The time allowance. The search goes past it only for a simple trick that may do better."""
     cuts: tuple[CutKind, ...] | None = None
     """The kinds of cut that may be used. By default all that apply to the model."""
     crop: bool = False
@@ -34,6 +34,8 @@ class Compress(Scope):
     """Training samples to calibrate on. By default as for `prune`."""
     continue_from: str | None = Field(default=None, min_length=1)
     """A finished search of the same model and data, to go on with: its job's id, or its folder."""
+    workers: int = Field(default=1, ge=1, le=64)
+    """On a service, how many workers may build its trials at once."""
 
     renames_layers: ClassVar[bool] = True
 

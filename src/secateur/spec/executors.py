@@ -3,7 +3,6 @@
 A task and its answer are JSON text, which only the search reads.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -50,8 +49,8 @@ class Executor(SharedFiles, Protocol):
 class Parent(SharedFiles, Protocol):
     """The search that a child works for."""
 
-    def tasks(self) -> Iterator[str]:
-        """Wait for each. When no more will come, this ends the job by raising."""
+    def next_task(self) -> str:
+        """Wait for it. Where no more will come, the job is stopped meanwhile."""
 
     def answer(self, answer: str) -> None:
         """To the latest task."""

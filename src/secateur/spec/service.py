@@ -217,6 +217,8 @@ class Hardware(Record):
         default={"onnxruntime": ("cpu",), "torch": ("cpu",)}
     )
     """The runtimes that a target may name, and the devices that each runs on."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """Of Secateur and of the runtimes' packages."""
 
 
 class WorkerInfo(Record):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, select
 
 from secateur.spec.errors import InvalidRequestError
-from secateur.store import blob_gc, names
+from secateur.store import blob_gc, names, projects
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
 from secateur.store.errors import InUseError, NotFoundError
@@ -66,9 +66,14 @@ def update(db: Connection, asset_id: str, **values: Any) -> None:
 
 
 def replace_files(db: Connection, asset_id: str, files: Mapping[str, Blob], grace: float) -> None:
-    """The files that it had are kept for `grace` seconds, or until it is deleted."""
-    old = db.execute(select(assets.c.files).filter_by(id=asset_id)).scalar_one()
-    blob_gc.retire(db, old.values(), asset_id, grace)
+    """The files that it had are kept for `grace` seconds, or until it is deleted.
+
+    Larger ones must fit the project's limit, since a download's size was not known at its start.
+    """
+    old = db.execute(assets.select().filter_by(id=asset_id)).one()
+    if (more := _holding(files)["size"] - old.size) > 0:
+        projects.check_storage(db, old.project, more)
+    blob_gc.retire(db, old.files.values(), asset_id, grace)
     blob_gc.keep(db, files.values())
     update(db, asset_id, **_holding(files))
 

@@ -1,28 +1,33 @@
-"""What a job asks of the worker that runs it: cores, a runtime and an energy meter.
+"""What a job asks of the worker that runs it: cores, a runtime, a meter, a kind of machine.
 
 `met_by` decides in SQL, so that a claim is one query. `lack` decides the same for one job, and
 puts it in words.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row
 
 from secateur.spec.jobs import Job
+from secateur.spec.runtimes import RUNTIMES
 from secateur.spec.service import Hardware
 from secateur.store.tables import jobs
 
 
-def of(job: Job) -> dict[str, Any]:
-    """The columns of the job's row that say where it can run."""
+def of(job: Job, fleet: Iterable[Hardware]) -> dict[str, Any]:
+    """The columns of the job's row that say where it can run, given the workers that are alive."""
     target, timed_on_gpu = job.target, job.target.device == "cuda"
     # A job that computes on the CPU but is timed on a GPU must have that GPU to itself.
     gpus, processes = (int(timed_on_gpu), job.devices) if job.device == "cpu" else (job.devices, 1)
+    runtime = _runtime(target.runtime, target.device)
+    # A runtime that is a program also scores and checks the files. Without it that is simulated.
+    scores = RUNTIMES[target.runtime].program and any(runtime in _runtimes(h) for h in fleet)
     return {
         "queue": "cuda" if timed_on_gpu else job.device,
         "gpus": gpus,
         "cores": max(processes, target.threads if job.meters else 1),
-        "runtime": _runtime(target.runtime, target.device) if job.meters else None,
+        "runtime": runtime if job.meters or scores else None,
         "meter": ("nvml" if timed_on_gpu else "rapl") if "energy" in job.meters else None,
     }
 
@@ -35,7 +40,15 @@ def met_by(hardware: Hardware, *, on_gpus: bool) -> ColumnElement[bool]:
         & (jobs.c.cores <= hardware.cores)
         & (jobs.c.runtime.is_(None) | jobs.c.runtime.in_(_runtimes(hardware)))
         & (jobs.c.meter.is_(None) | jobs.c.meter.in_(hardware.meters))
+        & (jobs.c.machine.is_(None) | (jobs.c.machine == machine(hardware, on_gpus=on_gpus)))
     )
+
+
+def machine(hardware: Hardware, *, on_gpus: bool) -> str:
+    """What a child's worker has in common with its parent's, so that their timings compare."""
+    gpus = sorted({gpu.name for gpu in hardware.gpus}) if on_gpus else []
+    versions = (f"{name} {version}" for name, version in sorted(hardware.versions.items()))
+    return ", ".join([hardware.cpu, *gpus, *versions])
 
 
 def lack(hardware: Hardware, job: Row[Any]) -> tuple[str, str] | None:

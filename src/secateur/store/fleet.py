@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, case, func, select
 
 from secateur.spec.errors import InvalidRequestError, MeterError
 from secateur.spec.service import Hardware
@@ -71,15 +71,21 @@ def check_able(db: Connection, job: Row[Any]) -> None:
 
 
 def running(db: Connection) -> Sequence[Row[str, str, str, str]]:
-    query = select(jobs.c.id, jobs.c.kind, jobs.c.project, jobs.c.worker)
-    return db.execute(query.filter_by(status="running")).all()
+    """Each one's `id`, `kind`, `project` and `worker`. A child goes by its parent's id and kind."""
+    known_as = func.coalesce(jobs.c.parent, jobs.c.id).label("id")
+    kind = case((jobs.c.kind == "child", "job"), else_=jobs.c.kind).label("kind")
+    query = select(known_as, kind, jobs.c.project, jobs.c.worker)
+    return db.execute(query.where(jobs.c.status == "running")).all()
 
 
 def census(db: Connection) -> Sequence[Row[str, str, int, str]]:
-    """For each queue and status: the count of jobs, and the id of the oldest."""
+    """For each queue and status: the count of jobs, and the id of the oldest.
+
+    Children are left out, since a search never waits for them.
+    """
     columns = (jobs.c.status, jobs.c.queue)
     query = select(*columns, func.count().label("jobs"), func.min(jobs.c.id).label("oldest"))
-    return db.execute(query.group_by(*columns)).all()
+    return db.execute(query.where(jobs.c.kind != "child").group_by(*columns)).all()
 
 
 def seconds_since_made(db: Connection, job_id: str) -> float:

@@ -14,6 +14,7 @@ from secateur.spec.service import UNFINISHED, Failure, JobRequest, JobStatus, Na
 from secateur.store import (
     assets,
     blob_gc,
+    children,
     demands,
     fleet,
     journal,
@@ -69,7 +70,8 @@ class Admission:
         """For one more job, and a file of `size` bytes."""
         projects.check_storage(db, self.project, size)
         queued = select(func.count()).select_from(jobs)
-        count = db.execute(queued.filter_by(project=self.project, status="queued")).scalar_one()
+        queued = queued.filter_by(project=self.project, status="queued")
+        count = db.execute(queued.where(jobs.c.kind != "child")).scalar_one()
         if count >= self.max_queued:
             raise QueueFullError(
                 f"this project already has {count} jobs and uploads queued, which is the limit; "
@@ -97,7 +99,8 @@ def submit(db: Connection, admission: Admission, request: JobRequest) -> Row[Any
     )
     stored = stored_requests.dump(request)
     fresh, name = new_id("job"), names.of_job(stored)
-    columns = {"folded_name": name, "nice": -request.priority, **demands.of(request)}
+    columns = demands.of(request, map(fleet.hardware_of, fleet.alive(db)))
+    columns |= {"folded_name": name, "nice": -request.priority}
     job_id = admission.admit(db, stored, id=fresh, kind="job", request=stored, **columns)
     if job_id == fresh:
         _hold_inputs(db, admission.project, job_id, request)
@@ -237,13 +240,14 @@ def _continuing(db: Connection, job: Row[Any]) -> str | None:
 
 
 def end(db: Connection, job: Row[Any], status: JobStatus, message: str, **values: Any) -> None:
-    """Set a job's final status, and release its inputs and snapshot. Its row must be locked."""
+    """Set a job's final status, and release all that it holds. Its row must be locked."""
     values |= {"status": status, "finished_at": now(), "snapshot": None, "lease_until": None}
     if job.progress and "progress" not in values:
         values["progress"] = {**job.progress, "eta_seconds": None}
     ended = db.execute(jobs.update().filter_by(id=job.id).values(values).returning(jobs)).one()
     if job.request.get("webhook"):
         outbox.announce(db, ended)
+    children.dismiss(db, job.id)
     db.execute(needs.delete().filter_by(job_id=job.id))
     if job.snapshot:
         blob_gc.discard(db, [job.snapshot["blob"]])

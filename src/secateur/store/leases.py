@@ -6,7 +6,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, func, select
 
 from secateur.spec.service import Failure
-from secateur.store import blob_gc, journal, projects, scheduling
+from secateur.store import blob_gc, children, journal, projects, scheduling
 from secateur.store import jobs as records
 from secateur.store.blob_gc import Blob
 from secateur.store.database import now
@@ -33,7 +33,7 @@ def claim(
     db: Connection, job_id: str, worker: str, lane: str, lease_seconds: float
 ) -> Row[Any] | None:
     """Start the job's next attempt, unless another worker has just taken it or its place."""
-    project = db.scalar(select(jobs.c.project).filter_by(id=job_id, kind="job"))
+    project = db.scalar(select(jobs.c.project).filter_by(id=job_id).where(jobs.c.kind != "check"))
     if project and not projects.may_start_a_job(db, project):
         return None
     take = jobs.update().filter_by(id=job_id, status="queued")
@@ -94,6 +94,10 @@ def drop_snapshot(db: Connection, job: Row[Any]) -> None:
 
 def requeue(db: Connection, job: Row[Any], setback: Setback, reason: str) -> None:
     """Queue a locked job for another attempt, or fail it where that has been tried enough."""
+    if job.parent:  # which asks for another child, if it still has work for one
+        children.end(db, job.id, reason, failed=setback != "blameless")
+        return
+    children.dismiss(db, job.id)
     crashes = job.crashes + (setback in ("crash", "overflow"))
     lapses = job.lapses + (setback == "lapse")
     if crashes >= MAX_CRASHES or lapses >= MAX_LAPSES:
@@ -113,6 +117,7 @@ def expired(db: Connection) -> Sequence[Row[Any]]:
 
 
 def inputs(db: Connection, job: Row[Any]) -> dict[str, Row[Any]]:
-    """The assets that a job reads, by id. A check reads its own upload."""
-    ids = [job.id] if job.kind == "check" else select(needs.c.asset_id).filter_by(job_id=job.id)
+    """The assets that a job reads, by id: a check its own upload, and a child its parent's."""
+    needed = select(needs.c.asset_id).filter_by(job_id=job.parent or job.id)
+    ids = [job.id] if job.kind == "check" else needed
     return {row.id: row for row in db.execute(assets.select().where(assets.c.id.in_(ids)))}

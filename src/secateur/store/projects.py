@@ -17,11 +17,11 @@ from secateur.store.tables import assets, jobs, projects
 
 RUNNING = (
     select(func.count())
-    .where(jobs.c.project == projects.c.name, jobs.c.status == "running", jobs.c.kind == "job")
+    .where(jobs.c.project == projects.c.name, jobs.c.status == "running", jobs.c.kind != "check")
     .correlate(projects)
     .scalar_subquery()
 )
-"""A column of `projects`: how many jobs each has running."""
+"""A column of `projects`: how many jobs each has running, children included."""
 AT_LIMIT = projects.c.max_running.is_not(None) & (projects.c.max_running <= RUNNING)
 
 _STORED = (

@@ -5,6 +5,7 @@ from contextlib import suppress
 from sqlalchemy import Connection, case, exists, func, select
 
 from secateur.store import assets as records
+from secateur.store import shared_files
 from secateur.store.database import now
 from secateur.store.errors import InUseError, NotFoundError
 from secateur.store.tables import assets, jobs, needs, workers
@@ -26,7 +27,8 @@ def stored_bytes(db: Connection) -> dict[str, int]:
     unfinished = jobs.c.status.in_(("queued", "running")) & jobs.c.snapshot.is_not(None)
     snapshots = db.scalars(select(jobs.c.snapshot).where(unfinished))
     caches = db.scalars(select(workers.c.cache_bytes).where(workers.c.alive_until > now()))
-    return sizes | {"snapshots": sum(s["blob"]["size"] for s in snapshots), "caches": sum(caches)}
+    sizes["snapshots"] = sum(snapshot["blob"]["size"] for snapshot in snapshots)
+    return sizes | {"caches": sum(caches) + shared_files.total_bytes(db)}
 
 
 def expire_checkpoints(db: Connection, seconds: float) -> int:

@@ -73,12 +73,12 @@ def charge(db: Connection, job: Row[Any], seconds: float) -> None:
     db.execute(new.on_conflict_do_update(index_elements=["project", "lane"], set_=added))
 
 
-def next_job(db: Connection, lane: Lane) -> Row[str, str, int] | None:
+def next_job(db: Connection, lane: Lane) -> Row[str, str, int, str] | None:
     """One that needs more GPUs than are free is not overtaken while it is its project's turn."""
     first = min(_standings(db, lane), default=None)
     if first is None:
         return None
-    heads = select(jobs.c.id, jobs.c.project, jobs.c.gpus).where(jobs.c.id.in_(first.heads))
+    heads = select(*jobs.c["id", "project", "gpus", "kind"]).where(jobs.c.id.in_(first.heads))
     job = db.execute(heads.order_by(*_TURN)).first()
     return None if job is None or (lane.name == "gpu" and job.gpus > lane.free_gpus) else job
 
@@ -89,8 +89,25 @@ def must_yield(db: Connection, lane: Lane, running: Row[Any]) -> bool:
     if waiting is None or waiting.project == running.project:
         return False
     busy = select(jobs.c.id).filter_by(project=waiting.project, status="running", lane=lane.name)
+    return db.scalar(busy.limit(1)) is None and _has_used_less(db, lane, waiting, running)
+
+
+def is_outranked(db: Connection, lane: Lane, child: Row[Any], *, by_children: bool) -> bool:
+    """Whether a job that waits would get this slot, if the child had to ask for it again."""
+    own = select(jobs.c.id).where(_RUNNABLE, jobs.c.project == child.project, jobs.c.kind == "job")
+    own = own.where(jobs.c.nice <= child.nice).limit(1)
+    if any(db.scalar(own.where(lane.suits(queue))) for queue in LANES[lane.name]):
+        return True
+    waiting = next_job(db, lane)
+    if waiting is None or (waiting.kind == "child" and not by_children):
+        return False
+    return _has_used_less(db, lane, waiting, child)
+
+
+def _has_used_less(db: Connection, lane: Lane, one: Row[Any], other: Row[Any]) -> bool:
+    """Of the projects of two jobs."""
     loads = {row.name: row.load for row in db.execute(_loads(lane.name))}
-    return db.scalar(busy.limit(1)) is None and loads[waiting.project] < loads[running.project]
+    return bool(loads[one.project] < loads[other.project])
 
 
 def has_runnable(db: Connection, queue: str) -> bool:

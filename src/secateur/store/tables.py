@@ -100,7 +100,9 @@ assets = Table(
     Index("assets_by_job", "checkpoint_of", "id"),
 )
 
-# Users' jobs (kind "job"), and the checks of uploads (kind "check", under the upload's id).
+# Users' jobs (kind "job"), the checks of uploads (kind "check", under the upload's id), and the
+# children of searches (kind "child"). Nothing of a child has a foreign key to its parent: that
+# would lock the two rows in both orders.
 jobs = Table(
     "jobs",
     metadata,
@@ -117,6 +119,8 @@ jobs = Table(
     _required("cores", Integer, server_default="1"),
     Column("runtime", Text),
     Column("meter", Text),
+    Column("machine", Text),
+    Column("parent", Text),
     _required("status", Text),
     _required("attempt", Integer, default=0),
     _required("crashes", Integer, default=0),
@@ -136,6 +140,7 @@ jobs = Table(
     Index("jobs_by_project", "project", "kind", "id"),
     Index("jobs_by_status", "project", "status", "kind", "id"),
     Index("jobs_by_turn", "status", "queue", "project", "nice", "id"),
+    Index("jobs_by_parent", "parent"),
     Index("jobs_by_idempotency_key", "project", "idempotency_key", unique=True),
 )
 
@@ -175,6 +180,25 @@ searches = Table(
     _job(),
     Column("step", Integer, primary_key=True, autoincrement=False),
     _required("log", Json),
+)
+
+mailboxes = Table(
+    "mailboxes",
+    metadata,
+    _job(),
+    Column("ticket", Text),
+    Column("task", Text),
+    Column("answer", Text),
+)
+
+shared_files = Table(
+    "shared_files",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    _required("blob", Json),
+    _required("size", BigInteger),
+    _required("created_at", Double),
 )
 
 previews = Table("exhibits", metadata, _job(), _required("content", Json))  # its released name

@@ -1,4 +1,4 @@
-"""Projects with their shares and use, priorities, webhooks, limited keys, and sizes on disk.
+"""Projects' shares and use, priorities, child jobs, webhooks, limited keys, and sizes on disk.
 
 Every project starts with no use and no limit, and every job with the default priority.
 """
@@ -60,9 +60,27 @@ def upgrade() -> None:
         Column("step", Integer, primary_key=True, autoincrement=False),
         Column("log", JSON, nullable=False),
     )
+    op.create_table(
+        "mailboxes",
+        Column("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+        Column("ticket", Text),
+        Column("task", Text),
+        Column("answer", Text),
+    )
+    op.create_table(
+        "shared_files",
+        Column("job_id", Text, primary_key=True),
+        Column("name", Text, primary_key=True),
+        Column("blob", JSON, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("created_at", Double, nullable=False),
+    )
 
     op.add_column("jobs", Column("nice", Integer, nullable=False, server_default="0"))
     op.add_column("jobs", Column("lane", Text))
+    op.add_column("jobs", Column("machine", Text))
+    op.add_column("jobs", Column("parent", Text))
+    op.create_index("jobs_by_parent", "jobs", ["parent"])
     op.drop_index("jobs_by_queue", "jobs")
     op.create_index("jobs_by_turn", "jobs", ["status", "queue", "project", "nice", "id"])
     op.add_column("keys", Column("read_only", Boolean, nullable=False, server_default=false()))
