@@ -104,6 +104,15 @@ class Deployment:
         self.workers.append(self.spawn(f"worker{len(self.started)}", "worker"))
         return self.workers[-1]
 
+    def keep_workers(self, count):
+        """Start or stop some, so that so many are alive."""
+        alive = [worker for worker in self.workers if worker.poll() is None]
+        for worker in alive[count:]:
+            worker.terminate()
+            worker.wait(timeout=90)
+        for _ in range(count - len(alive)):
+            self.start_worker()
+
     def start(self):
         """The API and one worker, as processes that can be killed apart."""
         self.start_api("--no-worker").start_worker()
@@ -159,12 +168,14 @@ class Deployment:
     def setbacks(self):
         """How often each job has been blamed for an attempt's end, for those that have been."""
         query = "SELECT id || ' ' || (crashes + lapses) FROM jobs WHERE crashes + lapses > 0"
+        return {job: int(count) for job, count in map(str.split, self.lines(query))}
+
+    def lines(self, query):
+        """Its one column, also from a database on a disk that only the service's processes see."""
         if self.disk and not self.servers:
             command = [*self.disk.enter, sys.executable, "-c", _QUERY, self.home(), query]
-            lines = subprocess.check_output(command, text=True).splitlines()
-        else:
-            lines = self.rows(query, None)
-        return {job: int(count) for job, count in map(str.split, lines)}
+            return subprocess.check_output(command, text=True).splitlines()
+        return self.rows(query, None)
 
     def rows(self, statement, id):
         """The first column of one statement, for what the API neither shows nor allows."""

@@ -35,7 +35,6 @@ def kill_worker(deployment, process):
     worker.kill()
     worker.wait()
     until(lambda: gone(process))
-    deployment.start_worker()
 
 
 def freeze_worker(deployment, process):

@@ -142,8 +142,6 @@ class Postgres(Server):
 class S3(Server):
     """SeaweedFS, with one bucket."""
 
-    stop_signal = signal.SIGTERM
-
     def __init__(self):
         super().__init__()
         self.ports = {
@@ -168,6 +166,7 @@ class S3(Server):
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",
+            "master.electionTimeout": "1s",
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 32,
             "volume.preStopSeconds": 0,
