@@ -3,11 +3,15 @@
     python -m benchmarks.faults [--jobs 200] [--setup embedded|distributed] [--every 8] [--seed 0]
                                 [--only FAULT...]
 
+One project's jobs evaluate, train and prune. Another, of more weight, runs searches with children,
+for which those have to make way. Every job has a webhook, whose server refuses the first calls.
+
 It needs the servers that .ci/servers installs, and exits with 1 if any promise was broken.
 """
 
 import argparse
 import hashlib
+import json
 import random
 import sys
 import tempfile
@@ -19,14 +23,15 @@ from itertools import cycle
 
 import psutil
 
-from secateur.client import ServiceError
+from secateur.client import Client, ServiceError
 from secateur.spec.service import UNFINISHED
 from tests.service import faults
 from tests.service.deployment import Deployment
 from tests.service.servers import Servers, until
-from tests.service.workload import Workload, training
+from tests.service.web import Web
+from tests.service.workload import Workload, search, training
 
-SETTINGS = {"lease_seconds": 5, "snapshot_seconds": 0.2}
+SETTINGS = {"lease_seconds": 5, "snapshot_seconds": 0.2, "turn_seconds": 0.2}
 WORKERS = 2
 BACKLOG = 12
 """Jobs are submitted throughout the run, so that submissions meet the faults too."""
@@ -37,13 +42,18 @@ KINDS = {
     "train": [training(5)],
     "prune": [{"type": "prune", "budget": {"macs": 0.5}}, {**training(2), "type": "distill"}],
 }
-MIX = ["evaluate"] * 8 + ["train", "prune"]
+MIX = ["evaluate"] * 31 + ["train", "prune"] * 4 + ["search"]
+SEARCH = [search(workers=2, int8=False)]
+HOOK, REFUSED = "/allowed/ended", 10
 
 
 class Run:
-    def __init__(self, deployment, count, seed):
-        self.deployment, self.client = deployment, deployment.client
-        self.work = Workload(deployment)
+    def __init__(self, deployment, web, count, seed):
+        self.deployment, self.web = deployment, web
+        self.work, self.searches = self.project("jobs"), self.project("searches")
+        self.client = self.work.client
+        deployment.command("projects", "set", "searches", "--weight", "100")
+        web.statuses[HOOK] = [503] * REFUSED
         self.random = random.Random(seed)
         self.plan = [MIX[index % len(MIX)] for index in range(count)]
         self.random.shuffle(self.plan)
@@ -53,8 +63,18 @@ class Run:
         self.accepted, self.refused = [], 0
         self.injected = Counter()
 
+    def project(self, name):
+        key = self.deployment.command("keys", "create", "--project", name).stdout.strip()
+        return Workload(self.deployment, Client(self.deployment.url, key, patience=300))
+
+    def jobs(self, status=None):
+        return [job for work in (self.work, self.searches) for job in work.client.jobs(status)]
+
+    def owner(self, kind):
+        return self.searches if kind == "search" else self.work
+
     def unfinished(self):
-        return sum(1 for status in UNFINISHED for _ in self.client.jobs(status))
+        return sum(len(self.jobs(status)) for status in UNFINISHED)
 
     def submit_all(self):
         for kind in self.plan:
@@ -63,7 +83,8 @@ class Run:
 
     def submit(self, kind):
         try:
-            return self.work.submit(KINDS[kind], name=kind)
+            fields = {"name": kind, "webhook": self.web.url + HOOK}
+            return self.owner(kind).submit(KINDS.get(kind, SEARCH), **fields)
         except ServiceError as error:
             if error.code != "storage_full":
                 raise
@@ -83,6 +104,7 @@ class Run:
             fault(self.deployment, victim := until(self.victim, 900))
             with suppress(psutil.NoSuchProcess):
                 victim.resume()
+            self.deployment.keep_workers(WORKERS)
             self.injected[fault.__name__] += 1
 
     def victim(self):
@@ -101,37 +123,54 @@ class Run:
         result = self.client.job(job).result
         return result.after.loss, self.work.weights(result.model), self.work.curve(job)
 
+    def announced(self):
+        return [json.loads(body)["data"]["id"] for _, body in self.web.calls[HOOK][REFUSED:]]
+
     def audit(self):
         """Figures, and the count of each kind of broken promise."""
-        jobs = {job.id: job for job in self.client.jobs()}
+        jobs = {job.id: job for job in self.jobs()}
         ours = [jobs[job] for job, _ in self.accepted if job in jobs]
         succeeded = [job for job in ours if job.status == "succeeded"]
+        searches = [job.result for job in succeeded if job.name == "search"]
         expected = {kind: self.ending(job) for kind, job in self.unbroken.items()}
-        models = list(self.client.models())
-        made_by = Counter(model.lineage.job for model in models if model.lineage)
-        ends = [
-            [e.message for e in self.client.events(job)].count("Succeeded") for job in succeeded
-        ]
-        files = [(model, name) for model in models for name in model.files]
+        models = [(work, m) for work in (self.work, self.searches) for m in work.client.models()]
+        made_by = Counter(m.lineage.job for _, m in models if m.lineage and m.lineage.step is None)
+        logs = [[e.message for e in self.owner(job.name).client.events(job)] for job in succeeded]
+        lines = [line for log in logs for line in log]
+        files = [(work, model, name) for work, model in models for name in model.files]
         figures = {
             "accepted": len(self.accepted),
             "refused for a full disk": self.refused,
             "succeeded": len(succeeded),
             "took several attempts": sum(job.attempt > 1 for job in ours),
-            "resumed in mid-training": sum(job.resumed_from > 0 for job in ours),
+            "resumed from a snapshot": sum(job.resumed_from > 0 for job in ours),
+            "made way": sum("made way" in line for line in lines),
+            "searches": len(searches),
+            "trials that children built": sum("was built by a child" in line for line in lines),
+            "children lost": sum(line.startswith("A child") and "lost" in line for line in lines),
+            "webhooks taken": len(self.announced()),
             "downloads": len(files),
         }
+        ends = [log.count("Succeeded") for log in logs]
+        unlike = [j for j in succeeded if j.name in KINDS and self.ending(j.id) != expected[j.name]]
         broken = {
             "did not succeed": len(self.accepted) - len(succeeded),
+            "not announced": len({job for job, _ in self.accepted} - {*self.announced()}),
             "submitted twice": sum(job.name is not None for job in jobs.values()) - len(ours),
             "two results": sum(count > 1 for count in [*made_by.values(), *ends]),
-            "unlike an unbroken run": sum(self.ending(j.id) != expected[j.name] for j in succeeded),
-            "wrong checksum": sum(not self.intact(model, name) for model, name in files),
+            "unlike an unbroken run": len(unlike),
+            "searches over budget": sum(r.after.macs > r.before.macs / 2 for r in searches),
+            "wrong checksum": sum(not self.intact(*file) for file in files),
+            "children or their files left": self.count("jobs WHERE parent IS NOT NULL")
+            + self.count("shared_files"),
         }
         return figures, broken
 
-    def intact(self, model, name):
-        content = self.deployment.http.get(f"/v1/models/{model.id}/files/{name}").content
+    def count(self, rows):
+        return int(self.deployment.lines(f"SELECT count(*) FROM {rows}")[0])
+
+    def intact(self, work, model, name):
+        content = work.download(model.id, name).read_bytes()
         return hashlib.sha256(content).hexdigest() == model.files[name].sha256
 
 
@@ -139,16 +178,19 @@ def trial(setup, count, every, only, seed):
     with ExitStack() as stack:
         servers = stack.enter_context(Servers()) if setup == "distributed" else None
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="secateur-faults-"))
-        deployment = stack.enter_context(Deployment(folder, servers, DISK, **SETTINGS))
+        web = stack.enter_context(Web())
+        deployment = Deployment(folder, servers, DISK, allowed_urls=web.allowed, **SETTINGS)
+        stack.enter_context(deployment)
         deployment.start_api("--no-worker")
-        for _ in range(WORKERS):
-            deployment.start_worker()
-        run, start = Run(deployment, count, seed), time.monotonic()
+        deployment.keep_workers(WORKERS)
+        run, start = Run(deployment, web, count, seed), time.monotonic()
         with ThreadPoolExecutor(1) as pool:
             run.inject(submitting := pool.submit(run.submit_all), every, only)
         submitting.result()
         until(lambda: not run.unfinished(), 900, pause=1)
         seconds = time.monotonic() - start
+        with suppress(TimeoutError):
+            until(lambda: not run.count("outbox"), 120, pause=2)
         figures, broken = run.audit()
         deployment.stop()
         with suppress(TimeoutError):

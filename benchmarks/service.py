@@ -1,13 +1,15 @@
 """The API's speed and memory, on both set-ups.
 
-    python -m benchmarks.service [polls] [scale] [memory] [streams] [claims] [fleet] [--setup ...]
+    python -m benchmarks.service [polls] [scale] [memory] [streams] [flood] [claims] [fleet]
+                                 [--setup embedded|distributed]
 
 polls   Status polls against a bare FastAPI route, served by the same uvicorn.
 scale   Polls and list pages with 100,000 stored jobs against 1,000.
 memory  The API's peak resident size through a 2 GB upload and download.
 streams The API's processor time with 20 and with 200 idle event streams, and their delay.
+flood   A project's only job, behind another's 1,000.
 claims  Claiming a job with 100,000 queued in 100 projects, against 1,000.
-fleet   The transactions of 200 workers that serve 50 projects, one after another.
+fleet   The transactions of 200 workers that serve 50 projects, in turn and then in a rush.
 
 Whatever is compared takes turns, and the figure is the median ratio over the rounds.
 """
@@ -22,18 +24,20 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import httpx
 import psutil
 from fastapi import FastAPI
 
-from secateur.spec.service import Hardware
+from secateur.spec.service import Hardware, JobRequest
+from secateur.store import assets, jobs, leases, projects, tables, waits
 from secateur.store import fleet as workers
-from secateur.store import jobs, leases, projects, tables
 from secateur.store.backends import Store
 from secateur.store.settings import ServiceSettings
 from secateur_workers.slots import Slots
@@ -42,6 +46,7 @@ from tests.service.servers import Servers, free_port, until
 from tests.service.workload import NET, training
 
 ROUNDS = 9
+RUSHING = 16  # workers that claim at the same moment
 GIGABYTE = 10**9
 HARDWARE = Hardware(cpu="any", cores=2, memory_bytes=1)
 
@@ -265,12 +270,18 @@ def claims(deploy):
 
 
 def fleet(deploy):
-    store = queue_up(deploy(), 10_000, 50)
-    idle = [Slots(store, f"worker{number}", 1, HARDWARE) for number in range(200)]
-    for number in range(len(idle)):
+    deployment = deploy()
+    store = queue_up(deployment, 10_000, 50)
+    names = [f"worker{number}" for number in range(200)]
+    idle, busy, running = [Slots(store, name, 1, HARDWARE) for name in names], [], []
+
+    def heartbeat(name=None):
         with store.write() as db:
-            workers.announce(db, f"worker{number}", "host", HARDWARE, 3600)
-    running = []
+            workers.announce(db, name or random.choice(names), "host", HARDWARE, 3600)
+
+    def claim():
+        busy.append(slots := idle.pop())
+        running.append(slots.claim().job)
 
     def renew():
         with store.write() as db:
@@ -280,20 +291,55 @@ def fleet(deploy):
         with store.write() as db:
             jobs.end(db, running.pop(), "succeeded", "Succeeded")
 
+    def database_seconds():
+        server = psutil.Process(deployment.servers.postgres.process.pid)
+        return sum(sum(each.cpu_times()[:4]) for each in (server, *server.children()))
+
+    list(map(heartbeat, names))
     for label, action in (
-        ("a claim", lambda: running.append(idle.pop().claim().job)),
+        ("a claim", claim),
         ("a renewal", renew),
+        ("a heartbeat", heartbeat),
+        ("a wake-up of a busy worker", lambda: random.choice(busy).claim()),
         ("an end", end),
     ):
-        wall, cpu = spent(action, 200)
-        print(f"  {label}: {wall * 1e3:.1f} ms, of which {cpu * 1e3:.1f} in the worker", flush=True)
-        if label == "a claim":
+        before = deployment.servers and database_seconds()
+        wall, cpu = spent(action, len(names))
+        line = f"  {label}: {wall * 1e3:.1f} ms; processor time {cpu * 1e3:.1f} ms in the worker"
+        if deployment.servers:
+            line += f", {(database_seconds() - before) / len(names) * 1e3:.1f} in PostgreSQL"
+        print(line, flush=True)
+        if action is claim:
             shares = Counter(job.project for job in running).values()
             print(f"  slots of each of {len(shares)} projects: {min(shares)} to {max(shares)}")
 
+    rush = [Slots(store, name, 1, HARDWARE) for name in names]
+    with (
+        ThreadPoolExecutor(RUSHING) as pool,
+        patch.object(leases, "claim", wraps=leases.claim) as tries,
+    ):
+        taken = [claim.job for claim in pool.map(Slots.claim, rush)]
+    shares = Counter(job.project for job in taken).values()
+    print(
+        f"  claiming {RUSHING} at a time: {len({job.id for job in taken})} different jobs in "
+        f"{tries.call_count} tries, {min(shares)} to {max(shares)} for each project"
+    )
+
+
+def flood(deploy):
+    store = queue_up(deploy(), 1000, 1)
+    slots = Slots(store, "worker", 2, HARDWARE)
+    slots.claim()
+    with store.write() as db:
+        assets.add(db, "other", "model", model := tables.new_id("model"), {})
+        request = JobRequest(model=model, steps=[{"type": "analyze"}])
+        only = jobs.submit(db, jobs.Admission("other", max_queued=1), request)
+        ahead = waits.of(db, [only])[only.id].ahead
+    print(f"  {ahead} ahead of it; it takes the next free slot: {slots.claim().job.id == only.id}")
+
 
 def main():
-    parts = {part.__name__: part for part in (polls, scale, memory, streams, claims, fleet)}
+    parts = {part.__name__: part for part in (polls, scale, memory, streams, flood, claims, fleet)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--setup", choices=["embedded", "distributed"])
