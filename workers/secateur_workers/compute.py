@@ -13,18 +13,22 @@ from typing import Any
 from pydantic_core import from_json
 
 from secateur.context import EarlierJob
-from secateur.cost.macs import count_macs, count_params
 from secateur.data.loading import load_dataset
 from secateur.data.saving import deliver_dataset, write_splits
-from secateur.loading.models import load_model
 from secateur.memory import is_out_of_memory
 from secateur.model.module import Model
-from secateur.native.hub_folder import deliver_archive
 from secateur.pipeline import execute
+from secateur.pipeline.models import (
+    AnyModel,
+    counts,
+    deliver,
+    deliver_archive,
+    load_model,
+    previews_of,
+)
 from secateur.pipeline.result import Result
 from secateur.report import previews
 from secateur.report.usage import PLAN_FILE
-from secateur.runtimes.export import deliver
 from secateur.spec.base import Record
 from secateur.spec.condensation import CondenseResult
 from secateur.spec.errors import SecateurError
@@ -81,9 +85,10 @@ def main(order: Order, pipe: Connection) -> None:
 def _check(check: Check, folder: Path) -> Succeeded:
     if check.kind == "model":
         model = _model(check.source)
-        if model.card.weights == "captured":  # uploaded weights must pass the test against chance
+        # Uploaded weights must pass the test against chance.
+        if isinstance(model, Model) and model.card.weights == "captured":
             model.card = model.card.model_copy(update={"weights": "given"})
-        return Succeeded(_keep(model, folder / "checked"), {}, _plain(previews.of_model(model)))
+        return Succeeded(_keep(model, folder / "checked"), {}, _plain(previews_of(model)))
     dataset = load_dataset(check.source.path, **check.source.options)
     product = Product({"summary": _plain(dataset.summary)})
     return Succeeded(product, {}, _plain(previews.of_dataset(dataset)))
@@ -121,7 +126,9 @@ def _run(run: Run, folder: Path, relay: Relay) -> Succeeded:
 
 def _earlier(continued: Continued) -> EarlierJob:
     models = [_model(continued.model)] if continued.model else []
-    return EarlierJob(Outcome.model_validate(continued.outcome), models)
+    return EarlierJob(
+        Outcome.model_validate(continued.outcome), [m for m in models if isinstance(m, Model)]
+    )
 
 
 def _condensed(result: Result, folder: Path) -> Product | None:
@@ -133,13 +140,13 @@ def _condensed(result: Result, folder: Path) -> Product | None:
     return Product({"summary": _plain(load_dataset(files[SPLITS_FILE]).summary)}, files)
 
 
-def _model(source: Source) -> Model:
+def _model(source: Source) -> AnyModel:
     return load_model(source.path, **source.options)
 
 
 def _keep(model: Savable, stem: Path) -> Product:
     """Save a model as `model.safetensors` only."""
-    assert isinstance(model, Model)
+    assert isinstance(model, AnyModel)
     path = stem.with_suffix(".safetensors")
     model.save(path)
     return Product(_details(model), {MODEL_FILE: path})
@@ -147,15 +154,14 @@ def _keep(model: Savable, stem: Path) -> Product:
 
 def _deliver(model: Savable, folder: Path) -> Product:
     """Write a model in every format that can express it."""
-    assert isinstance(model, Model)
+    assert isinstance(model, AnyModel)
     return Product(_details(model), deliver(model, folder).files)
 
 
-def _details(model: Model) -> dict[str, Any]:
+def _details(model: AnyModel) -> dict[str, Any]:
     return {
         "card": _plain(model.card),
-        "macs": count_macs(model),
-        "params": count_params(model),
+        **counts(model),
         "precision": model.quantization.precision if model.quantization else None,
     }
 
