@@ -203,6 +203,10 @@ class Card(Record):
         return "text" if self.text else "image" if len(self.input_size) == 3 else "array"
 
     @property
+    def takes_images(self) -> bool:
+        return self.modality == "image"
+
+    @property
     def class_count(self) -> int:
         """The classes that can be named. One logit decides between two."""
         two = self.num_classes == 1 and self.task not in ("multilabel", "detection")
