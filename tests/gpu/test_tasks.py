@@ -1,4 +1,4 @@
-"""Every task's loss, divergence, probe and metrics on the GPU."""
+"""The loss, divergence, probe and metrics of each task for images, on the GPU."""
 
 import pytest
 import torch
@@ -43,7 +43,7 @@ def model_and_dataset(task, folder):
     return secateur.capture(net, IMAGES[:2], task=task), secateur.load_dataset(data)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [*CASES, "detection"])
 def test_each_task(task, on_gpu, tmp_path):
     model, dataset = model_and_dataset(task, tmp_path / "data")
     steps = [

@@ -64,7 +64,7 @@ def test_max_drop_gives_the_fastest_candidate_within_it(chip, tmp_path):
 def test_confidence_holds_the_bound_and_warns_of_few_images(chip):
     result = run("compress", trained(), colours(), max_drop=0.01, confidence=0.95, **QUICK)
     assert result.steps[0].chosen.recipe == () and result.after.macs == result.before.macs
-    assert any("32 samples are too few" in note for note in result.notes)
+    assert any("32 samples of val are too few" in note for note in result.notes)
     assert any("the model is unchanged" in note for note in result.notes)
 
 

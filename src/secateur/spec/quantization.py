@@ -52,7 +52,7 @@ class Quantize(StepSpec):
     spare: tuple[str, ...] = ()
     """Spare the layers that match these patterns: they stay float, or under int4 have 8 bits."""
     tolerance: Drop | None = 0.01
-    """Spare the most sensitive layers until the expected drop is at most this. `null` spares none."""
+    """Spare the most sensitive layers until the expected drop is within this; `null` for none."""
     during: Distill | Train | None = None
     """A training step, to go on from the calibrated weights with simulated rounding."""
     types: dict[str, GgufType] = Field(default_factory=dict)
