@@ -29,8 +29,8 @@ EMBEDDER_STEPS = {
 }
 
 
-def published(name: str) -> secateur.Model:
-    return secateur.load_model(architecture=f"hf:{name}", pretrained=True)
+def published(name: str, **options) -> secateur.Model:
+    return secateur.load_model(architecture=f"hf:{name}", pretrained=True, **options)
 
 
 def run(steps: list[dict], name: str, dataset: str, **options) -> secateur.Result:
