@@ -30,7 +30,10 @@ def embedder(name: str, data: secateur.Dataset, given: argparse.Namespace) -> No
     folder = result.save(given.out).parent
     print(result.verdict, result.after.metrics, result.plan, *result.notes, sep="\n", flush=True)
 
-    stock = {"old": SentenceTransformer(name, prompts=PROMPTS), "new": SentenceTransformer(str(folder))}
+    stock = {
+        "old": SentenceTransformer(name, prompts=PROMPTS),
+        "new": SentenceTransformer(str(folder)),
+    }
     rows = Feed(data, model.card).report.samples
     queries, searched = rows.source, rows.passages[rows.passages >= 0]
     index, seconds = {age: [] for age in stock}, Counter()
@@ -41,12 +44,16 @@ def embedder(name: str, data: secateur.Dataset, given: argparse.Namespace) -> No
             seconds[age] += time.process_time() - start
     print(f"latency: {seconds['new'] / seconds['old']:.3f} of the source's, a passage at a time")
 
-    qrels = {str(n): {str(p): int(g) for p, g in own.items()} for n, own in enumerate(queries.targets)}
+    qrels = {
+        str(n): {str(p): int(g) for p, g in own.items()} for n, own in enumerate(queries.targets)
+    }
     evaluator = pytrec_eval.RelevanceEvaluator(qrels, {"ndcg_cut_10"})
     for asking, indexing in (("old", "old"), ("new", "new"), ("new", "old")):
         vectors = stock[asking].encode_query(queries.inputs[:, 0].tolist())
         scores = stock[asking].similarity(vectors, np.array(index[indexing])).tolist()
-        run = {str(n): dict(zip(map(str, searched), row, strict=True)) for n, row in enumerate(scores)}
+        run = {
+            str(n): dict(zip(map(str, searched), row, strict=True)) for n, row in enumerate(scores)
+        }
         ndcg = np.mean([each["ndcg_cut_10"] for each in evaluator.evaluate(run).values()])
         print(f"nDCG@10 of {len(run)} {asking} queries in the {indexing} index: {ndcg:.2%}")
 

@@ -21,7 +21,9 @@ def peers(name: str, folder: Path) -> list[Path]:
     inputs = {"input_ids": ids, "attention_mask": mask.tril(_LENGTH - 2)}
     if getattr(model.config, "type_vocab_size", 0):
         inputs["token_type_ids"] = torch.zeros_like(ids)
-    plain, fused, int8 = (folder / f"{each}.onnx" for each in ("plain", "optimised", "dynamic-int8"))
+    plain, fused, int8 = (
+        folder / f"{each}.onnx" for each in ("plain", "optimised", "dynamic-int8")
+    )
     torch.onnx.export(
         model.eval(),
         (),

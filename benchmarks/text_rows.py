@@ -35,7 +35,9 @@ def dataset(name: str, samples: int | None, **options) -> secateur.Dataset:
 
 
 def source(name: str, **options) -> secateur.Model:
-    return secateur.load_model(name, **options) if Path(name).is_dir() else published(name, **options)
+    return (
+        secateur.load_model(name, **options) if Path(name).is_dir() else published(name, **options)
+    )
 
 
 def beside_dynamic_int8(name: str, data: secateur.Dataset, given: argparse.Namespace) -> None:
@@ -56,7 +58,9 @@ def beside_dynamic_int8(name: str, data: secateur.Dataset, given: argparse.Names
             start = time.process_time()
             outputs = run(inputs)
             seconds[who] += time.process_time() - start
-            scorers[who].add(dict(zip(names, map(torch.from_numpy, outputs), strict=True)), None, batch)
+            scorers[who].add(
+                dict(zip(names, map(torch.from_numpy, outputs), strict=True)), None, batch
+            )
 
     before = result.before
     print(f"{before.metric} in float: {before.score:.2%}, on {before.images} of {before.split}")

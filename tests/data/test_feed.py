@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from secateur.data import samples
-from secateur.data.feed import Feed, convert
+from secateur.data.feed import Feed
+from secateur.data.image_shape import convert
 from secateur.data.loading import load_dataset
 from secateur.spec.datasets import Augmentation
 from secateur.spec.errors import InvalidRequestError

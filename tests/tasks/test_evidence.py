@@ -10,7 +10,7 @@ from torch import nn
 
 import secateur
 from secateur.pipeline import conclusion
-from secateur.report import loading_code
+from secateur.report.code import array, image
 from secateur.report.usage import usages
 from secateur.runtimes import ort
 from secateur.spec.errors import ExportError, InvalidRequestError
@@ -76,7 +76,8 @@ def test_a_file_that_gives_other_answers_fails_the_job(monkeypatch):
 
 def test_code_that_prepares_samples_otherwise_fails_the_job_before_any_step(monkeypatch):
     case, events = problem("binary"), []
-    monkeypatch.setattr(loading_code, "_normalising", lambda card: ["x = x / 255"])
+    for modality in (array, image):
+        monkeypatch.setattr(modality, "normalising", lambda card: ["x = x / 255"])
     with pytest.raises(ExportError, match="the inputs that it prepares are off"):
         secateur.run(
             [PRUNE], model=case.model(mean=[0.1]), dataset=case.data(), on_event=events.append

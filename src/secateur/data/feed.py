@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from secateur.data.dataset import IGNORE, Dataset
-from secateur.data.image_shape import (
-    ImageShape,
-    check_channels,
-    check_reshape,
-    convert,
-)
-from secateur.data.named_inputs import match_arrays, takes_images
+from secateur.data.modalities import modality_for
+from secateur.data.named_inputs import match_arrays
 from secateur.data.objective import Objective
 from secateur.data.partition import hold_out, split_named
-from secateur.data.samples import Array, Ints, Samples
+from secateur.data.samples import Array, Ints
 from secateur.data.split import Split
 from secateur.data.stream_split import StreamSplit
 from secateur.data.streams import Stream
@@ -31,7 +26,7 @@ from secateur.spec.models import Card
 from secateur.spec.pairing import UNUSED_SPANS, label_mismatch, match_labels
 from secateur.spec.tasks import TASKS
 
-__all__ = ["IGNORE", "Feed", "Split", "convert"]
+__all__ = ["IGNORE", "Feed", "Split"]
 
 # A pretrained model loses these images from its training, so they are few.
 HOLDOUT_SHARE = 0.04
@@ -53,7 +48,8 @@ class Feed:
         self._labelled = self._check_labels()
         self._outputs = self._match_classes() if self._labelled else None
         self.notes += _notes(dataset.summary)
-        self._choose_normalization()
+        first = next(iter(self._encoded.values()))
+        self.card = modality_for(first, self.card).fitted_card(dataset.summary)
         self._splits = {name: self._view(name) for name in dataset.splits}
         usable = [
             name
@@ -136,19 +132,6 @@ class Feed:
         self.notes += (found.note,) if found.note else ()
         return torch.tensor(found.outputs) + card.class_offset
 
-    def _choose_normalization(self) -> None:
-        """Random weights have no habits yet, so they get the data's own statistics."""
-        card, summary = self.card, self.dataset.summary
-        samples = next(iter(self._encoded.values()))
-        if card.weights != "random" or card.mean is not None or card.std is not None:
-            return
-        if len(card.input_size) != 3 or not samples.are_images or samples.normalized:
-            return
-        mean, std = summary.mean, tuple(value or 1.0 for value in summary.std)
-        if len(mean) != (channels := card.input_size[0]):
-            mean, std = ((sum(values) / len(values),) * channels for values in (mean, std))
-        self.card = card.model_copy(update={"mean": mean, "std": std})
-
     def _view(self, name: str) -> Split:
         samples = self._encoded[name]
         card, indices = self.card, np.arange(len(samples))
@@ -173,7 +156,7 @@ class Feed:
                 **plain,
             )
         arrays = match_arrays(samples, card)
-        frame = _frame(samples, card) if takes_images(samples, card) else None
+        frame = modality_for(samples, card).frame()
         outputs, legend = self._outputs if labelled else None, self.dataset.legend
         lengths = _lengths(arrays, card)
         return Split(
@@ -204,20 +187,3 @@ def _lengths(arrays: Mapping[int, Array], card: Card) -> Ints | None:
             real = arrays[place].astype(bool) == (spec.mask == "real")
             return real.shape[1] - real[:, ::-1].argmax(1)
     return None
-
-
-def _frame(samples: Samples, card: Card) -> ImageShape | None:
-    shape = samples.shape
-    if samples.are_images and len(card.input_size) == 3:
-        check_channels(shape[0] if shape else 3, card.input_size[0])
-        # A crop would leave pixels of a mask unscored, or cut images that are prepared already.
-        prepared = shape is not None and shape[1:] == card.input_size[1:]
-        prepared &= samples.normalized or not card.processor
-        whole = card.task_info.dense and card.resize in (None, "stretch")
-        if not whole and card.task_info.dense and card.task_info.learns and samples.labelled:
-            raise MismatchError(
-                'resize: labels that are maps must keep their frame; write "stretch"'
-            )
-        return ImageShape.of(card, crop=not (whole or prepared))
-    check_reshape(shape, card.input_size)
-    return ImageShape(shape[0], shape[1], shape[2]) if shape and samples.are_images else None

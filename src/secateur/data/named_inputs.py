@@ -15,7 +15,7 @@ def match_arrays(samples: Samples, card: Card) -> dict[int, Array]:
     if not card.inputs:
         return {}
     wanted, named = dict(enumerate(card.inputs)), dict(samples.named)
-    if takes_images(samples, card):
+    if card.modality == "image" and samples.are_images:
         del wanted[card.main_input]
         named.pop(samples.name, None)
     names = [spec.name for spec in wanted.values()]
@@ -30,11 +30,6 @@ def match_arrays(samples: Samples, card: Card) -> dict[int, Array]:
         named = dict(zip(names, named.values(), strict=True))
     _check_lengths(card, named)
     return {place: _checked(spec, named[spec.name]) for place, spec in wanted.items()}
-
-
-def takes_images(samples: Samples, card: Card) -> bool:
-    """Whether the model's main input is read as an image, to be resized and normalised."""
-    return not card.inputs or (len(card.input_size) == 3 and samples.are_images)
 
 
 def _checked(spec: Input, array: Array) -> Array:

@@ -171,7 +171,7 @@ class Arrays(Samples):
             return replace(
                 self, inputs=inputs, targets=targets, shape=card.input_size, channels_last=True
             )
-        if self.brightest is None or len(card.input_size) != 3:
+        if self.brightest is None or card.modality != "image":
             return self
         if card.mean is None and card.std is None:
             return replace(self, normalized=card.weights != "random")

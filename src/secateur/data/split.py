@@ -19,6 +19,7 @@ from secateur.data.image_shape import (
     as_float,
     normalize,
 )
+from secateur.data.modalities import ImageModality, Modality, modality_for
 from secateur.data.objective import Objective
 from secateur.data.resident import Resident
 from secateur.data.samples import Array, Ints, Samples
@@ -63,9 +64,13 @@ class Split:
         return self.samples.count(self.indices)
 
     @property
+    def modality(self) -> Modality:
+        return modality_for(self.samples, self.card)
+
+    @property
     def has_images(self) -> bool:
         """Whether the model's main input is an image."""
-        return self.samples.are_images and len(self.card.input_size) == 3
+        return isinstance(self.modality, ImageModality)
 
     def subset(self, count: int, seed: int) -> Self:
         """At most `count` samples, drawn at random."""
@@ -158,9 +163,7 @@ class Split:
         return torch.where(labels == IGNORE, IGNORE, self.outputs[labels.clamp(min=0)])
 
     def _policy(self, augment: Augment) -> AugmentationPolicy | None:
-        if isinstance(augment, Distortion):
-            return None
-        if augment is False or not self.has_images:
+        if augment is False or isinstance(augment, Distortion):
             return None
         if (
             augment is True
@@ -169,8 +172,7 @@ class Split:
             and self.card.task_info.learns
         ):
             return None  # a flip or a crop would falsify the labels
-        wanted = Augmentation() if augment is True else augment
-        return AugmentationPolicy.choose(wanted, self.samples, self.card)
+        return self.modality.augmentation(Augmentation() if augment is True else augment)
 
     def _resident(self, device: torch.device) -> Resident | None:
         """On a GPU, decoding would be slower than training, so images that fit stay there."""

@@ -72,7 +72,7 @@ def complete(model: Model, options: ModelOptions) -> Card:
     if (
         fields["mean"] is None
         and card.weights in ("given", "captured")
-        and len(card.input_size) == 3
+        and card.modality == "image"
     ):
         notes.append(UNNORMALISED)
     fields |= {"class_offset": offset}

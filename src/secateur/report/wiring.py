@@ -19,7 +19,7 @@ from secateur.formats.onnx.metadata import fixed_batch
 from secateur.model.graph import leaves
 from secateur.model.module import Model
 from secateur.model.readout import find_readout
-from secateur.report.loading_code import keeps_size
+from secateur.report.code.image import keeps_size
 from secateur.spec.previews import Wiring
 from secateur.tasks import task_of
 

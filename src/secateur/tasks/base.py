@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from secateur.data.batch import Batch
-from secateur.data.pictures import THUMBNAIL, picture, pixels
 from secateur.data.split import Split
 from secateur.model.graph import leaves, main_output, map_leaves
 from secateur.model.inputs import real_positions
@@ -241,11 +240,9 @@ class Task(ABC):
         batch = split.take(chosen)
         was, now = (self.as_labels(side.predict(batch), batch) for side in (before, after))
         labels = batch.labels if self.card.task_info.learns else None
-        images = pixels(batch.main_input, self.card) if split.has_images else None
-        for row, index in enumerate(split.indices[chosen.numpy()]):
+        for row, sample in enumerate(split.modality.shown(batch, split.indices[chosen.numpy()])):
             yield ChangedAnswer(
-                picture=None if images is None else picture(images[row], THUMBNAIL),
-                text=split.samples.describe(index) if images is None else None,
+                **sample,
                 label=None if labels is None else self.describe(labels[row]),
                 before=self.describe(was[row]),
                 after=self.describe(now[row]),

@@ -1,0 +1,36 @@
+"""Texts. Their task's `encoder` makes tokens of them, and nothing augments them."""
+
+import numpy as np
+
+from secateur.data.dataset import Dataset
+from secateur.data.modalities.base import Modality, spread
+from secateur.data.samples import Ints
+from secateur.data.texts import Texts
+from secateur.spec.previews import Previews, SampleText
+
+_MANY_CUT = 0.25  # of the texts
+
+
+class TextModality(Modality):
+    name = "text"
+
+    @classmethod
+    def preview(cls, dataset: Dataset) -> Previews:
+        samples = max(dataset.splits.values(), key=lambda each: each.labelled)
+        assert isinstance(samples, Texts)
+        texts = (
+            SampleText(text=samples.describe(n), label=samples.label(n, dataset.summary.classes))
+            for n in spread(np.arange(len(samples)))
+        )
+        return Previews(texts=tuple(texts))
+
+    def likely_fault(self, lengths: Ints | None) -> str:
+        assert self.card.text
+        limit = self.card.text.max_length
+        cut = 0 if lengths is None or self.card.task_info.windowed else (lengths >= limit).mean()
+        if cut < _MANY_CUT:
+            return "the column that is read (set the dataset's `text_columns`)"
+        return (
+            f"the texts' length ({cut:.0%} were cut to the model's {limit} tokens; shorten them "
+            "to the part that decides)"
+        )

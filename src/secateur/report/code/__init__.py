@@ -1,0 +1,1 @@
+"""The parts of the report's code: how each modality is prepared, and how boxes are read."""
