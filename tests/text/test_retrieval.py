@@ -189,6 +189,13 @@ def test_no_query_both_steers_and_is_reported_on(embedder, data):
     assert all({*few.samples.source.relevant(q)[:1]} <= passages for q in queries[queries >= 0])
 
 
+def test_validation_queries_steer_and_are_not_learnt_from(embedder):
+    qrels = {"dev": dict([*QRELS.items()][:8]), "test": dict([*QRELS.items()][8:])}
+    data = secateur.load_dataset({"corpus": PASSAGES, "queries": QUERIES, "qrels": qrels})
+    feed = Feed(data, embedder[1].card)
+    assert (feed.train.name, set_aside(feed).count, feed.report.count) == ("train", 8, 16)
+
+
 def test_a_large_corpus_keeps_every_relevant_passage(embedder, tmp_path):
     qrels = {query: QRELS[query] for query in ("q0", "q1", "q2")}
     feed = Feed(secateur.load_dataset(beir(tmp_path, qrels), max_passages=20), embedder[1].card)
@@ -239,6 +246,10 @@ def test_every_form_gives_the_same_judgements(data, tmp_path):
     for given in (marco, tables, tmp_path / "test.csv", dicts):
         assert judgements(secateur.load_dataset(given)) == judgements(data)
     assert secateur.load_dataset(tmp_path / "test.csv", layout="text").summary.classes == (*"0123",)
+
+    write(tmp_path / "test.csv", [("relevance", "document", "query"), *rows, ("n/a", "b", "a")])
+    gappy = secateur.load_dataset(tmp_path / "test.csv")
+    assert judgements(gappy) == judgements(data) and sum(gappy.summary.skipped.values()) == 1
 
     triplet = {"query": "a", "positive": ["b", "c"], "negative": "d"}
     found = judgements(secateur.load_dataset({"test": [triplet]}))

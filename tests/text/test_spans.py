@@ -200,6 +200,11 @@ def test_the_hubs_numbers_are_named_by_the_file_or_by_classes(tmp_path):
     assert read(secateur.load_dataset({"test": table.to_pydict()}, classes=NAMES)) == TAGGED
 
 
+def test_classes_that_look_like_tags_stay_classes():
+    data = secateur.load_dataset({"text": ["a", "b", "c", "d"], "label": ["e-mail", "e-book"] * 2})
+    assert data.summary.task == "classification"
+
+
 def test_bad_tags_are_refused_by_their_cause(tagger, tmp_path):
     (tmp_path / "a.conll").write_text("Ada B-PER\nLovelace\nwrote O\n")
     with pytest.raises(InvalidDatasetError, match="line 2 has 1 column"):

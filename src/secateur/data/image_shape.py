@@ -161,7 +161,7 @@ def convert(images: Tensor, source: Card, target: Card) -> Tensor:
         images = images + _per_channel(source.mean, images)
     if source.channel_order == "bgr":
         images = images.flip(1)
-    if source.modality == target.modality == "image":
+    if source.takes_images and target.takes_images:
         return normalize(ImageShape.of(target, crop=False).fit_batch(images), target)
     check_reshape(source.input_size, target.input_size)
     return normalize(images.reshape(len(images), *target.input_size), target)

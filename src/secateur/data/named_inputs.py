@@ -15,7 +15,7 @@ def match_arrays(samples: Samples, card: Card) -> dict[int, Array]:
     if not card.inputs:
         return {}
     wanted, named = dict(enumerate(card.inputs)), dict(samples.named)
-    if card.modality == "image" and samples.are_images:
+    if card.takes_images and samples.are_images:
         del wanted[card.main_input]
         named.pop(samples.name, None)
     names = [spec.name for spec in wanted.values()]

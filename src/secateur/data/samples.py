@@ -171,7 +171,7 @@ class Arrays(Samples):
             return replace(
                 self, inputs=inputs, targets=targets, shape=card.input_size, channels_last=True
             )
-        if self.brightest is None or card.modality != "image":
+        if self.brightest is None or not card.takes_images:
             return self
         if card.mean is None and card.std is None:
             return replace(self, normalized=card.weights != "random")

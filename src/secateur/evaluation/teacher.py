@@ -30,7 +30,7 @@ class Teacher:
 
     def __call__(self, batch: Batch) -> Any:
         inputs, card = list(batch.inputs), self._predictor.model.card
-        if not card.inputs or card.modality == "image":
+        if not card.inputs or card.takes_images:
             inputs[batch.main] = convert(batch.main_input, self._student, card)
         return self._align(self._predictor(replace(batch, inputs=tuple(inputs))))
 

@@ -72,7 +72,7 @@ def complete(model: Model, options: ModelOptions) -> Card:
     if (
         fields["mean"] is None
         and card.weights in ("given", "captured")
-        and card.modality == "image"
+        and card.takes_images
     ):
         notes.append(UNNORMALISED)
     fields |= {"class_offset": offset}

@@ -140,7 +140,7 @@ def _behind(model: Model, node: Node, *, relabelled: bool) -> Readout:
 def _has_channels_last(model: Model, scores: Value) -> bool:
     """By the last operator that works along channels, and the permutations since."""
     shape = model.shapes[scores].shape
-    if len(shape) != 4 or model.card.modality != "image":
+    if len(shape) != 4 or not model.card.takes_images:
         return False
     places = [0, 1, 2, 3]  # for each axis of the value at hand, its place in `scores`
     for value, node in _chain(model, scores):

@@ -9,9 +9,9 @@ from secateur.spec.class_names import ClassMatch, are_numbers, fold, listed, mat
 from secateur.spec.errors import MismatchError
 from secateur.spec.models import Card
 
-PREFIXED = re.compile(r"([BIESLU])[-_](.+)", re.IGNORECASE)
+PREFIXED = re.compile(r"([BIESLUM])[-_](.+)", re.IGNORECASE)
 OUTSIDE = "O", "o"
-_ALIASES = {"L": "E", "U": "S"}  # BILOU's names for IOBES
+_ALIASES = {"L": "E", "U": "S", "M": "I"}  # BILOU's and BMES's names for IOBES
 
 
 class Tag(NamedTuple):

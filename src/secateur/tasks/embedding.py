@@ -49,7 +49,7 @@ class Embedding(Task):
     def plausible(cls, model: Model) -> bool:
         output = model.graph.output
         backbone = isinstance(output, Mapping) and _POOLED in output and "logits" not in output
-        return returns_features(model) or (backbone and model.card.modality == "image")
+        return returns_features(model) or (backbone and model.card.takes_images)
 
     @classmethod
     def suits(cls, model: Model, data: DatasetSummary) -> bool:

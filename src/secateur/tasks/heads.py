@@ -31,7 +31,7 @@ def vector_width(model: Model) -> int | None:
 def is_map(model: Model) -> bool:
     """Whether it takes an image and gives (N, C, h, w)."""
     shape = model.output_shape
-    return len(shape) == 4 and shape[0] == SHAPE_BATCH and model.card.modality == "image"
+    return len(shape) == 4 and shape[0] == SHAPE_BATCH and model.card.takes_images
 
 
 def looks_like_its_input(model: Model) -> bool:

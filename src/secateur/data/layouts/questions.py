@@ -41,7 +41,10 @@ def from_tables(
         answers = None if options.layout == "unlabelled" else _answers(table, contexts)
         for row, split in enumerate(splits):
             asked = questions[row], contexts[row], answers[row] if answers else None
-            found[split or table.split or "train"].append(asked)
+            if questions[row] and contexts[row]:
+                found[split or table.split or "train"].append(asked)
+    if not found:
+        return None
     known = [answers for each in found.values() for *_, answers in each if answers is not None]
     astray = sum(all(one.start is None for one in answers) for answers in known if answers)
     if 2 * astray > sum(map(bool, known)):
@@ -49,7 +52,11 @@ def from_tables(
         return from_tables(tables, options.model_copy(update={"layout": "unlabelled"}), remarks)
     if astray:
         remarks.notes.append(f"{astray:,} answers are not in their context, and are only scored.")
-    splits = {split: _questions(each, not all(known), remarks) for split, each in found.items()}
+    if none := known.count(()):
+        remarks.notes.append(f"{none:,} questions have no answer, so a model may give none.")
+    asked_rows = sum(map(len, found.values()))
+    remarks.skip("rows with no question or no context", sum(len(t.lines) for t in tables) - asked_rows)
+    splits = {split: _questions(each, bool(none), remarks) for split, each in found.items()}
     return Contents({**splits}, task="question_answering" if known else None)
 
 

@@ -15,7 +15,7 @@ from secateur.data.retrieval import Corpus, Grades, Queries
 from secateur.data.survey import Survey
 from secateur.data.tables import columns
 from secateur.data.tables.files import has_suffix, read_tables
-from secateur.data.tables.labels import flag
+from secateur.data.tables.labels import NO_LABEL, flag
 from secateur.data.tables.literals import listed_in
 from secateur.data.tables.numbers import number
 from secateur.data.tables.records import as_cell
@@ -117,7 +117,7 @@ def from_tables(
     tables: Sequence[Table], options: DatasetOptions, remarks: Remarks
 ) -> Contents | None:
     """None for pairs that are no rankings, such as those with a class or a similarity."""
-    stated, found = options.layout == "retrieval", _Collection(one_table=True)
+    stated, found, unjudged = options.layout == "retrieval", _Collection(one_table=True), 0
     if options.layout and not stated:
         return None
     for table in tables:
@@ -129,7 +129,12 @@ def from_tables(
                 "rename its own, or state `text_columns` and `label_column`"
             )
         _, splits = columns.row_splits(table, [])
+        unjudged += len(table.lines) - len({row for row, *_ in rows})
         for row, query, passage, grade in rows:
+            if not query:
+                raise InvalidDatasetError(
+                    f"{table.name} line {table.lines[row]} has no query; repeat it on every row"
+                )
             found.queries[query], found.passages[passage] = query, passage
             split = splits[row] or table.split or "train"
             found.qrels[split].setdefault(query, {})[passage] = grade
@@ -138,6 +143,7 @@ def from_tables(
     ranks = len(grades) >= _RECURRING * len(judged) or min(grades) > 0
     if not stated and not (judged and ranks and all(grade % 1 == 0 for grade in grades)):
         return None
+    remarks.skip("rows with no passage or no relevance", unjudged)
     return _contents(found, options, remarks)
 
 
@@ -171,7 +177,7 @@ def _add_texts(
     for line, name, *cells in zip(
         table.lines, *(table.columns[column] for column in (key, *parts)), strict=True
     ):
-        if texts.setdefault(name, joined := " ".join(filter(None, cells))) != joined:
+        if texts.setdefault(_id(name), joined := " ".join(filter(None, cells))) != joined:
             raise InvalidDatasetError(
                 f"{table.name} line {line} gives the id {name!r} to a second text; make ids unique"
             )
@@ -195,7 +201,12 @@ def _judgements(table: Table) -> Iterator[tuple[str, str, str, float]]:
             )
         query, passage, *graded = (row[place or 0] for place in places)
         grade = _grade(graded[0], f"{table.name} line {line}") if graded else 1.0
-        yield split or table.split or "train", query, passage, grade
+        yield split or table.split or "train", _id(query), _id(passage), grade
+
+
+def _id(cell: str) -> str:
+    """pandas writes whole numbers as 7.0, once their column has had a gap."""
+    return re.sub(r"^(\d+)\.0$", r"\1", cell)
 
 
 def _grade(cell: str, place: str) -> float:
@@ -226,12 +237,14 @@ def _judged_rows(table: Table, options: DatasetOptions) -> list[tuple[int, str, 
     if len(labels := labels or columns.headed(table, _GRADE)[:1]) != 1 and (labels or not stated):
         return None
     cells = table.columns[labels[0]] if labels else ["1"] * len(table.lines)
-    rows = zip(table.columns[query], table.columns[passage], map(_as_grade, cells), strict=True)
-    found = [(n, a, b, grade) for n, (a, b, grade) in enumerate(rows) if grade is not None]
-    if stated and len(found) < len(cells):
-        for line, cell in zip(table.lines, cells, strict=True):
-            _grade(cell, f"{table.name} line {line}")
-    return found if len(found) == len(cells) else None
+    if not stated and 2 * sum(_as_grade(cell) is not None for cell in cells) <= len(cells):
+        return None
+    rows = zip(table.lines, table.columns[query], table.columns[passage], cells, strict=True)
+    return [
+        (row, asked, text, _grade(cell, f"{table.name} line {line}"))
+        for row, (line, asked, text, cell) in enumerate(rows)
+        if text and cell and not NO_LABEL.fullmatch(cell)
+    ]
 
 
 def _listed_rows(table: Table, query: int) -> list[tuple[int, str, str, float]] | None:
@@ -253,7 +266,10 @@ def _contents(found: _Collection, options: DatasetOptions, remarks: Remarks) -> 
         texts = objects([*found.passages.values(), *found.queries.values()])
         return Contents({"train": Texts(inputs=texts[:, None])})
     splits = {name: _queries(found, name, options, remarks) for name in found.qrels}
-    if not any(each.relevant(n) for each in splits.values() for n in range(len(each))):
+    for name, each in [*splits.items()]:
+        if not any(map(each.relevant, range(len(each)))):  # as a competition hides its test set's
+            remarks.skip("queries of a split with nothing relevant", len(splits.pop(name)))
+    if not splits:
         raise InvalidDatasetError(
             "no query has a relevant passage; give grades above 0 to some, by the ids that the "
             "queries and the passages have"
@@ -262,7 +278,9 @@ def _contents(found: _Collection, options: DatasetOptions, remarks: Remarks) -> 
     ensure_report_split(contents, options, remarks)
     if not isinstance(train := contents.splits.get("train"), Queries):
         train = _unjudged(found, max(splits.values(), key=len), remarks)
-    contents.splits["train"] = replace(train, scored=False)
+    if len(train):
+        others = {name: each for name, each in contents.splits.items() if name != "train"}
+        contents.splits = {"train": replace(train, scored=False), **others}
     return contents
 
 

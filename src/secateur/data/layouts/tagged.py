@@ -23,6 +23,7 @@ from secateur.spec.tags import OUTSIDE, PREFIXED
 SUFFIXES = ".conll", ".iob", ".iob2", ".bio", ".bmes", ".train", ".testa", ".testb"
 _MAYBE = ".txt", ".tsv"
 _SPLITS = {"testa": "val", "testb": "test"}  # CoNLL-2003's own names
+_MOST_TRIED = 8  # files that may be notes, before a folder of texts is left to its own reader
 _SAMPLE = 1000  # lines or rows that a column's kind is told by
 
 _WORDS = re.compile(r"tokens?|words?")
@@ -44,12 +45,13 @@ def read_conll(survey: Survey) -> Contents | None:
     if survey.images and not options.layout:
         return None
     own = [name for name in survey.others if name.lower().endswith(SUFFIXES)]
-    for name in own or [name for name in survey.others if name.lower().endswith(_MAYBE)]:
-        check_table_size(name, survey.tree.size(survey.others[name]), survey.tree.settings)
-        sure = bool(own) or options.layout == "conll"
-        if sure or _looks_tagged(survey.tree.read(survey.others[name])):
+    names = own or [name for name in survey.others if name.lower().endswith(_MAYBE)]
+    for tried, name in enumerate(names):
+        file, sure = survey.others[name], bool(own) or options.layout == "conll"
+        if sure or _looks_tagged(survey.tree.read(file)):
+            check_table_size(name, survey.tree.size(file), survey.tree.settings)
             found[name] = [*_sentences(name, survey.read_text(name), options, survey.remarks)]
-        elif split_of_table(name):
+        elif split_of_table(name) or (tried > _MOST_TRIED and not found):
             return None
     for name in (by_name := [name for name in found if _split_of(name)]) or found:
         survey.use(name)
@@ -80,7 +82,8 @@ def _split_of(name: str) -> str | None:
 def _are_tags(cells: Sequence[str]) -> bool:
     """Whether they are mostly in IOB or one of its kin."""
     prefixed = sum(bool(PREFIXED.fullmatch(cell)) for cell in cells)
-    return prefixed > 0 and prefixed + sum(cell in OUTSIDE for cell in cells) > 0.9 * len(cells)
+    outside = sum(cell in OUTSIDE for cell in cells)  # classes such as e-mail and e-book have no O
+    return min(prefixed, outside) > 0 and prefixed + outside > 0.9 * len(cells)
 
 
 def _looks_tagged(data: bytes) -> bool:

@@ -18,7 +18,7 @@ from secateur.spec.class_names import fold, listed, numbered
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidDatasetError
 
-_NO_LABEL = re.compile(r"[-?]|NA|<NA>|(?i:n/a|nan|null)|#N/A|#[A-Z/0]+[!?]")
+NO_LABEL = re.compile(r"[-?]|NA|<NA>|(?i:n/a|nan|null)|#N/A|#[A-Z/0]+[!?]")
 _STRAY = ".\u200b\u200e\u200f"
 _FLAGS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 _MOST_NUMBERED_CLASSES = 32
@@ -97,7 +97,7 @@ class LabelReader:
         # A competition's test split has only blanks, or -1 throughout as GLUE's have.
         shown = {e.split for e in self.entries if {*e.cells} - ({"", "-1"} - named)}
         counts = Counter(e.cells for e in self.entries if e.cells and e.split in shown)
-        if marks := {c for row in counts for c in row if _NO_LABEL.fullmatch(c)} - named:
+        if marks := {c for row in counts for c in row if NO_LABEL.fullmatch(c)} - named:
             self.remarks.notes.append(
                 f"{listed(sorted(marks))} is taken for no label. To keep it, list it in `classes`."
             )

@@ -61,7 +61,7 @@ def _current(key: str, text: str, card: Card) -> Any:
         return {name: index for index, name in enumerate(_output_names(card, [*old]))}
     if key in _COUNT_KEYS and isinstance(old, int) and card.classes:
         return None if old in (len(card.classes), card.num_classes) else card.num_classes
-    if key in _SIZE_KEYS and card.modality == "image":
+    if key in _SIZE_KEYS and card.takes_images:
         return _current_size(old, card.input_size)
     if key == "batch":
         return fixed_batch(card)

@@ -13,7 +13,7 @@ _PADDING_GREY = 114
 
 def prepare(card: Card, wiring: Wiring, slot: Slot) -> Preparation | None:
     """With no data, the input's shape tells whether the model takes pictures."""
-    likely = wiring.samples is None and card.modality == "image" and card.input_size[0] in (1, 3)
+    likely = wiring.samples is None and card.takes_images and card.input_size[0] in (1, 3)
     if not (frame := card.input_size if likely else wiring.frame):
         return None
     imports = ["import transformers"] * bool(card.processor) + ["from PIL import Image, ImageOps"]

@@ -51,7 +51,7 @@ def with_layout(model: Model, options: ModelOptions) -> Card:
 def _problems(model: Model, names: list[Any], options: ModelOptions) -> dict[str, str | None]:
     """Why each layout does not fit: by the shapes, and then by the values for an image of noise."""
     card, shapes = model.card, tensors_of(model.shapes[model.graph.output])
-    shaped = [n for n in names if card.modality == "image" and LAYOUTS[n].decode(shapes, card)]
+    shaped = [n for n in names if card.takes_images and LAYOUTS[n].decode(shapes, card)]
     problems: dict[str, str | None] = {name: f"is {LAYOUTS[name].expects}" for name in names}
     if not shaped:
         return problems
