@@ -69,11 +69,7 @@ def complete(model: Model, options: ModelOptions) -> Card:
     )
     fields = _normalisation(card, options)
     notes = [note for note in card.notes if note != UNNORMALISED]
-    if (
-        fields["mean"] is None
-        and card.weights in ("given", "captured")
-        and card.takes_images
-    ):
+    if fields["mean"] is None and card.weights in ("given", "captured") and card.takes_images:
         notes.append(UNNORMALISED)
     fields |= {"class_offset": offset}
     if options.resize or options.crop:

@@ -55,7 +55,9 @@ def from_tables(
     if none := known.count(()):
         remarks.notes.append(f"{none:,} questions have no answer, so a model may give none.")
     asked_rows = sum(map(len, found.values()))
-    remarks.skip("rows with no question or no context", sum(len(t.lines) for t in tables) - asked_rows)
+    remarks.skip(
+        "rows with no question or no context", sum(len(t.lines) for t in tables) - asked_rows
+    )
     splits = {split: _questions(each, bool(none), remarks) for split, each in found.items()}
     return Contents({**splits}, task="question_answering" if known else None)
 

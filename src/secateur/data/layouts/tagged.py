@@ -48,7 +48,8 @@ def read_conll(survey: Survey) -> Contents | None:
     names = own or [name for name in survey.others if name.lower().endswith(_MAYBE)]
     for tried, name in enumerate(names):
         file, sure = survey.others[name], bool(own) or options.layout == "conll"
-        if sure or _looks_tagged(survey.tree.read(file)):
+        readable = survey.tree.size(file) <= survey.tree.settings.max_table_bytes
+        if sure or (readable and _looks_tagged(survey.tree.read(file))):
             check_table_size(name, survey.tree.size(file), survey.tree.settings)
             found[name] = [*_sentences(name, survey.read_text(name), options, survey.remarks)]
         elif split_of_table(name) or (tried > _MOST_TRIED and not found):
