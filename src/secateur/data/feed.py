@@ -47,7 +47,7 @@ class Feed:
         )
         self._labelled = self._check_labels()
         self._outputs = self._match_classes() if self._labelled else None
-        self.notes += _notes(dataset.summary)
+        self.notes += dataset_notes(dataset.summary)
         first = next(iter(self._encoded.values()))
         self.card = modality_for(first, self.card).fitted_card(dataset.summary)
         self._splits = {name: self._view(name) for name in dataset.splits}
@@ -164,7 +164,7 @@ class Feed:
         ).of(indices)
 
 
-def _notes(summary: DatasetSummary) -> tuple[str, ...]:
+def dataset_notes(summary: DatasetSummary) -> tuple[str, ...]:
     """What loading assumed, and the samples and labels that it left out."""
     lost = [f"{n:,} {what}" for what, n in summary.skipped.items() if not what.endswith("files")]
     return summary.notes + (f"Left out of the dataset: {'; '.join(lost)}.",) * bool(lost)

@@ -9,6 +9,8 @@ from secateur.data.samples import Samples
 from secateur.data.texts import Texts
 from secateur.spec.datasets import DatasetSummary
 
+NO_LABELS = "There are no labels: the data can serve pruning and distillation only."
+
 # Statistics come from a sample, so that they take the same time for a dataset of any size.
 _SAMPLE = 1024
 _SAMPLE_PIXELS = 2**23
@@ -27,7 +29,7 @@ def summarize(contents: Contents, layout: str, remarks: Remarks) -> DatasetSumma
         "segmentation" if contents.legend else "classification" if contents.classes else None
     )
     if task is None:
-        notes.append("There are no labels: the data can serve pruning and distillation only.")
+        notes.append(NO_LABELS)
     return DatasetSummary(
         task=task,
         classes=contents.classes,
