@@ -15,6 +15,7 @@ from secateur_app.routes import assets, health, jobs, reports, workers
 from secateur_app.streams import Streams
 from secateur_app.sweeper import Sweeper
 from secateur_app.telemetry import Meters, Observer
+from secateur_app.web import files as page_files
 from secateur_app.web import routes as pages
 
 
@@ -40,8 +41,8 @@ def create_app(store: Store, *, exposed: bool = False) -> FastAPI:
     app.state.streams = Streams(store, lambda: app.state.closing())
     for router in (jobs.router, reports.router, assets.models, assets.datasets, workers.router):
         app.include_router(router, prefix="/v1")
-    app.include_router(health.router)
-    app.include_router(pages.router)
+    for router in (health.router, pages.router, page_files.router):
+        app.include_router(router)
     handle_errors(app)
     app.add_middleware(Observer, meters=app.state.meters)
     app.openapi = cache(lambda: openapi.document(app))  # type: ignore[method-assign]

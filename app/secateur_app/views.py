@@ -4,6 +4,7 @@ from typing import Any
 
 from sqlalchemy import Row
 
+from secateur.store import names
 from secateur.store.database import moment
 from secateur.store.waits import Wait
 
@@ -17,10 +18,11 @@ def asset(row: Row[Any]) -> View:
     files = {
         name: {"size": blob["size"], "sha256": blob["sha256"]} for name, blob in row.files.items()
     }
-    unknown = ("card", "macs", "params") if row.kind == "model" else ("summary",)
+    unknown = ("card", "macs", "params", "precision") if row.kind == "model" else ("summary",)
     return {
         "id": row.id,
         "name": row.name,
+        "label": names.label(row._mapping),
         "status": row.status,
         "error": row.error,
         "options": row.options,

@@ -10,7 +10,10 @@ expect.set_options(timeout=PATIENCE)
 
 @contextmanager
 def visiting(browser, url, refusals=(), **options):
-    """A page that must fetch only from `url`, and log no error but the statuses in `refusals`."""
+    """A page that must fetch only from `url`, and log no error but the `refusals`.
+
+    Each is a status, or Chromium's name for a network's failure.
+    """
     errors, requests = [], []
     with browser.new_context(base_url=url, **options) as context:
         context.set_default_timeout(PATIENCE)
@@ -18,7 +21,8 @@ def visiting(browser, url, refusals=(), **options):
         context.on("weberror", lambda error: errors.append(str(error.error)))
         context.on("request", lambda request: requests.append(request.url))
         yield context.new_page()
-    assert [each for each in errors if not any(f"status of {s}" in each for s in refusals)] == []
+    allowed = [f"status of {each}" if isinstance(each, int) else each for each in refusals]
+    assert [error for error in errors if not any(each in error for each in allowed)] == []
     assert [each for each in requests if not each.startswith((url, "blob:", "data:"))] == []
 
 
@@ -48,3 +52,9 @@ def confirming(page, name, *, agree=True):
     with page.expect_event("dialog"):
         press(page, name)
     return asked[0]
+
+
+def rename(page, name):
+    page.once("dialog", lambda dialog: dialog.accept(name))
+    press(page, "Rename")
+    expect(page.locator("h1")).to_have_text(name)

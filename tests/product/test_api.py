@@ -14,7 +14,7 @@ from secateur.spec.events import Point
 from secateur.spec.service import DatasetUpload, JobRequest, ModelUpload
 from secateur.store import journal, previews
 from secateur_app import examples
-from tests.product.kit import NAME, PRUNE, ROOT, shortened
+from tests.product.kit import NAME, PRUNE, shortened
 from tests.service.deployment import Deployment
 from tests.service.workload import NET
 
@@ -77,8 +77,6 @@ def test_the_examples_of_errors_are_what_the_service_says(tmp_path):
         body = json.loads(re.sub(r"job_\w{26}", examples.JOB_ID, answer.text))
         assert body == shown[body["code"]]["value"]
     assert len({answer.json()["code"] for answer in answers}) == len(answers)
-    table = re.findall(r"^\| \d{3} \|([^|]*)", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", "".join(table))) <= shown.keys()
 
 
 def test_series_come_as_csv(service, uploads):

@@ -50,7 +50,10 @@ def test_upload_submit_watch_and_download(browser, service, project):
         assert digest == service.client.model(job.result.model).files["model.onnx"].sha256
         assert saved(page, "Download as CSV").startswith(b"step,iteration,loss")
         report = service.folder / "saved.html"
-        report.write_bytes(saved(page, "Save the report"))
+        with page.expect_download() as download:
+            press(page, "Save the report")
+        assert download.value.suggested_filename == f"{job.id}.html"
+        download.value.save_as(report)
 
         page.set_viewport_size({"width": 360, "height": 700})
         page.locator("section h2").get_by_role("link").click()
@@ -105,7 +108,7 @@ def test_the_pages_work_with_a_key(browser, tmp_path):
     (tmp_path / "data.zip").write_bytes(b"zipped")
     with Deployment(tmp_path) as deployment:
         key = deployment.command("keys", "create", "--project", "orchard").stdout.strip()
-        with visiting(browser, deployment.start_api("--no-worker").url) as page:
+        with visiting(browser, deployment.start_api("--no-worker").url, (401,)) as page:
             page.goto("/#/jobs")
             page.get_by_label("API key").fill("wrong")
             press(page, "Continue")
@@ -122,6 +125,19 @@ def test_the_pages_work_with_a_key(browser, tmp_path):
             expect(dataset).to_contain_text("no worker is running")
             dataset.get_by_role("link", name="data.zip").click()
             assert saved(page, "Download data.zip") == b"zipped"
+
+            # The key is revoked, and another project's is given in the same tab.
+            page.get_by_role("link", name="New job").click()
+            page.get_by_label("Name", exact=True).fill("the orchard's secret")
+            other = deployment.command("keys", "create", "--project", "meadow").stdout.strip()
+            deployment.rows("UPDATE keys SET revoked_at = 1 WHERE project = :id", "orchard")
+            page.get_by_role("link", name="Jobs", exact=True).click()
+            page.get_by_label("API key").fill(other)
+            press(page, "Continue")
+            page.get_by_role("link", name="Start a job").click()
+            expect(page.get_by_label("Name", exact=True)).to_be_empty()
+            assert "secret" not in page.evaluate("JSON.stringify(sessionStorage)")
+            expect(page.locator("#goal pre")).not_to_contain_text("dataset_")
             press(page, "Sign out")
             expect(page.get_by_label("API key")).to_be_focused()
 

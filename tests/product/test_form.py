@@ -1,14 +1,13 @@
 """Wrong turns in the New job form, in Chromium."""
 
-import io
 import json
 import re
 
-import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.product.browsing import fits, press, saved, visiting
+from tests.product.forms import arrays, file, open_form, refusal, request_of, upload
 from tests.product.kit import PRUNE
 
 pytestmark = pytest.mark.slow
@@ -18,36 +17,6 @@ pytestmark = pytest.mark.slow
 def page(browser, service):
     with visiting(browser, service.url, refusals=(404, 422)) as page:
         yield page
-
-
-def request_of(page):
-    """What Start would send."""
-    return json.loads(re.search(r"-d '(.*)'$", page.locator("#goal pre").inner_text())[1])
-
-
-def refusal(page):
-    press(page, "Start")
-    return page.locator("#goal").get_by_role("alert")
-
-
-def file(name, content):
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
-
-
-def arrays(name, classes, channels=3):
-    images = np.zeros((4 * classes, 12, 12, channels), np.uint8)
-    np.savez(content := io.BytesIO(), x=images, y=np.arange(len(images)) % classes)
-    return file(name, content.getvalue())
-
-
-def upload(card, given):
-    card.get_by_label("Choose a file").set_input_files(given)
-    press(card, "Upload")
-
-
-def open_form(page, uploads):
-    page.goto("/#/?model={model}&dataset={dataset}".format(**uploads))
-    expect(page.locator(".chosen .badge")).to_have_text(["ready", "ready"])
 
 
 def test_a_job_goes_without_data_only_when_asked(page, uploads):
@@ -162,7 +131,8 @@ def test_only_fields_in_use_block_start_and_they_say_so(page, uploads):
     ],
 )
 def test_another_job_starts_from_the_same_goal(page, service, uploads, goal, steps):
-    asked = {"name": "again", "steps": steps, "seed": 7, "target": {"batch": 4}, **uploads}
+    asked = {"name": "again", "steps": steps, "seed": 7, **uploads}
+    asked["target"] = {"batch": 4, "processor": "arm"}
     job = service.http.post("/v1/jobs", json=asked).json()["id"]
     service.client.cancel(job)
     page.goto(f"/#/jobs/{job}")
@@ -183,12 +153,21 @@ def test_limits_are_sent_and_the_decision_is_shown(page, service, uploads):
     page.get_by_label("Steps, as JSON").fill(json.dumps([PRUNE]))
     page.get_by_text("Accept the result only within limits").click()
     page.get_by_label("Largest file, in MB").fill("0.000001")
-    assert request_of(page)["require"] == {"size_mb": 1e-6}
+    page.get_by_label("Largest loss, in points").fill("90")
+    page.get_by_label("Priority").fill("3")
+    assert request_of(page)["require"] == {"size_mb": 1e-6, "max_drop": 0.9}
     press(page, "Start")
-    expect(page.locator(".gate")).to_contain_text("not acceptedsize_mb: 1e-06 is required")
+    expect(page.locator(".gate .badge")).to_have_text("not accepted")
+    after = service.client.job(page.url.rpartition("/")[2]).result.after
+    loss, size = (page.locator(".gate tbody tr").nth(n).locator("td") for n in range(2))
+    lost = re.compile(rf"^{100 * after.drop:.3g} points?$")
+    expect(loss).to_have_text(["Loss", "at most 90 points", lost, "met"])
+    expect(size).to_have_text(["File", "at most 1 B", f"{1e3 * after.size_mb:.3g} kB", "missed"])
+    expect(page.locator(".facts")).to_contain_text("Priority3")
     assert saved(page, "Save a summary").startswith(b"### Not accepted")
     assert json.loads(saved(page, "Download plan.json"))[0]["type"] == "prune"
     page.get_by_role("link", name="Start another job").click()
     expect(page.get_by_label("Largest file, in MB")).to_have_value("0.000001")
+    expect(page.get_by_label("Largest loss, in points")).to_have_value("90")
     page.goto("/#/jobs")
     expect(page.locator(".listing tbody tr").first).to_contain_text("not accepted")

@@ -3,13 +3,17 @@
 import pytest
 from playwright.sync_api import expect
 
-from secateur.store import assets, tables
+from secateur.spec.trials import Design, Score, Stage, Trial, TrialLog
+from secateur.store import assets, searches, tables
 from secateur.store.database import now
 from tests.product.browsing import confirming, press, visiting
 from tests.service.deployment import Deployment
 from tests.service.workload import NET
 
 pytestmark = pytest.mark.slow
+
+ANALYZE = {"type": "analyze"}
+SEARCH = {"type": "compress", "max_drop": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +36,10 @@ def add_models(idle, names, **values):
     return sorted(ids)
 
 
-def running_job(idle, name):
+def running_job(idle, name, step=ANALYZE):
     model = idle.client.add_model(**NET, name=f"model of {name}")
-    job = idle.client.submit([{"type": "analyze"}], model=model, name=name).id
+    data = idle.http.post("/v1/datasets", files={"file": ("data", b"unread")}).json()["id"]
+    job = idle.client.submit([step], model=model, dataset=data, name=name).id
 
     def report(fraction, phase="scoring", step=0, eta_seconds=None):
         progress = {"step": step, "phase": phase, "fraction": fraction, "eta_seconds": eta_seconds}
@@ -104,7 +109,71 @@ def test_progress_promises_no_more_than_is_known(page, idle):
     page.goto(f"/#/jobs/{job}")
     panel = page.locator(".progress")
     expect(panel).to_contain_text("90% · about 3 s left")
-    page.clock.fast_forward(60_000)
+    page.clock.fast_forward(6_000)
     expect(panel).to_contain_text("90% · taking longer than expected")
     report(1.0, "done", step=None, eta_seconds=0.0)
     expect(panel).to_have_text("Writing the files99%")
+
+
+def test_ticks_outlast_a_tab_but_not_their_job_and_a_queue_shows_its_order(page, idle):
+    model = idle.client.add_model(**NET)
+    late, _, early = (
+        idle.client.submit([ANALYZE], model=model, name=f"queued {n}", priority=n) for n in range(3)
+    )
+    page.goto("/#/jobs?name=queued")
+    rows = page.locator(".listing tbody tr")
+    expect(rows.first).to_contain_text("priority 2")
+    expect(rows.last).to_contain_text(f"{idle.client.job(late).ahead} jobs ahead")
+    for name in ("queued 0", "queued 2"):
+        page.get_by_label(f"Select {name}").check()
+    page.get_by_role("link", name="failed").click()
+    expect(page.locator(".tabs [aria-current]")).to_have_text("failed")
+    page.get_by_role("link", name="all", exact=True).click()
+    expect(page.get_by_label("Select queued 2")).to_be_checked()
+    expect(page.get_by_role("button", name="Compare")).to_be_enabled()
+    idle.client.cancel(early)
+    idle.client.delete(early)
+    expect(page.get_by_role("button", name="Compare")).to_be_disabled()
+    assert late.id in page.url and early.id not in page.url
+
+
+def test_a_running_search_shows_each_trial_as_it_comes(page, idle):
+    job, report = running_job(idle, "searching", SEARCH)
+    report(0.5, eta_seconds=60)
+
+    def trial(latency, drop, **levels):
+        design, shares = Design(levels=levels), {"latency": latency, "macs": latency}
+        return Trial(
+            asked=design,
+            design=design,
+            shares=shares,
+            stages=[Stage(kind=kind, shares=shares) for kind in levels],
+            plan=[{"type": "prune", "budget": {"macs": latency}}] * len(levels),
+            divergence=drop,
+            scored=None if drop is None else Score(score=0.9, drop=drop, interval=(0, 2 * drop)),
+        )
+
+    def show(*trials):
+        log = TrialLog(trials=trials, metric="top1", split="val", samples=1200)
+        with idle.database.write() as db:
+            searches.save(db, job, 0, log)
+
+    first = trial(1, 0), trial(0.5, 0.004, channels=0.5)
+    show(*first)
+    page.goto(f"/#/jobs/{job}")
+    expect(page.locator(".progress")).to_contain_text("about 60 s left, and then the files")
+    expect(page.locator(".search .lead")).to_contain_text("1,200 samples of val")
+    rows, chart = page.locator(".search tbody tr"), page.get_by_role("img", name="Drop against")
+    expect(rows.nth(1)).to_contain_text("2.0\N{MULTIPLICATION SIGN}0.4 points0.0 to 0.8 points")
+    rows.nth(1).locator("summary").click()
+    show(*first, trial(0.25, 0.11, channels=0.25), trial(0.99, None, ranks=0.9))
+    expect(rows.nth(2)).to_contain_text("a large loss")
+    expect(rows.nth(3)).to_contain_text("only timed")
+    expect(rows.nth(1).locator("pre")).to_be_visible()
+    expect(chart.locator(".scatterlayer .trace").first.locator(".point")).to_have_count(3)
+    drawn = chart.evaluate("chart => [chart.data[0].x, chart.data[0].y, chart.layout.shapes[0].y0]")
+    assert drawn == [[1, 2, 4], [0, 0.4, 11], 1]
+
+    idle.client.cancel(job)
+    page.get_by_role("link", name="Start another job").wait_for()
+    expect(rows).to_have_count(4)

@@ -14,11 +14,11 @@ from secateur.report.usage import PLAN_FILE
 from secateur.spec.base import Spec
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.service import MODEL_FILE
+from secateur_app import hub_names
 from secateur_app.cli.recipes import Inputs, Recipe
 
 _HUBS = ("timm:", "torchvision:", "hf:")
 _URLS = ("https://", "http://", "s3://")
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _RESULT = (
     REPORT_FILE,
     RESULT_FILE,
@@ -69,6 +69,8 @@ def sources(
     model: str | None, dataset: str | None, inputs: Inputs
 ) -> tuple[InputReference | None, InputReference | None]:
     options = inputs.model
+    if meant := hub_names.from_page(model or "") or hub_names.meant_by(options.architecture or ""):
+        raise InvalidRequestError(f"for that model of the Hugging Face Hub, write {meant}")
     if model and model.startswith(_HUBS) and not Path(model).exists():
         options = options.model_copy(update={"architecture": model, "pretrained": True})
         model = None
@@ -94,8 +96,8 @@ def _source(
             )
         return InputReference(None, {}, given)
     if not (path := Path(given).expanduser()).exists():
-        on_hub = kind == "model" and _HUB_NAME.fullmatch(given) and not path.parent.exists()
-        hint = f"; for the model on the Hugging Face Hub, write hf:{given}" if on_hub else ""
+        meant = kind == "model" and not path.parent.exists() and hub_names.meant_by(given)
+        hint = f"; for the model on the Hugging Face Hub, write {meant}" if meant else ""
         raise InvalidRequestError(f"--{kind}: there is no file or folder {given}{hint}")
     return InputReference(path, options)
 

@@ -109,7 +109,8 @@ def rename(
 
 def _row(record: "JobInfo | AssetInfo") -> tuple[str, ...]:
     created = f"{record.created_at.astimezone():%Y-%m-%d %H:%M}"
-    return record.id, record.status, created, record.name or "-", _gist(record) or "-"
+    name = getattr(record, "label", None) or record.name
+    return record.id, record.status, created, name or "-", _gist(record) or "-"
 
 
 def _gist(record: Any) -> str | None:

@@ -22,7 +22,7 @@ from secateur.spec.service import (
 from secateur.store import assets, jobs, urls
 from secateur.store.errors import NotFoundError, StoreError
 from secateur.store.settings import ServiceSettings
-from secateur_app import openapi, uploads, views
+from secateur_app import hub_names, openapi, uploads, views
 from secateur_app.access import Caller, Identity, look_up
 from secateur_app.bodies import IdempotencyKey, IdWindow, NamePart, NewName, reply, reply_page
 from secateur_app.downloads import download
@@ -33,6 +33,11 @@ def _model_options(upload: Upload, settings: ServiceSettings) -> Named:
     options = ModelUpload.parse(upload.options)
     if upload.file and options.url:
         raise InvalidRequestError("url: give either a `file` or the option `url`, not both")
+    named = hub_names.meant_by(options.architecture or "")
+    if meant := named or hub_names.from_page(options.url or ""):
+        raise InvalidRequestError(
+            f"for that model of the Hugging Face Hub, give {meant} as the architecture"
+        )
     options.check_source(has_file=bool(upload.file or options.url))
     if options.url:
         urls.check("url", options.url, settings.allowed_urls)

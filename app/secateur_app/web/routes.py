@@ -1,82 +1,34 @@
-"""`/`, `/docs`, and under `/ui` what those pages need. Nothing under `/ui` is a public API."""
+"""Under `/ui`, what the pages ask beyond the REST API. None of it is a public API."""
 
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
+from sqlalchemy import Connection, Row
+from starlette.concurrency import run_in_threadpool
 
-from secateur.report import scripts
 from secateur.report.verdict import judge
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.models import Card
 from secateur.spec.pairing import check_pair
-from secateur.spec.service import JobResult
-from secateur.store import assets, jobs, lineage, stored_requests
+from secateur.spec.service import JobRequest, JobResult
+from secateur.spec.trials import TrialLog
+from secateur.store import assets, jobs, lineage, searches, stored_requests
 from secateur.store.errors import NotFoundError
-from secateur_app.access import Caller, look_up, project_of
-from secateur_app.bodies import reply
+from secateur_app.access import Caller, Identity, look_up, project_of
+from secateur_app.bodies import read_json, reply
 from secateur_app.problems import RefusedError
-from secateur_app.web import architectures
+from secateur_app.web import architectures, checks, trials
 from secateur_app.web.measures import measures
 
-router = APIRouter(include_in_schema=False)
+router = APIRouter(prefix="/ui", include_in_schema=False)
 
-_STATIC = Path(__file__).with_name("static")
-_MEDIA_TYPES = {
-    ".css": "text/css",
-    ".html": "text/html",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+Ids = Annotated[list[str], Query(alias="id", max_length=200)]
 
 
-@cache
-def _files() -> dict[str, Path]:
-    borrowed = [
-        scripts.ASSETS / "theme.css",
-        scripts.ASSETS / "charts.js",
-        scripts.plotly(),
-        scripts.shipped("fastapi_swagger", "resources/swagger-ui-bundle.js"),
-        scripts.shipped("fastapi_swagger", "resources/swagger-ui.css"),
-    ]
-    return {p.name: p for p in (*_STATIC.iterdir(), *borrowed) if p.suffix in _MEDIA_TYPES}
-
-
-def _send(request: Request, name: str) -> Response:
-    if (path := _files().get(name)) is None:
-        raise NotFoundError(f"there is no file {name[:80]!r}; reload the page")
-    headers = {
-        # A report that is opened from a page inherits the page's policy.
-        "Content-Security-Policy": (
-            f"default-src 'self'; script-src 'self' {scripts.script_sources()}; "
-            "style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
-            "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-        ),
-        "X-Content-Type-Options": "nosniff",
-        "Cache-Control": "no-cache",
-    }
-    response = FileResponse(path, 200, headers, _MEDIA_TYPES[path.suffix], stat_result=path.stat())
-    if (etag := response.headers["etag"]) in request.headers.get("if-none-match", ""):
-        return Response(status_code=304, headers={**headers, "ETag": etag})
-    return response
-
-
-@router.get("/")
-def home_page(request: Request) -> Response:
-    return _send(request, "index.html")
-
-
-@router.get("/docs")
-def docs_page(request: Request) -> Response:
-    return _send(request, "docs.html")
-
-
-@router.get("/ui/access")
+@router.get("/access")
 async def page_access(request: Request) -> Response:
     """Whether a call would be let in. A browser logs a 401 as an error, so this gives none."""
     try:
@@ -86,59 +38,117 @@ async def page_access(request: Request) -> Response:
     return reply({"project": project})
 
 
-@router.get("/ui/architectures")
+@router.get("/architectures")
 def page_architectures() -> Response:
     return reply([*architectures.PUBLISHED, *sorted(architectures.BUILT_IN)])
 
 
-@router.get("/ui/exhibits/{id}")
+@router.get("/exhibits/{id}")
 def page_exhibits(caller: Caller, id: str) -> Response:
     """The previews of a model, a dataset or a job."""
     with caller.store.read() as db:
         return reply(lineage.previews_of(db, caller.project, id))
 
 
-@router.get("/ui/lineage/{id}")
+@router.get("/lineage/{id}")
 def page_lineage(caller: Caller, id: str) -> Response:
-    kind: assets.Kind = "model" if id.startswith("model") else "dataset"
     with caller.store.read() as db:
-        return reply(lineage.trace(db, assets.get(db, caller.project, kind, id)))
+        return reply(lineage.trace(db, assets.get(db, caller.project, _kind(id), id)))
 
 
-@router.get("/ui/pairing")
+@router.get("/existing")
+def page_existing(caller: Caller, ids: Ids) -> Response:
+    """Those of the ids whose records are there."""
+    with caller.store.read() as db:
+        return reply([row.id for row in _records(db, caller.project, ids)])
+
+
+@router.get("/pairing")
 def page_pairing(caller: Caller, model: str, dataset: str) -> Response:
     """Why a job on this model and this dataset would fail, or else what it would assume."""
     with caller.store.read() as db:
-        card = assets.get(db, caller.project, "model", model).details.get("card")
-        summary = assets.get(db, caller.project, "dataset", dataset).details.get("summary")
+        card, summary = _inputs(db, caller.project, model, dataset)
     if card is None or summary is None:
         raise InvalidRequestError("both the model and the dataset must be ready; wait for that")
     try:
-        notes = check_pair(Card.model_validate(card), DatasetSummary.model_validate(summary))
+        notes = check_pair(card, summary)
+        checks.check_normalisation(card, summary)
     except MismatchError as error:
-        return reply({"mismatch": str(error), "notes": ()})
-    return reply({"mismatch": None, "notes": notes})
+        return reply({"mismatch": str(error), "notes": (), "metrics": None})
+    metrics = checks.suitable_metrics(card, summary)
+    return reply({"mismatch": None, "notes": notes, "metrics": metrics})
 
 
-@router.get("/ui/verdicts")
-def page_verdicts(
-    caller: Caller, ids: Annotated[list[str], Query(alias="job", max_length=200)]
-) -> Response:
-    """By id, the verdict and the measures of each of these jobs that has a result."""
-    rows = []
+@router.post("/review")
+async def page_review(request: Request, caller: Caller) -> Response:
+    """Why this job would be refused or would fail at once, or else what to know of it."""
+    body = await read_json(request)
+    try:
+        return reply({"refusal": None, "notes": await run_in_threadpool(_review, caller, body)})
+    except (InvalidRequestError, NotFoundError) as error:
+        return reply({"refusal": str(error), "notes": ()})
+
+
+def _review(caller: Identity, body: dict[str, Any]) -> list[str]:
+    job = JobRequest.parse(body)
+    job.check_inputs(has_model=job.model is not None, has_dataset=job.dataset is not None)
     with caller.store.read() as db:
-        for id in ids:
-            with suppress(NotFoundError):
-                rows.append(jobs.get(db, caller.project, id))
+        card, summary = _inputs(db, caller.project, job.model, job.dataset)
+        earlier = [jobs.get(db, caller.project, id).request for id in sorted(job.continued)]
+    notes = [n for r in earlier for n in checks.check_continuation(job, stored_requests.load(r))]
+    if card:
+        checks.check_goal(job, card, summary)
+    if card and summary:
+        notes += checks.notes_on_units(job, card, summary)
+    return notes
+
+
+@router.get("/verdicts")
+def page_verdicts(caller: Caller, ids: Ids) -> Response:
+    """By id, the verdict and the measures of each of these jobs that has a result."""
+    with caller.store.read() as db:
+        rows = _records(db, caller.project, [id for id in ids if id.startswith("job")])
     verdicts = {}
-    for job in (row for row in rows if row.result):
-        result = JobResult.model_validate(job.result)
-        changed = stored_requests.load(job.request).changes_model
-        verdict = asdict(judge(result, changed=changed))
-        verdicts[job.id] = {**verdict, "measures": measures(result, changed=changed)}
+    for row in (row for row in rows if row.result):
+        job, result = stored_requests.load(row.request), JobResult.model_validate(row.result)
+        verdict = asdict(judge(result, changed=job.changes_model))
+        verdicts[row.id] = {**verdict, "measures": measures(result, job)}
     return reply(verdicts)
 
 
-@router.get("/ui/{name}")
-def page_file(request: Request, name: str) -> Response:
-    return _send(request, name)
+@router.get("/searches/{id}")
+def page_searches(caller: Caller, id: str) -> Response:
+    """The trials of each of the job's searches, so far."""
+    with caller.store.read() as db:
+        row = jobs.get(db, caller.project, id)
+        stored = {} if row.result else searches.logs(db, row.id)
+    logs = {step: TrialLog.model_validate(log) for step, log in stored.items()}
+    result = JobResult.model_validate(row.result) if row.result else None
+    return reply([*trials.searches(stored_requests.load(row.request), logs, result)])
+
+
+def _inputs(
+    db: Connection, project: str, model: str | None, dataset: str | None
+) -> tuple[Card | None, DatasetSummary | None]:
+    """What workers have read of the two, so far."""
+    card = model and assets.get(db, project, "model", model).details.get("card")
+    summary = dataset and assets.get(db, project, "dataset", dataset).details.get("summary")
+    return (
+        Card.model_validate(card) if card else None,
+        DatasetSummary.model_validate(summary) if summary else None,
+    )
+
+
+def _records(db: Connection, project: str, ids: list[str]) -> list[Row[Any]]:
+    """Without those that have been deleted."""
+    found = []
+    for id in ids:
+        with suppress(NotFoundError):
+            is_job = id.startswith("job")
+            row = jobs.get(db, project, id) if is_job else assets.get(db, project, _kind(id), id)
+            found.append(row)
+    return found
+
+
+def _kind(id: str) -> assets.Kind:
+    return "model" if id.startswith("model") else "dataset"

@@ -4,7 +4,8 @@ import { h, showAlert } from "./dom.js";
 import { pathOf } from "./words.js";
 
 const KEY = "secateur.key";
-const NO_ANSWER = "The service does not answer. Is `secateur serve` still running?";
+const IDS_AT_ONCE = 50;
+const NO_ANSWER = "The service does not answer. Check the network, and that `secateur serve` is still running.";
 
 export const UNFINISHED = ["queued", "running", "checking"];
 
@@ -39,9 +40,18 @@ export const remove = (id) => request(`v1/${pathOf(id)}`, { method: "DELETE" });
 /** Null for a record that has been deleted, or for no id. */
 export const find = async (id) => (id ? read(id).catch((error) => (error.status === 404 ? null : Promise.reject(error))) : null);
 
-export async function post(path, body = {}) {
+async function send(method, path, body) {
   const headers = { "Content-Type": "application/json" };
-  return (await request(path, { method: "POST", headers, body: JSON.stringify(body) })).json();
+  return (await request(path, { method, headers, body: JSON.stringify(body) })).json();
+}
+
+export const post = (path, body = {}) => send("POST", path, body);
+export const rename = (id, name) => send("PATCH", `v1/${pathOf(id)}`, { name });
+
+/** Gives the answers to `path?id=…&id=…`, over as many calls as the ids take. */
+export function getForIds(path, ids) {
+  const batches = Array.from({ length: Math.ceil(ids.length / IDS_AT_ONCE) }, (_, n) => ids.slice(n * IDS_AT_ONCE, (n + 1) * IDS_AT_ONCE));
+  return Promise.all(batches.map((batch) => get(`${path}?${new URLSearchParams(batch.map((id) => ["id", id]))}`)));
 }
 
 /** Adds to `known` the entries of a list that follow its last one, and gives those. */
@@ -56,7 +66,7 @@ export async function catchUp(path, known) {
 }
 
 /** By XMLHttpRequest, since `fetch` cannot tell how much it has sent. */
-export function upload(path, file, options, onProgress) {
+export function upload(path, file, options, { onProgress, signal }) {
   const form = new FormData();
   form.append("options", JSON.stringify(options));
   form.append("file", file);
@@ -66,19 +76,25 @@ export function upload(path, file, options, onProgress) {
     for (const header of Object.entries(credentials())) call.setRequestHeader(...header);
     call.upload.onprogress = (event) => onProgress(event.loaded, event.total);
     call.onloadend = () => (call.status === 202 ? resolve(JSON.parse(call.responseText)) : reject(problem(call.status, call.responseText)));
+    signal.onabort = () => call.abort();
     call.send(form);
   });
 }
 
 /** An address that works with no header. A link cannot carry a key, so with one the file is fetched first. */
 async function address(path) {
-  if (!key.get()) return path;
-  const url = URL.createObjectURL(await (await request(path)).blob());
+  const response = await request(path); // a link that fails would say nothing
+  if (!key.get()) return response.body.cancel().then(() => path);
+  const url = URL.createObjectURL(await response.blob().catch(() => Promise.reject(new Error("The connection broke off. Try again."))));
   setTimeout(() => URL.revokeObjectURL(url), 600_000);
   return url;
 }
 
-export const download = async (path, name) => h("a", { href: await address(path), download: name }).click();
+export async function download(path, name) {
+  const href = await address(path).catch((error) => Promise.reject(new Error(`${name} was not saved: ${error.message}`)));
+  h("a", { href, download: name }).click();
+}
+
 export const openTab = async (path) => h("a", { href: await address(path), target: "_blank" }).click();
 
 /** Calls `look` each second while it gives true and the page is open, through outages too. */

@@ -2,7 +2,8 @@
 
 import { find, get, poll } from "./api.js";
 import { failure, h, heading, section } from "./dom.js";
-import { deleteButton, filesCard } from "./files.js";
+import { evidence } from "./evidence.js";
+import { deleteButton, filesCard, renameButton } from "./files.js";
 import { understood } from "./understood.js";
 import { gist, loadVerdicts } from "./verdicts.js";
 import { count, kindOf, link, nameOf } from "./words.js";
@@ -20,11 +21,11 @@ async function describe(asset) {
   const kind = kindOf(asset.id);
   const use = !asset.error && h("a.button.primary", { href: `#/?${kind}=${asset.id}` }, "Use in a job");
   return [
-    heading(nameOf(asset), asset.status, use, deleteButton(asset, "Its files go with it.")),
+    heading(nameOf(asset), asset.status, use, renameButton(asset), deleteButton(asset, "Its files go with it.")),
     h("p.plain", h("code", asset.id)),
-    asset.error && failure(asset.error.detail, h("a", { href: "#/" }, "Upload it again"), " with the file or its options corrected."),
+    asset.error && failure(asset.error.detail, h("a", { href: `#/?upload=${kind}` }, "Upload it again"), " with the file or its options corrected."),
     asset.status === "checking" && h("section.card", "A worker is reading it. If this takes long, check that one is running."),
-    asset.status === "ready" && h("section.card", await understood(asset)),
+    asset.status === "ready" && h("section.card", await understood(asset), await evidence(asset)),
     asset.lineage && section("Lineage", h("ol.card.lineage", await ancestry(asset))),
     Object.keys(asset.files).length > 0 && section("Files", filesCard(asset)),
   ];

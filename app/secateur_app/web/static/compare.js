@@ -1,7 +1,9 @@
 // Finished jobs, side by side.
 
 import { find } from "./api.js";
-import { empty, h, heading, notes } from "./dom.js";
+import { empty, h, heading, notes, prose } from "./dom.js";
+import { decision, required } from "./gate.js";
+import { stepWords } from "./goals.js";
 import { loadVerdicts, verdictOf } from "./verdicts.js";
 import { link, mention, nameOf } from "./words.js";
 
@@ -17,13 +19,14 @@ export async function comparePage({ show, query }) {
   const timing = ({ speed }) => speed && `${speed.hardware}, ${speed.runtime}, batch ${speed.target.batch}, threads ${speed.target.threads}`;
   show("Compare",
     heading("Compare"),
-    h("p.plain", "The best of each row is in bold. Figures compare only where the dataset and the hardware are the same."),
+    h("p.plain", "The best of a row is in bold, where its figures were measured alike."),
     leftOut,
     h("section.card.comparison", h("div.scroll", { tabIndex: 0 }, h("table",
       h("thead", h("tr", h("td"), jobs.map((job) => h("th", { scope: "col" }, link(job))))),
       h("tbody",
-        row("Warnings", jobs.map((job) => verdictOf(job).warnings.join(" "))),
-        row("Goal", jobs.map((job) => job.steps.map(({ type, ...options }) => h("div", type, h("small", settings(options).join(", ")))))),
+        row("Limits", jobs.map((job) => decision(job) && [decision(job), h("small", required(job))])),
+        row("Warnings", jobs.map(verdictOf).map(({ warnings }) => warnings.length > 0 && warnings.map((each) => h("div", prose(each))))),
+        row("Goal", jobs.map((job) => job.steps.map((step) => h("div", step.type, h("small", stepWords(step).join(", ")))))),
         [...labels].map((label) => measureRow(label, jobs)),
         row("Model", await cited("model")),
         row("Dataset", await cited("dataset")),
@@ -39,16 +42,11 @@ const row = (label, cells) => cells.some(Boolean) && h("tr", h("th", { scope: "r
 function measureRow(label, jobs) {
   const measures = jobs.map((job) => verdictOf(job).measures.find((measure) => measure.label === label));
   const known = measures.filter(Boolean);
-  const best = new Set(known.map(({ text }) => text)).size > 1 && Math.max(...known.map(({ merit }) => merit));
-  return row(label, measures.map((each) => each && [h(each.merit === best ? "strong.good" : "span", each.text), h("small", each.detail)]));
-}
-
-/** A step's options as "budget.macs 0.5" and so on. */
-function settings(options, prefix = "") {
-  return Object.entries(options).flatMap(([key, value]) => {
-    if (value?.constructor === Object) return settings(value, `${prefix}${key}.`);
-    return `${prefix}${key} ${Array.isArray(value) && value.length > 5 ? `(${value.length} values)` : value}`;
-  });
+  const varies = (read) => new Set(known.map(read)).size > 1;
+  const unlike = Object.keys(known[0].conditions).filter((key) => varies(({ conditions }) => conditions[key]));
+  const best = !unlike.length && varies(({ text }) => text) && Math.max(...known.map(({ merit }) => merit));
+  const caveat = unlike.length > 0 && h("small.unlike", `Not comparable: different ${unlike.join(" and ")}`);
+  return row([label, caveat], measures.map((each) => each && [h(each.merit === best ? "strong.good" : "span", each.text), h("small", each.detail)]));
 }
 
 function absences(found) {

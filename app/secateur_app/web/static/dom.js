@@ -34,9 +34,9 @@ export const field = (label, control, hint) => h("label.field", h("span", label)
 
 export const section = (title, ...children) => h("section", h("h2", title), children);
 
-export const notes = (lines) => lines?.length > 0 && h("ul.notes", lines.map((line) => h("li", withCode(sentence(line)))));
+export const notes = (lines) => lines?.length > 0 && h("ul.notes", lines.map((line) => h("li", prose(line))));
 
-export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", withCode(sentence(detail))), advice.length > 0 && h("p", advice.map((part) => (typeof part === "string" ? withCode(sentence(part)) : part))));
+export const failure = (detail, ...advice) => h("div.failure", { role: "alert" }, h("strong", prose(detail)), advice.length > 0 && h("p", advice.map((part) => (typeof part === "string" ? prose(part) : part))));
 
 export const empty = (text, label, href) => h("div.card.empty", h("p", text), h("a.button.primary", { href }, label));
 
@@ -56,7 +56,7 @@ export function table(headings, rows) {
   ));
 }
 
-/** A table whose `update` takes a key and the cells for each row, and touches only what has changed. */
+/** A table whose `update` takes a key and the cells for each row, and touches only what has changed. Cells of null leave a row as it is. */
 export function liveTable(headings) {
   const [element, byKey] = [table(headings, []), new Map()];
   const body = element.querySelector("tbody");
@@ -68,7 +68,7 @@ export function liveTable(headings) {
     for (const [index, [key, cells]] of rows.entries()) {
       if (!byKey.has(key)) byKey.set(key, blankRow());
       const row = byKey.get(key);
-      cells.forEach((content, column) => patch(row.cells[column], content));
+      cells?.forEach((content, column) => patch(row.cells[column], content));
       if (body.rows[index] !== row) body.insertBefore(row, body.rows[index] ?? null);
     }
   }
@@ -76,10 +76,15 @@ export function liveTable(headings) {
   return { element, byKey, update };
 }
 
-/** Rewrites the address's query, with no new entry in the history. Empty values are left out. */
-export function keepInAddress(values) {
+/** "?a=1", or nothing. Empty values are left out. */
+export function asQuery(values) {
   const query = String(new URLSearchParams(Object.entries(values).filter(([, value]) => value)));
-  const hash = `${location.hash.split("?")[0] || "#/"}${query && "?"}${query}`;
+  return query && `?${query}`;
+}
+
+/** Rewrites the address's query, with no new entry in the history. */
+export function keepInAddress(values) {
+  const hash = `${location.hash.split("?")[0] || "#/"}${asQuery(values)}`;
   if (hash !== (location.hash || "#/")) history.replaceState(null, "", hash);
 }
 
@@ -101,10 +106,16 @@ export function button(label, action, classes = "") {
 }
 
 export function showAlert(message) {
-  Object.assign(document.getElementById("alert"), { hidden: !message, textContent: sentence(message ?? "") });
+  fill(Object.assign(document.getElementById("alert"), { hidden: !message }), prose(message ?? ""));
 }
 
-const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+/** Shows the present page afresh. */
+export const reshow = () => dispatchEvent(new HashChangeEvent("hashchange"));
+
+export const withCode = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+
+/** A message of the service's, as the pages word it. */
+export const prose = (text) => withCode(sentence(text));
 
 // A message that opens with a field's name keeps its spelling.
 const sentence = (text) => reworded(text).replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());

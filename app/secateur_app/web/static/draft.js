@@ -6,8 +6,15 @@ export const draft = {
   read: () => JSON.parse(sessionStorage.getItem(KEY)) ?? {},
   update: (values) => sessionStorage.setItem(KEY, JSON.stringify({ ...draft.read(), ...values })),
   clear() {
-    sessionStorage.removeItem(KEY);
-    draft.files = {};
+    const { project } = draft.read();
+    sessionStorage.setItem(KEY, JSON.stringify({ project }));
+    for (const upload of Object.values(draft.uploads)) upload.cancel();
+    [draft.files, draft.uploads] = [{}, {}];
+  },
+  /** A draft is for one project's eyes, however its key was given up. */
+  belongTo(project) {
+    if (draft.read().project !== project) draft.clear();
+    draft.update({ project });
   },
   /** The chosen file of each kind. No storage can hold one, so only its name survives a reload. */
   files: {},

@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch, showAlert } from "./dom.js";
+import { givenOptions } from "./understood.js";
 import { nameOf, when } from "./words.js";
 
 /** A choice counts only once "Use" is pressed, since arrow keys change a closed menu's value. */
@@ -25,7 +26,7 @@ export function earlierForm(kind, onChoose) {
     const chosen = menu.value;
     patch(menu,
       !(name && usable.length) && h("option", { value: "" }, name ? "No name matches" : "Choose…"),
-      usable.map((asset) => h("option", { value: asset.id }, `${nameOf(asset)} · ${when(asset.created_at)}`)),
+      usable.map((asset) => h("option", { value: asset.id }, [nameOf(asset), ...givenOptions(asset), when(asset.created_at)].join(" · "))),
       page.has_more && h("option", { disabled: true }, "Search to find older ones"),
     );
     if (usable.some((asset) => asset.id === chosen)) menu.value = chosen;

@@ -1,9 +1,11 @@
 // Form fields for a request's options. The service's schema gives their types, limits and choices.
 
 import { get } from "./api.js";
-import { field, h } from "./dom.js";
+import { field, h, withCode } from "./dom.js";
+import { inWords } from "./upload-options.js";
+import { spelt } from "./words.js";
 
-/** A function from a path such as "Target.runtime" to its schema, or to undefined where there is none. */
+/** A function from a path such as "Target" or "Target.runtime" to its schema, or to undefined where there is none. */
 export async function loadSchemas() {
   const { schemas } = (await get("openapi.json")).components;
   const resolve = ({ $ref, anyOf, items, ...own }) => ({
@@ -14,9 +16,16 @@ export async function loadSchemas() {
   });
   return (path) => {
     const [owner, name] = path.split(".");
-    const found = schemas[owner]?.properties[name];
+    const found = name ? schemas[owner]?.properties[name] : schemas[owner];
     return found && resolve(found);
   };
+}
+
+/** `worded`, and then every other option of `owner` but those `leftOut`, in the schema's own words. */
+export function allOptions(schemaOf, owner, worded, leftOut = []) {
+  const rest = Object.keys(schemaOf(owner).properties).filter((key) => !(key in worded || leftOut.includes(key)));
+  const hint = (key) => withCode(schemaOf(owner).properties[key].description?.split("\n\n")[0] ?? "");
+  return { ...worded, ...Object.fromEntries(rest.map((key) => [key, [inWords(key), undefined, hint(key)]])) };
 }
 
 /**
@@ -41,14 +50,16 @@ function optionField(schema, { name, label, placeholder = schema.default ?? "", 
     element: field(label, Object.assign(control, { name, ariaLabel: label }), hint),
     read: () => (control.value.trim() ? convert(control.value.trim()) : undefined),
   });
-  const menu = (choices, unset) => h("select",
+  const unset = schema.default == null ? "automatic" : spelt(schema.default);
+  const menu = (choices) => h("select",
     h("option", { value: "" }, unset),
-    choices.filter((choice) => choice !== schema.default).map((choice) => h("option", choice)),
+    choices.filter((choice) => choice !== unset).map((choice) => h("option", choice)),
   );
   const text = { placeholder, spellcheck: false, autocapitalize: "off" };
 
-  if (schema.enum) return typed(menu(schema.enum, schema.default ?? "automatic"), String);
-  if (schema.type === "boolean") return typed(menu(["yes"], "no"), () => true);
+  if (schema.enum) return typed(menu(schema.enum), String);
+  if (schema.type === "boolean") return typed(menu(["yes", "no"]), (given) => given === "yes");
+  if (schema.type === "object") return typed(h("textarea", { rows: 1, ...text }), (given) => parseJson(given, `${label}:`));
   if (schema.type === "string") return typed(h("input", text), String);
   if (schema.items?.type === "string") return typed(h("textarea", { rows: 1, ...text }), names);
   if (schema.items) return typed(h("input", text), (given) => numbers(given, label));

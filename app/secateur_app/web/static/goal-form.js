@@ -1,36 +1,42 @@
 // The part of the New job form that says what to aim for, and where speed counts.
 
 import { field, h } from "./dom.js";
-import { remember } from "./draft.js";
-import { optionFields, parseJson } from "./fields.js";
-import { GOALS, MINUTES, stepsOf } from "./goals.js";
+import { draft, remember } from "./draft.js";
+import { allOptions, optionFields, parseJson } from "./fields.js";
+import { GOALS, SEARCH_OPTIONS, stepsOf } from "./goals.js";
+import { rounded } from "./words.js";
 
 const OWN_STEPS = '[\n  {"type": "prune", "budget": {"macs": 0.5}},\n  {"type": "distill", "epochs": 2}\n]';
 
 export function goalForm(schemaOf) {
   const options = (owner, wanted) => optionFields(schemaOf, owner, wanted);
-  const job = options("JobRequest", { name: ["Name", "Optional"], metric: ["Score by"] });
-  const time = options("Compress", { minutes: ["Minutes to search", MINUTES] });
-  const cuts = options("Compress", { cuts: ["What may be cut", "", "With none ticked, all that suit the model."], crop: ["May crop images"] });
+  const job = options("JobRequest", { name: ["Name", "Optional"], metric: ["Score by"], priority: ["Priority", undefined, "From −10 to 10. A higher one starts first."] });
+  const { minutes, workers, ...others } = SEARCH_OPTIONS;
+  const [time, cuts] = [options("Compress", { minutes, workers }), options("Compress", others)];
   const gate = options("Requirements", {
-    max_drop: ["Largest loss", "e.g. 0.01", "Of the score: 0.01 is one point."],
+    max_drop: ["Largest loss, in points", "e.g. 1"],
     speedup: ["Least speed-up", "e.g. 1.5"],
     size_mb: ["Largest file, in MB", "e.g. 20"],
   });
-  const target = options("Target", {
+  const target = options("Target", allOptions(schemaOf, "Target", {
     runtime: ["Runtime to time in"],
     device: ["Device to time on"],
     batch: ["Batch size to time at"],
     threads: ["Threads to time with"],
     length: ["Tokens to time at"],
-  });
-  const compute = options("JobRequest", { device: ["Compute on"], devices: ["GPUs or processes"], seed: ["Seed"], priority: ["Priority"] });
+    processor: ["Processor for int8"],
+  }));
+  const compute = options("JobRequest", { device: ["Compute on"], devices: ["GPUs or processes"], seed: ["Seed"], webhook: ["Webhook", "https://…"] });
+  const goingOn = h("p.going-on",
+    "This goes on with ", h("a", { href: `#/jobs/${draft.read().continue_from}` }, "an earlier search"), ". Its trials are kept, the minutes are added, and the goal may be another. ",
+    h("button", { type: "button", onclick: searchAfresh }, "Search afresh"),
+  );
   const own = h("textarea", { name: "goal.own", rows: 5, spellcheck: false, value: OWN_STEPS });
   const ownField = field("Steps, as JSON", own, [h("a", { href: "docs" }, "The API’s reference"), " has an example of each."]);
 
   const searches = Object.entries(GOALS).filter(([, { needs }]) => schemaOf(needs)).map(([key, { title, words, input, aim }]) => {
     const number = h("input", { type: "number", step: "any", required: true, name: `goal.${key}`, ...input });
-    const steps = (hasData) => stepsOf(aim(number.valueAsNumber), { ...time.read(), ...cuts.read() }, hasData);
+    const steps = (hasData) => stepsOf(aim(number.valueAsNumber), { ...time.read(), ...cuts.read(), continue_from: draft.read().continue_from }, hasData);
     return { ...choice(key, title, [words[0], number, words[1]]), steps, searches: true };
   });
   const goals = [
@@ -41,11 +47,17 @@ export function goalForm(schemaOf) {
   goals[0].radio.checked = true;
   const picked = () => goals.find((goal) => goal.radio.checked) ?? goals[0];
 
+  function searchAfresh() {
+    draft.update({ continue_from: undefined });
+    element.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+
   const element = remember(h("div",
+    goingOn,
     h("div.goals", { role: "radiogroup", ariaLabel: "Goal" }, goals.map((goal) => goal.label)),
     ownField,
     h("div.fields", job.elements, time.elements),
-    h("details", h("summary", "Runtime, batch size, cuts and more"), h("div.fields", target.elements, compute.elements), cuts.elements),
+    h("details", h("summary", "Runtime, batch size, cuts and more"), h("div.fields", target.elements, compute.elements, cuts.elements)),
     h("details", h("summary", "Accept the result only within limits"), h("div.fields", gate.elements)),
   ));
 
@@ -57,10 +69,19 @@ export function goalForm(schemaOf) {
       for (const goal of goals) goal.label.classList.toggle("unused", goal !== picked());
       for (const each of [...time.elements, ...cuts.elements]) each.hidden = !picked().searches;
       ownField.hidden = picked() !== goals.at(-1);
+      goingOn.hidden = !(picked().searches && draft.read().continue_from);
+    },
+    /** Leaves only these on offer, and whichever is chosen; or all, given none. */
+    offerMetrics(names) {
+      for (const option of element.querySelectorAll('[name="JobRequest.metric"] option')) {
+        option.hidden = Boolean(names && option.value && !option.selected && !names.includes(option.value));
+      }
     },
     request({ model, dataset }) {
       const given = (part) => (Object.keys(part).length ? part : undefined);
-      return { ...job.read(), model, dataset, steps: picked().steps(dataset), target: given(target.read()), require: given(gate.read()), ...compute.read() };
+      const limits = gate.read();
+      if (limits.max_drop) limits.max_drop = rounded(limits.max_drop / 100);
+      return { ...job.read(), model, dataset, steps: picked().steps(dataset), target: given(target.read()), require: given(limits), ...compute.read() };
     },
   };
 }

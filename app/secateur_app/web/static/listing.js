@@ -1,16 +1,16 @@
 // A live table of records, with a search, tick boxes and older pages. The address holds its state.
 
-import { get, remove } from "./api.js";
-import { button, h, keepInAddress, liveTable, showAlert } from "./dom.js";
+import { get, getForIds, remove } from "./api.js";
+import { asQuery, button, h, keepInAddress, liveTable, showAlert } from "./dom.js";
 import { link, nameOf } from "./words.js";
 
 const PAGE = 50;
 const LARGEST_PAGE = 200;
 
-/** `cells` gives a record's row after its name. `prepare` may fetch what that needs. */
-export function listing(area, { query, signal, filter = {}, headings, cells, nothing, prepare, onTick }) {
+/** `cells` gives a record's row after its name, and `detail` what stands under that. `prepare` may fetch what they need. */
+export function listing(area, { query, signal, filter = {}, headings, cells, detail, nothing, prepare, onChange }) {
   const ticked = new Set(query.get("ticked")?.split(","));
-  let [wanted, records, latest] = [Number(query.get("rows")) || PAGE, [], 0];
+  let [wanted, records, latest, kept] = [Number(query.get("rows")) || PAGE, [], 0, null];
   const rows = liveTable(headings);
   const noMatch = h("p.plain", "No name matches. Shorten the filter.");
   const more = button("Show older", () => {
@@ -26,13 +26,21 @@ export function listing(area, { query, signal, filter = {}, headings, cells, not
     },
   });
   const erase = button("Delete", () => deleteAll(chosen()), ".danger");
+  const untick = button("Untick all", () => {
+    ticked.clear();
+    return refresh();
+  });
   // Ticks outlast a filter, so that any jobs can be compared; but nothing out of sight is deleted.
   const chosen = () => records.filter((record) => ticked.has(record.id));
 
   function keep() {
-    keepInAddress({ ...filter, name: search.value.trim(), ticked: [...ticked].join(","), rows: wanted > PAGE && wanted });
+    const state = { ...filter, name: search.value.trim(), ticked: [...ticked].join(","), rows: wanted > PAGE && wanted };
+    // A poll may fall between a link's new address and the page that it leads to.
+    if (kept !== (kept = asQuery(state))) keepInAddress(state);
     erase.disabled = !chosen().length;
-    onTick?.([...ticked]);
+    untick.hidden = !ticked.size;
+    untick.textContent = `Untick ${ticked.size > 1 ? `all ${ticked.size}` : "it"}`;
+    onChange?.({ name: search.value.trim(), ticked: [...ticked] });
   }
 
   const tick = (record) => h("input", {
@@ -48,10 +56,12 @@ export function listing(area, { query, signal, filter = {}, headings, cells, not
     const [turn, name] = [++latest, search.value.trim()];
     keep();
     const page = await newest(area, { ...filter, ...(name && { name }) }, wanted);
-    await prepare?.(page.data);
+    const unseen = [...ticked].filter((id) => !page.data.some((record) => record.id === id));
+    const [existing] = await Promise.all([getForIds("ui/existing", unseen), prepare?.(page.data)]);
     if (turn !== latest || signal.aborted) return true;
+    for (const id of unseen.filter((id) => !existing.flat().includes(id))) ticked.delete(id);
     records = page.data;
-    rows.update(records.map((record) => [record.id, [h("span.ticked", tick(record), link(record)), ...cells(record)]]));
+    rows.update(records.map((record) => [record.id, [h("span.ticked", tick(record), h("span", link(record), detail && h("small", detail(record)))), ...cells(record)]]));
     for (const [id, row] of rows.byKey) row.querySelector("input").checked = ticked.has(id);
     [rows.element.hidden, noMatch.hidden, more.hidden] = [!records.length, records.length > 0, !page.has_more];
     card.hidden = !(nothing.hidden = Boolean(records.length || name));
@@ -70,7 +80,7 @@ export function listing(area, { query, signal, filter = {}, headings, cells, not
     if (refusals.length) throw new Error(`${refusals.length} could not be deleted: ${refusals[0]}`);
   }
 
-  return { element: h(`div.listing.${area}`, card, nothing), search, erase, refresh, deleteAll };
+  return { element: h(`div.listing.${area}`, card, nothing), search, untick, erase, refresh, deleteAll };
 }
 
 /** The newest `count` records of a list, over as many pages as that takes. */

@@ -4,6 +4,7 @@ import { get, poll, read, remove } from "./api.js";
 import { badge, failure, fill, h, patch } from "./dom.js";
 import { draft, remember } from "./draft.js";
 import { earlierForm } from "./earlier.js";
+import { evidence } from "./evidence.js";
 import { understood } from "./understood.js";
 import { uploadForm } from "./upload-form.js";
 import { link } from "./words.js";
@@ -17,16 +18,16 @@ const KINDS = {
 export function picker(kind, { schemaOf, architectures, signal, onChange, onReady }) {
   const { number, title, without, cost } = KINDS[kind];
   const outcome = h("div.outcome", { ariaLive: "polite" });
-  const change = h("button", { type: "button", ariaLabel: `Change the ${kind}`, onclick: () => choose(null) }, "Change");
+  const change = h("button", { type: "button", ariaLabel: `Change the ${kind}`, onclick: startOver }, "Change");
   const form = uploadForm(kind, { schemaOf, architectures, outcome, onSend });
   const earlier = earlierForm(kind, choose);
   const skip = h("input", { type: "checkbox", name: `${kind}.without`, value: "yes" });
   const skipping = h("label.without", skip, h("span", without, h("small", cost)));
-  const ways = remember(h("div", form, earlier.element, skipping));
-  const state = { id: undefined, ready: false };
+  const ways = remember(h("div", form.element, earlier.element, skipping));
+  const state = { id: undefined, ready: null }; // `ready` is the record, once a worker has read it
 
   function cite(id) {
-    Object.assign(state, { id: id ?? undefined, ready: false });
+    Object.assign(state, { id: id ?? undefined, ready: null });
     draft.update({ [kind]: id, ...(id && { [skip.name]: [] }) });
     skip.checked &&= !id;
     [ways.hidden, change.hidden] = [Boolean(id), !id];
@@ -34,30 +35,49 @@ export function picker(kind, { schemaOf, architectures, signal, onChange, onRead
     onChange();
   }
 
-  function onSend({ record, progress }) {
-    const done = record.then(({ id }) => draft.update({ [kind]: id, [`${kind}.sent`]: id })).finally(() => delete draft.uploads[kind]);
-    draft.uploads[kind] = { done, progress };
+  function startOver() {
+    form.reset();
+    return choose(null);
+  }
+
+  function onSend({ record, progress, abort }) {
+    const upload = { progress, cancelled: false, cancel: () => ((upload.cancelled = true), abort?.()) };
+    upload.done = record
+      .then(({ id }) => upload.cancelled || draft.update({ [kind]: id, [`${kind}.sent`]: id }))
+      .finally(() => draft.uploads[kind] === upload && delete draft.uploads[kind]);
+    draft.uploads[kind] = upload;
     follow();
   }
 
   async function follow() {
-    const { done, progress } = draft.uploads[kind];
+    const upload = draft.uploads[kind];
     [ways.hidden, change.hidden] = [true, true];
-    fill(outcome, progress);
-    await done.then(() => signal.aborted || choose(draft.read()[kind]), refuse);
+    fill(outcome, upload.progress, h("p", h("button", { type: "button", onclick: upload.cancel }, "Stop the upload")));
+    const error = await upload.done.then(() => null, (error) => error);
+    if (signal.aborted) return;
+    if (error && !upload.cancelled) refuse(error);
+    else choose(draft.read()[kind]);
   }
 
+  /** The file and its options stay, to be sent again. */
   function refuse(error) {
     if (signal.aborted) return;
     cite(null);
-    if (error.status === 404) fill(outcome, failure(`The ${kind} that was chosen has been deleted.`, "Upload or choose another."));
-    else fill(outcome, failure(error.message, "Correct the file or its options, and upload it again."));
+    if (error.status === 404) {
+      form.reset();
+      fill(outcome, failure(`The ${kind} that was chosen has been deleted.`, "Upload or choose another."));
+    } else if (error.status === 0) {
+      fill(outcome, failure("The connection to the service broke off.", "Press Upload again once it is back."));
+    } else {
+      const isAtFault = error.status === 422 || error.code?.startsWith("invalid_");
+      fill(outcome, failure(error.message, ...(isAtFault ? ["Correct the file or its options, and upload it again."] : [])));
+    }
   }
 
   async function choose(id) {
     cite(id);
     fill(outcome);
-    if (ways.isConnected) (id ? change : form.querySelector("input")).focus({ preventScroll: true });
+    if (ways.isConnected) (id ? change : form.element.querySelector("input")).focus({ preventScroll: true });
     if (id) await poll(signal, () => look(id)).catch((error) => state.id === id && refuse(error));
   }
 
@@ -65,17 +85,19 @@ export function picker(kind, { schemaOf, architectures, signal, onChange, onRead
   async function look(id) {
     const asset = await read(id);
     const ready = asset.status === "ready";
-    const details = ready ? await understood(asset, { brief: true }) : h("p.plain", await waiting());
+    const details = ready ? [await understood(asset, { brief: true }), await evidence(asset)] : h("p.plain", await waiting());
     if (state.id !== id || signal.aborted) return false;
     if (asset.error) {
       // The reason is all that is left of a refused upload, and it is about to be shown.
       if (id === draft.read()[`${kind}.sent`]) await remove(id).catch(() => {});
-      throw new Error(asset.error.detail);
+      throw Object.assign(new Error(asset.error.detail), { code: asset.error.code });
     }
     patch(outcome, h("p.chosen", link(asset), badge(asset.status)), details);
-    state.ready = ready;
-    if (ready) onReady();
-    return !ready;
+    if (!ready) return true;
+    state.ready = asset;
+    form.reset();
+    onReady();
+    return false;
   }
 
   /** Why a job cannot start from this card, if it cannot. Leaving an input out must be asked for. */
@@ -92,6 +114,8 @@ export function picker(kind, { schemaOf, architectures, signal, onChange, onRead
     obstacle,
     allowNone: (allowed) => (skipping.hidden = !allowed),
     restore: () => (draft.uploads[kind] ? follow() : choose(draft.read()[kind])),
+    /** Shows the upload form, unless a file is on its way or waits in it already. */
+    open: () => (state.id ? startOver() : form.element.querySelector("input").focus({ preventScroll: true })),
     card: h("section.card", { id: kind }, h("header", h("h2", h("span.number", number), title), change), ways, outcome),
   };
 }

@@ -40,6 +40,7 @@ async function route() {
     fill(project, access.project && ["Project ", h("bdi", access.project)]);
     signOut.hidden = !(access.project && key.get());
     if (!access.project) return signIn(show, access.detail);
+    draft.belongTo(access.project);
     const page = (id ? RECORDS : LISTS)[area];
     if (!page) return show("Not found", empty("There is no such page.", "Start a job", "#/"));
     await page({ show, signal, area, id, query: new URLSearchParams(query) });

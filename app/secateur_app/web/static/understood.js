@@ -2,28 +2,41 @@
 
 import { get } from "./api.js";
 import { facts, h, notes, table } from "./dom.js";
-import { count } from "./words.js";
+import { deployedFile } from "./files.js";
+import { labelOf } from "./upload-options.js";
+import { bytes, count, kindOf, spelt } from "./words.js";
 
 const MOST_CHIPS = 30;
+const LABELS = { reranking: "judgements of relevance" }; // which embedders are scored by too
 
 /** `brief` keeps it to the size of a card. */
 export async function understood(asset, { brief = false } = {}) {
   const previews = await get(`ui/exhibits/${asset.id}`);
-  return asset.card ? ofModel(asset, previews, brief) : ofDataset(asset.summary, previews, brief);
+  const given = givenOptions(asset);
+  const [figures, ...rest] = asset.card ? ofModel(asset, previews, brief) : ofDataset(asset.summary, previews, brief);
+  return [figures, given.length > 0 && h("p.given", h("span.plain", "Uploaded with "), given.join(" · ")), rest];
 }
 
-function ofModel({ card, macs, params }, { layers = [] }, brief) {
-  const rounded = (values) => values?.map((value) => Number(value.toPrecision(3))).join(", ");
+/** The options that it was uploaded with, which are all that tells two uploads of one file apart. */
+export function givenOptions({ id, label, options }) {
+  const telling = Object.entries(options).filter(([key, value]) => value !== null && value !== label && key !== "pretrained");
+  return telling.map(([key, value]) => `${labelOf(kindOf(id), key)}: ${key === "url" ? value.split("?")[0] : spelt(value)}`);
+}
+
+function ofModel(asset, { layers = [] }, brief) {
+  const { card, macs, params } = asset;
+  const file = deployedFile(asset);
   return [
     facts({
       Parameters: count(params),
       MACs: count(macs),
-      Input: card.text ? `text, up to ${card.text.max_length} tokens` : inputsOf(card),
-      Task: card.task ? card.task + (card.task_guessed ? " (guessed)" : "") : "unknown",
+      Precision: file.precision,
+      File: `${bytes(file.size)} (${file.name})`,
+      Input: card.text ? `text, up to ${card.text.max_length.toLocaleString()} tokens` : inputsOf(card),
+      Task: card.task ? card.task.replaceAll("_", " ") + (card.task_guessed ? " (guessed)" : "") : "unknown",
       Outputs: card.num_classes,
-      Mean: rounded(card.mean),
-      Std: rounded(card.std),
-      ...(!brief && { Resize: card.resize, Channels: card.channel_order === "bgr" && "BGR", Boxes: card.detections }),
+      ...(card.text ? promptsOf(card.text) : preprocessingOf(card)),
+      Boxes: card.detections,
     }),
     notes([...(card.weights === "random" ? ["The weights are random. Train the model before you compress it."] : []), ...card.notes]),
     card.classes && chips(card.classes),
@@ -32,6 +45,23 @@ function ofModel({ card, macs, params }, { layers = [] }, brief) {
       layers.map((layer) => [h("code", layer.name), layer.kind, layer.width, count(layer.params), count(layer.macs)]),
     )),
   ];
+}
+
+function preprocessingOf(card) {
+  const short = (values) => values?.map((value) => Number(value.toPrecision(3))).join(", ");
+  return {
+    Mean: short(card.mean),
+    Std: short(card.std),
+    Resize: card.resize,
+    Crop: card.crop !== 1 && card.crop,
+    Interpolation: card.interpolation !== "bilinear" && card.interpolation,
+    "Channel order": card.input_size.length === 3 && card.input_size[0] === 3 && card.channel_order.toUpperCase(),
+  };
+}
+
+function promptsOf({ prompt, query_prompt, document_prompt }) {
+  const quoted = (text) => text && h("bdi", JSON.stringify(text));
+  return { Prompt: quoted(prompt), "Query prompt": quoted(query_prompt), "Document prompt": quoted(document_prompt) };
 }
 
 function inputsOf({ input_size, inputs = [] }) {
@@ -46,7 +76,7 @@ function ofDataset(summary, { strips = [], legend = [], texts = [] }, brief) {
   const named = strips[0]?.name != null;
   return [
     facts({
-      Labels: summary.task ? `for ${summary.task}` : "none",
+      Labels: summary.task ? LABELS[summary.task] ?? `for ${summary.task.replaceAll("_", " ")}` : "none",
       Classes: summary.classes.length || null,
       ...Object.fromEntries(splits),
       Size: summary.shape?.join(" × ") ?? (strips.length > 0 && "mixed"),

@@ -3,30 +3,32 @@
 import { post, upload } from "./api.js";
 import { failure, field, fill, h } from "./dom.js";
 import { draft } from "./draft.js";
-import { optionFields, parseJson, validate } from "./fields.js";
+import { allOptions, optionFields, parseJson, validate } from "./fields.js";
 import { tar } from "./tar.js";
 import { UPLOADS } from "./upload-options.js";
 import { bytes } from "./words.js";
 
 const PUBLISHED = /^(timm|torchvision|hf):/;
 
-/** `onSend` is given an upload as it begins: its progress bar, and the promise of its record. */
+/** `onSend` is given an upload as it begins: its progress bar, the promise of its record, and a way to cancel it. */
 export function uploadForm(kind, { schemaOf, architectures, outcome, onSend }) {
   const { schema, summary, example, options } = UPLOADS[kind];
-  const plain = optionFields(schemaOf, schema, options);
+  const named = optionFields(schemaOf, schema, { name: [`Name of the ${kind}`, "By default the file’s"] });
+  const plain = optionFields(schemaOf, schema, allOptions(schemaOf, schema, options, ["name", "architecture", "pretrained"]));
   const others = h("textarea", { name: `${schema}.json`, rows: 1, placeholder: example, spellcheck: false });
   const architecture = h("input", { name: `${schema}.architecture`, placeholder: "e.g. torchvision:resnet18", spellcheck: false, autocapitalize: "off" });
   architecture.setAttribute("list", "architectures");
+  const drop = dropZone(kind, outcome);
 
   function send() {
-    validate(form);
-    const given = { ...parseJson(others.value.trim() || "{}", "The other options are"), ...plain.read() };
+    validate(element);
+    const given = { ...parseJson(others.value.trim() || "{}", "The other options are"), ...named.read(), ...plain.read() };
     if (architecture.value.trim()) given.architecture = architecture.value.trim();
     const [file, lost] = [draft.files[kind], draft.read()[`${kind}.file`]];
     if (file) return sendFile(kind, file, given);
     if (lost) throw new Error(`Choose ${lost} again, or remove it.`);
-    if (!(given.architecture ?? given.source ?? given.path)) throw new Error("Choose a file first.");
-    if (PUBLISHED.test(given.architecture)) given.pretrained ??= true;
+    if (!(given.architecture ?? given.source ?? given.path ?? given.url)) throw new Error("Choose a file first.");
+    if (PUBLISHED.test(given.architecture) && !given.url) given.pretrained ??= true;
     return { record: post(`v1/${kind}s`, given) };
   }
 
@@ -39,25 +41,35 @@ export function uploadForm(kind, { schemaOf, architectures, outcome, onSend }) {
     }
   }
 
-  const form = h("form", { onsubmit, noValidate: true },
-    dropZone(kind, outcome),
+  /** What was said of one file must not be taken for the next. */
+  function reset() {
+    element.reset();
+    drop.take(undefined);
+    draft.update(Object.fromEntries([...element.elements].filter(({ name }) => name).map(({ name }) => [name, undefined])));
+    element.querySelector("details").open = false;
+  }
+
+  const element = h("form", { onsubmit, noValidate: true },
+    drop.element,
     kind === "model" && [
       field("Architecture", architecture, "A checkpoint needs one. With no file, a timm:, torchvision: or hf: name fetches its published weights."),
       h("datalist", { id: "architectures" }, architectures.map((value) => h("option", { value }))),
     ],
+    named.elements,
     h("details", h("summary", summary), h("div.fields", plain.elements), field("Other options, as JSON", others)),
     h("button", "Upload"),
   );
-  return form;
+  return { element, reset };
 }
 
 function sendFile(kind, file, options) {
-  const [bar, sent] = [h("progress", { ariaLabel: "Upload" }), h("p.plain")];
-  const record = upload(`v1/${kind}s`, file, options, (value, max) => {
+  const [bar, sent, sending] = [h("progress", { ariaLabel: "Upload" }), h("p.plain"), new AbortController()];
+  function onProgress(value, max) {
     Object.assign(bar, { value, max });
-    sent.textContent = `${bytes(value)} of ${bytes(max)}`;
-  });
-  return { record, progress: [bar, sent] };
+    sent.textContent = `${file.name}: ${bytes(value)} of ${bytes(max)}`;
+  }
+  const record = upload(`v1/${kind}s`, file, options, { onProgress, signal: sending.signal });
+  return { record, progress: [bar, sent], abort: () => sending.abort() };
 }
 
 function dropZone(kind, outcome) {
@@ -93,8 +105,9 @@ function dropZone(kind, outcome) {
   }
 
   describe();
-  return h("div.drop", { ondrop, ondragover: (event) => event.preventDefault() },
+  const element = h("div.drop", { ondrop, ondragover: (event) => event.preventDefault() },
     h("div.actions", chooser("Choose a file", {}, ([file]) => file), chooser("Choose a folder", { webkitdirectory: true }, tar), remove),
     caption,
   );
+  return { element, take };
 }

@@ -1,19 +1,16 @@
 // What became of jobs. The service words each verdict, so a page knows nothing of tasks or metrics.
 
-import { get } from "./api.js";
-import { h, notes } from "./dom.js";
-import { progressWords } from "./progress.js";
+import { getForIds } from "./api.js";
+import { h, notes, withCode } from "./dom.js";
+import { decision, gateTable } from "./gate.js";
+import { progressWords, waitingWords } from "./progress.js";
 
-const AT_ONCE = 50;
 const verdicts = new Map(); // a result never changes
 
 /** Fetches the verdict of each job that has a result, for `verdictOf`. */
 export async function loadVerdicts(jobs) {
   const ids = jobs.filter((job) => job?.result && !verdicts.has(job.id)).map((job) => job.id);
-  while (ids.length) {
-    const found = await get(`ui/verdicts?job=${ids.splice(0, AT_ONCE).join("&job=")}`);
-    for (const entry of Object.entries(found)) verdicts.set(...entry);
-  }
+  for (const entry of (await getForIds("ui/verdicts", ids)).flatMap(Object.entries)) verdicts.set(...entry);
 }
 
 export const verdictOf = (job) => verdicts.get(job.id);
@@ -21,25 +18,21 @@ export const verdictOf = (job) => verdicts.get(job.id);
 /** A job in one line. */
 export function gist(job) {
   if (job.status === "running" && job.progress) return progressWords(job).reverse().join(", ");
+  if (job.status === "queued") return withCode(waitingWords(job).join("; "));
   const verdict = verdictOf(job);
   if (!verdict) return job.error?.code.replaceAll("_", " ");
   const { warnings } = verdict;
-  return [decision(job), warnings.length > 0 && h("span.badge.warned", { title: warnings.join(" ") }, "warning"), verdict.headline];
-}
-
-/** Whether the result meets the job's `require`, where it has one. */
-function decision({ result: { accepted } }) {
-  return accepted != null && h(`span.badge.decision.${accepted ? "succeeded" : "failed"}`, accepted ? "accepted" : "not accepted");
+  return [decision(job), warnings.length > 0 && h("span.badge.warned", { title: warnings.join(" ").replaceAll("`", "") }, "warning"), verdict.headline];
 }
 
 export function verdictCard(job) {
-  const { warnings, headline, figures, basis } = verdictOf(job);
+  const { warnings, headline, figures, basis, remarks } = verdictOf(job);
   return h("section.verdict",
-    decision(job) && h("p.gate", decision(job), job.result.unmet.join("; ")),
+    gateTable(job),
     warnings.length > 0 && h("div.warnings", notes(warnings)),
     h("h2", headline),
     h("dl.figures", figures.map(({ label, value, detail, tone }) => h("div", h("dt", label), h("dd.value", value), h(`dd.${tone}`, detail)))),
-    h("p.basis", basis.join(" ")),
+    h("p.basis", withCode([...basis, ...remarks].join(" "))),
     job.result.steps.map(delivered),
     job.result.steps.map(savings),
     notes(job.result.notes.filter((note) => !warnings.includes(note))),

@@ -15,22 +15,23 @@ export function duration(seconds) {
   return seconds < 5400 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
+export const rounded = (value, digits = 6) => Number(value.toPrecision(digits));
+export const plural = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
+
+/** A drop, in the form's unit. */
+export const points = (drop) => plural(rounded(100 * drop, 3), "point");
+
+/** An option's value, short enough for a line. */
+export function spelt(value) {
+  if (Array.isArray(value)) return value.length > 5 ? `(${value.length} values)` : value.map(spelt).join(", ");
+  if (typeof value === "boolean") return value ? "yes" : "no";
+  return value?.constructor === Object ? JSON.stringify(value) : String(value);
+}
+
 export const kindOf = (id) => id.split("_")[0];
 export const pathOf = (id) => `${kindOf(id)}s/${encodeURIComponent(id)}`;
 
-export function nameOf(record) {
-  if (record.steps) return record.name ?? record.steps.map((step) => step.type).join(", ");
-  const known = record.card?.architecture ?? record.options.architecture ?? record.options.source ?? record.options.path;
-  const made = kindOf(record.id) === "dataset" ? "condensed images" : "model";
-  if (!record.lineage) return record.name ?? known ?? kindOf(record.id);
-  return (record.name ?? `${known ?? made} (${record.lineage.job.slice(-4)})`) + placeInJob(record);
-}
-
-/** What tells a job's other models from its result. A checkpoint has one file; a finished model has more. */
-function placeInJob({ lineage: { step, iteration }, files }) {
-  if (step === null) return "";
-  return `, step ${step + 1}, ${Object.keys(files).length > 1 ? `candidate ${iteration + 1}` : `iteration ${iteration}`}`;
-}
+export const nameOf = (record) => record.label ?? record.name ?? record.steps.map((step) => step.type).join(", ");
 
 export const link = (record) => h("a", { href: `#/${pathOf(record.id)}` }, h("bdi", nameOf(record)));
 
