@@ -44,7 +44,7 @@ def smaller_sizes(model: Model) -> list[Sides]:
 def may_crop(model: Model) -> bool:
     """Outputs that say where something is must keep their frame."""
     flat = all(model.shapes[output].ndim <= 2 for output in model.graph.outputs)
-    return flat and model.card.detections is None
+    return flat and not model.card.task_info.dense
 
 
 def lower_resolution(model: Model, size: Sides, crop: Sides | None = None) -> Model:

@@ -31,7 +31,7 @@ def check_training(step: Training, context: Context, *, after_training: bool) ->
     task_of(card).for_training(step, None)
     _check_labels(step, context)
     if isinstance(step.augment, Distortion) and (
-        card.task_info.dense or card.task_info.numeric or len(card.input_size) != 3
+        card.task_info.dense or card.task_info.numeric or not card.takes_images
     ):
         raise InvalidRequestError(
             f"augment: {step.augment.type!r} is for classifiers of images; write true instead"

@@ -53,7 +53,7 @@ def _candidates(plan: TrainingPlan, device: torch.device) -> list[Mode]:
     layouts: list[Layout] = ["contiguous"]
     if plan.options.layout != "auto":
         layouts = [plan.options.layout]
-    elif len(plan.card.input_size) == 3:
+    elif plan.card.takes_images:
         layouts.append("channels_last")
     precisions: list[Precision] = ["float32"]
     if plan.options.precision != "auto":
