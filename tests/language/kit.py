@@ -186,3 +186,12 @@ def llama_server(file):
 def assert_same_file(first, second):
     assert first.types == second.types
     assert all(torch.equal(first.tensor(name), second.tensor(name)) for name in first.weights)
+
+
+def chat(command, question):
+    """What `llama-cli` prints for one turn."""
+    options = "-p", question, "--single-turn", "--temp", "0", "-n", "20", "-t", "1"
+    ran = subprocess.run(
+        [*command, *options], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    return ran.stdout

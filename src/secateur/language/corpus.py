@@ -27,9 +27,9 @@ OWN_TEXT = "self-written"
 WINDOW = 512
 """The tokens of a passage of plain text."""
 _LONGEST_CHAT = 2048
-_CALIBRATION, _REPORT, _HOLDOUT = 32, 16, 8  # in windows
+_CALIBRATION, _REPORT, _HOLDOUT = 20, 12, 8  # in windows
 _HELD_OUT = 0.1  # of the training texts, where there is no validation split to choose by
-_OWN_PASSAGES, _OWN_LENGTH = 48, 192
+_OWN_PASSAGES, _OWN_LENGTH = 48, 112
 _RUN = 64  # neighbouring lines that stay together when texts are shuffled
 
 

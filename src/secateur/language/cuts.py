@@ -16,7 +16,7 @@ from secateur.language.families import EMBEDDING, Architecture
 from secateur.language.forward import ATTENTION, BRANCHES, Branch, DecoderLayer, embed
 from secateur.language.model import LanguageModel
 from secateur.language.reconstruction import LayerEdit, Reconstruction
-from secateur.language.rounding import Hessian
+from secateur.language.rounding import Hessian, add_products
 from secateur.spec.errors import InvalidRequestError
 
 _ROUNDS = 8  # in which units are removed; what is left is scored again after each
@@ -117,7 +117,7 @@ class _Narrowing(LayerEdit):
         weight = layer.weights[f"{branch.writer}.weight"]
         products, tokens = weight.new_zeros(weight.shape[1], weight.shape[1]), 0
         for (x,) in mixed:
-            products.addmm_(x.T, x)
+            add_products(products, x)
             tokens += len(x)
         units = _most_useful(weight, Hessian.of(products, tokens), before, after)
         _keep_units(layer.weights, branch, units, before)

@@ -14,7 +14,7 @@ from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
 from secateur.language.decoder import Decoder
 from secateur.language.forward import BRANCHES, Branch, DecoderLayer, FinalNorm, embed
-from secateur.language.rounding import Hessian
+from secateur.language.rounding import Hessian, add_products, mirrored
 
 _CHECKING = 4  # one passage in so many checks the refit that the others suggest
 
@@ -42,31 +42,39 @@ class LayerEdit(ABC):
 
 
 class Regression:
-    """Least squares of some misses on a matrix's inputs, from sums over two sets of passages."""
+    """Least squares of some targets on a matrix's inputs, from sums over two sets of passages."""
 
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
         self.products = torch.zeros(2, inputs, inputs, device=device)
         self.pulls = torch.zeros(2, outputs, inputs, device=device)
         self.tokens = [0, 0]
 
-    def add(self, place: int, inputs: Tensor, misses: Tensor) -> None:
+    def add(self, place: int, inputs: Tensor, targets: Tensor) -> None:
         part, inputs = int(place % _CHECKING == _CHECKING - 1), inputs.flatten(0, 1)
-        self.products[part].addmm_(inputs.T, inputs)
-        self.pulls[part].addmm_(misses.flatten(0, 1).T, inputs)
+        add_products(self.products[part], inputs)
+        self.pulls[part].addmm_(targets.flatten(0, 1).T, inputs)
         self.tokens[part] += len(inputs)
 
-    def solve(self, through: Tensor | None = None) -> tuple[Tensor, Hessian]:
-        """The change of weights that removes the misses, once they are multiplied `through`.
+    def refit_reader(self, weight: Tensor) -> tuple[Tensor, Hessian]:
+        """Where the targets are what its inputs lack of the teacher's."""
+        return self._refit(weight, weight @ self.pulls)
+
+    def refit_writer(self, weight: Tensor) -> tuple[Tensor, Hessian]:
+        """Where the targets are its outputs."""
+        given = torch.stack([weight @ mirrored(each) for each in self.products])
+        return self._refit(weight, self.pulls - given)
+
+    def _refit(self, weight: Tensor, pulls: Tensor) -> tuple[Tensor, Hessian]:
+        """`pulls` are the sums of each miss in the outputs times the inputs.
 
         Much of a miss is noise that no weights foresee, and fitting it would add error at every
         layer. So the change is scaled to what a fit on one set gains on the other.
         """
-        pulls = self.pulls if through is None else through @ self.pulls
         trial = Hessian.of(self.products[0], self.tokens[0]).solve(pulls[0])
-        gain, cost = (trial * pulls[1]).sum(), (trial @ self.products[1] * trial).sum()
+        gain, cost = (trial * pulls[1]).sum(), (trial @ mirrored(self.products[1]) * trial).sum()
         trust = (gain / cost).nan_to_num(1).clamp(0, 1)
         hessian = Hessian.of(self.products.sum(0), sum(self.tokens))
-        return trust * hessian.solve(pulls.sum(0)), hessian
+        return weight + trust * hessian.solve(pulls.sum(0)), hessian
 
 
 class Reconstruction:
@@ -120,18 +128,17 @@ class Reconstruction:
         readers = {
             f"{m}.weight": ours.weights[f"{m}.weight"] for m in branch.readers if ours.has(m)
         }
-        change, hessian = drift.solve(torch.cat([*readers.values()]))
-        changes = change.split([len(weight) for weight in readers.values()])
-        for (name, weight), own in zip(readers.items(), changes, strict=True):
-            edit.settle(ours, name, weight + own, hessian)
+        stacked, hessian = drift.refit_reader(torch.cat([*readers.values()]))
+        for name, weight in zip(readers, stacked.split([*map(len, readers.values())]), strict=True):
+            edit.settle(ours, name, weight, hessian)
 
         mixed = [ours.mix(branch, ours.norm(branch.norm, x)) for x in self._ours]
         if (stay := edit.narrow(ours, branch, map(torch.mul, mixed, scales))) is not None:
             mixed = [each[..., stay] for each in mixed]
         weight = ours.weights[name := f"{branch.writer}.weight"]
-        lack = Regression(weight.shape[1], width, device)
+        bias = ours.weights.get(f"{branch.writer}.bias", 0)
+        fit = Regression(weight.shape[1], width, device)
         for place, (x, aim, scale) in enumerate(zip(mixed, aims, scales, strict=True)):
-            lack.add(place, x * scale, (aim - ours.linear(branch.writer, x)) * scale)
-        change, hessian = lack.solve()
-        edit.settle(ours, name, weight + change, hessian)
+            fit.add(place, x * scale, (aim - bias) * scale)
+        edit.settle(ours, name, *fit.refit_writer(weight))
         self._ours = [x + ours.write(branch, m) for x, m in zip(self._ours, mixed, strict=True)]

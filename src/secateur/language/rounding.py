@@ -14,9 +14,20 @@ from torch import Tensor
 from secateur.language.grids import Grid, Rounded
 
 _PANEL = 64  # columns that are rounded between two products of matrices
-_ROWS = 4096
+_ROWS, _BAND = 4096, 192
 _CACHED_WEIGHTS = 2**17  # whose steps are searched at once
 _SHRINKAGE = 0.5  # toward the diagonal, where there are as many tokens as columns
+
+
+def add_products(total: Tensor, inputs: Tensor) -> None:
+    """Add each token's x xᵀ to the lower triangle, which takes little over half the arithmetic."""
+    for start in range(0, len(total), _BAND):
+        end = start + _BAND
+        total[start:end, :end].addmm_(inputs[:, start:end].T, inputs[:, :end])
+
+
+def mirrored(lower: Tensor) -> Tensor:
+    return lower.tril().add_(lower.tril(-1).mT)
 
 
 @dataclass(frozen=True)
@@ -30,9 +41,12 @@ class Hessian:
 
     @classmethod
     def of(cls, products: Tensor, tokens: int) -> "Hessian":
-        """Drawn toward its diagonal, the more so the fewer tokens it was estimated from."""
+        """Drawn toward its diagonal, the more so the fewer tokens it was estimated from.
+
+        Only the lower triangle of `products` is read.
+        """
         order = products.diagonal().argsort(stable=True)
-        damped = products[order[:, None], order]
+        damped = mirrored(products)[order][:, order]
         diagonal = damped.diagonal()
         diagonal *= 1.01 + _SHRINKAGE * len(order) / tokens
         diagonal += 0.01 * diagonal.median() + 1e-6 * diagonal.mean() + 1e-20

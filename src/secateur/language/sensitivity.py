@@ -17,13 +17,13 @@ from secateur.language.decoder import Decoder
 from secateur.language.families import EMBEDDING
 from secateur.language.forward import DecoderLayer, FinalNorm, OutputLayer, embed, embedding_scale
 from secateur.language.grids import FLOAT, GRIDS
-from secateur.language.rounding import Hessian, round_matrix
+from secateur.language.rounding import Hessian, add_products, round_matrix
 from secateur.language.sampling import draw
 
 Losses = dict[str, dict[str, float]]
 """For each matrix, the KL that it is expected to add in each type that it can have."""
 
-_TOKENS = 3072
+_TOKENS = 2048
 _SAMPLED_ROWS = 48
 _OUTPUT_TOKENS = 128  # whose logits are held at once
 
@@ -47,8 +47,10 @@ class _Curvature:
 
     def _add(self, x: Tensor, gradient: Tensor) -> None:
         squares = gradient.square()
+        if not self.tokens:
+            self.products = x.new_zeros(x.shape[1], x.shape[1])
         self.rows = self.rows + squares.sum(0)
-        self.products = self.products + x.T @ (x * squares.sum(1, keepdim=True))
+        add_products(self.products, x * squares.sum(1, keepdim=True).sqrt())
         self.tokens += len(x)
 
 
