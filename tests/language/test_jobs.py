@@ -73,7 +73,7 @@ def test_chats_are_read_as_they_are_saved(tmp_path):
 
 
 def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
-    marked = {"train": ["cat cat"] * 90 + ["dog dog"] * 10, "test": ["owl owl"] * 10}
+    marked = {"train": ["cat cat"] * 180 + ["dog dog"] * 20, "test": ["owl owl"] * 10}
     corpus = Corpus(model, secateur.load_dataset(marked), 0, CPU, Reporter())
     for passages, word in (
         (corpus.training(9), "cat"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import secateur
-from secateur.language import budgets, search
+from secateur.language import budgets, trials
 from secateur.language.cuts import Cut, outline
 from secateur.pipeline import execute
 from secateur.spec.errors import BudgetError
@@ -97,7 +97,7 @@ def test_a_latency_goes_by_what_each_type_costs_and_not_by_its_bits(model, text,
         was, now = milliseconds(before), milliseconds(after)
         return SimpleNamespace(latency=SimpleNamespace(before=was, after=now, ratio=now / was))
 
-    for module in (budgets, search):
+    for module in (budgets, trials):
         monkeypatch.setattr(module, "time_requests", clock)
     int8 = secateur.run([{"type": "quantize"}], model=model, dataset=text).model
     result = secateur.run([QUICK | {"budget": {"latency": 0.75}}], model=int8, dataset=text)

@@ -7,6 +7,7 @@ anything is calibrated.
 from collections.abc import Callable
 from math import inf
 
+from secateur.cost.turns import TimingPolicy
 from secateur.language.allocation import Limit, allocate, bytes_in
 from secateur.language.context import LanguageContext
 from secateur.language.grids import FLOAT, GRIDS
@@ -22,9 +23,17 @@ _SLACK = 0.01  # of the input's latency, given up each time that a choice proves
 
 
 class BudgetMeter:
-    """Shares are of `given`, as it is deployed."""
+    """Shares are of `given`, as it is deployed. Unless it `rounds`, all types are float."""
 
-    def __init__(self, budget: Budget, given: LanguageModel, context: LanguageContext) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        given: LanguageModel,
+        context: LanguageContext,
+        *,
+        rounds: bool = False,
+    ) -> None:
+        self._rounds = rounds
         self._budget, self._given, self._context = budget, given, context
         self._timed, self._bytes = "latency" in budget.metrics, context.runtime.size(given)
         self.most_bytes = min((budget.size or inf) * self._bytes, 1e6 * (budget.size_mb or inf))
@@ -34,10 +43,15 @@ class BudgetMeter:
         return fits and not (self._timed and self._overrun(model) > 0)
 
     def types_within(
-        self, model: LanguageModel, losses: Callable[[], Losses]
+        self, model: LanguageModel, losses: Callable[[], Losses], *, rough: bool = False
     ) -> dict[str, str] | None:
-        """The types that lose least and meet the budget. None if there are none."""
+        """The types that lose least and meet the budget. None if there are none.
+
+        A `rough` answer goes by one quick timing, and what each type is known to cost.
+        """
         context = self._context
+        if not self._rounds:
+            return model.types if self.is_met(model) else None
         if not self._is_counted_met(model):
             return None
         if not context.runtime.mixes_types or not (self._timed or self._budget.limits_size):
@@ -58,13 +72,13 @@ class BudgetMeter:
         def delay(name: str, kind: str) -> float:
             return macs[name] * rates.get(kind, 1.0)
 
-        types, overrun = usual, self._overrun(model.blank(usual))
+        types, overrun = usual, self._overrun(model.blank(usual), QUICK)
         for attempt in range(_RETIMINGS):
             most = sum(map(delay, types, types.values())) - overrun - _SLACK * bool(attempt)
             if (found := allocate(losses(), [*limits, Limit(delay, most)])) is None:
                 return None
-            if (overrun := self._overrun(model.blank(types := found))) <= 0:
-                return types
+            if rough or (overrun := self._overrun(model.blank(types := found))) <= 0:
+                return found
         return None
 
     def refusal(self, least: LanguageModel, advice: str) -> BudgetError:
@@ -88,9 +102,9 @@ class BudgetMeter:
             getattr(model, unit) <= most * getattr(self._given, unit) for unit, most in limits
         )
 
-    def _overrun(self, model: LanguageModel) -> float:
+    def _overrun(self, model: LanguageModel, policy: TimingPolicy = CAREFUL) -> float:
         """By how much it is too slow, as a share of the input's latency."""
-        latency = time_requests(self._given, model, self._context, CAREFUL).latency
+        latency = time_requests(self._given, model, self._context, policy).latency
         return latency.ratio - self._budget.share("latency", latency.before)
 
     def _rates(self) -> dict[str, float]:

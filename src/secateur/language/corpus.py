@@ -1,9 +1,10 @@
 """A job's text as one model's tokens: what it calibrates on, chooses by and is scored on."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, islice, takewhile
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +26,12 @@ OWN_TEXT = "self-written"
 """What stands for a split's name where there is no data."""
 
 WINDOW = 512
-"""The tokens of a passage of plain text."""
+"""The most tokens in a passage of plain text."""
 _LONGEST_CHAT = 2048
 _CALIBRATION, _REPORT, _HOLDOUT = 20, 12, 8  # in windows
 _HELD_OUT = 0.1  # of the training texts, where there is no validation split to choose by
 _OWN_PASSAGES, _OWN_LENGTH = 48, 112
-_RUN = 64  # neighbouring lines that stay together when texts are shuffled
+_TOKEN_CHARACTERS = 3.5  # a little under English's, so that a piece mostly fits one window
 
 
 class Passage(NamedTuple):
@@ -62,7 +63,7 @@ class Corpus:
             )
         self.report_split = next((n for n in ("test", "val", "train") if n in splits), OWN_TEXT)
         has_own = "val" in splits and self.report_split != "val"
-        self.holdout_split = "val" if has_own else "train" if self._learns else OWN_TEXT
+        self.holdout_split = "val" if has_own else "train" if self.can_learn else OWN_TEXT
         if self.holdout_split == "train":
             whole = self._splits.pop("train")
             places = np.arange(len(whole))
@@ -95,17 +96,17 @@ class Corpus:
         Fitted to the user's few thousand tokens alone, a model gets worse at all other text. A
         `count` of the user's passages scales the model's own with it.
         """
-        given = self._first("train", count, _CALIBRATION) if self._learns else []
+        given = self._first("train", count, _CALIBRATION) if self.can_learn else []
         own = self._own(0, min(count or _OWN_PASSAGES, _OWN_PASSAGES))
         own += [] if given or count else self._own(3)
         order = np.random.default_rng(self.seed).permutation(len(given) + len(own))
         return [(given + own)[place] for place in order]
 
     def training(self, count: int) -> list[Passage]:
-        return (self._learns and self._first("train", count, 0)) or self.calibration()[:count]
+        return (self.can_learn and self._first("train", count, 0)) or self.calibration()[:count]
 
     @property
-    def _learns(self) -> bool:
+    def can_learn(self) -> bool:
         return self.report_split != "train" and len(self._splits.get("train", ())) > 1
 
     def _first(self, split: str, count: int | None, windows: int) -> list[Passage]:
@@ -132,16 +133,19 @@ class Corpus:
         if texts.inputs.shape[1] == 2 and templated:
             pairs = texts.inputs[random.permutation(len(texts))]
             return (self._chat([_turn("user", q), _turn("assistant", a)]) for q, a in pairs)
-        starts = random.permutation(range(0, len(texts), _RUN))
-        return self._windows("\n".join(texts.inputs[n : n + _RUN].flat) + "\n" for n in starts)
+        return self._windows("\n".join(texts.inputs.flat), random)
 
-    def _windows(self, texts: Iterator[str]) -> Iterator[Passage]:
-        """The texts, end to end and cut into windows."""
+    def _windows(self, text: str, random: np.random.Generator) -> Iterator[Passage]:
+        """From all over the text. Only what is taken is tokenised."""
         opening = self.model.opening
         room = min(WINDOW, self.model.architecture.context) - len(opening)
-        tokens = chain.from_iterable(self._encode(text).input_ids for text in texts)
-        while ids := list(islice(tokens, room)):
-            yield Passage.whole(opening + ids)
+        most = int(room * _TOKEN_CHARACTERS)
+        # A piece ends before a space, unless the script has none.
+        pieces = re.findall(rf".{{{most // 2},{most}}}(?=\s|\Z)|.{{1,{most}}}", text, re.DOTALL)
+        for place in random.permutation(len(pieces)):
+            ids = self._encode(pieces[place]).input_ids
+            for part in np.array_split(ids, -(-len(ids) // room) or 1):
+                yield Passage.whole(opening + part.tolist())
 
     def _chat(self, chat: Chat) -> Passage:
         """The assistant's words are scored, and the token that ends each of its turns."""

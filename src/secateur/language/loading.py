@@ -57,10 +57,12 @@ def load_decoder(path: Path | None, options: ModelOptions) -> LanguageModel | No
         if options.task not in (None, LANGUAGE_MODELING) or options.num_classes or options.classes:
             return None
         with _repository(path, options) as repository:
-            if repository is None or not _generates(repository, options):
+            if repository is None:
                 return None
-            _refuse_options(options)
             with calling_transformers():
+                if not _generates(repository, options):
+                    return None
+                _refuse_options(options)
                 return _read(repository, options, trained=path is not None or options.pretrained)
     except InvalidModelError as error:
         source = path.name if path else options.architecture

@@ -23,7 +23,7 @@ def prune(
         cut = replace(
             cut, mlp_width=context.once("width", lambda: _widest(model, budget, align, context))
         )
-    made = model = model.in_float()
+    made = model
     if cut != Cut.nothing(model.architecture):
         made = cut_down(model, cut, context.corpus.calibration(step.images), context)
     sizes = (

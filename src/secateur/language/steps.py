@@ -11,8 +11,10 @@ from secateur.language.evaluation import evaluate
 from secateur.language.model import LanguageModel
 from secateur.language.pruning import drop_blocks, prune, stated_layers, stated_widths
 from secateur.language.quantization import quantize, stated_types
-from secateur.language.search import RunStep, compress
+from secateur.language.search import compress
+from secateur.language.trials import RunStep
 from secateur.spec.base import StepSpec
+from secateur.spec.compression import Compress
 from secateur.spec.errors import InvalidRequestError
 
 
@@ -29,7 +31,7 @@ def run_step(
 ) -> tuple[LanguageModel, Any]:
     """What a step makes, and its result. A job and a search both build by this."""
     kind = dict(step)["type"]
-    keeps_types = not step.changes_model or hasattr(step, "budget")  # a budget is a share of those
+    keeps_types = not step.changes_model or isinstance(step, Compress)  # a budget is of those
     made, result = STEPS[kind].run(model if keeps_types else model.in_float(), step, context)
     if step.changes_model and model.card.weights != "random":
         made = replace(made, card=made.card.model_copy(update={"weights": "derived"}))

@@ -21,6 +21,11 @@ from secateur.spec.metrics import METRICS, describe_drop, metric_info
 from secateur.spec.models import UNNORMALISED
 from secateur.spec.pruning import Budget, Prune
 
+QUANTIZATION_DROPPED = (
+    "the input's quantised form was dropped, since this job changes its weights; end with a "
+    "`quantize` step to make a new one"
+)
+
 _UNCHANGED, _LARGE_ERROR, _RUINOUS_ERROR = 0.02, 0.3, 0.7  # of the outputs' deviation
 _LARGE_SHARE = 0.2  # of a score, which for a low one is less than five points
 _LEAST_DROP = 0.01

@@ -22,6 +22,7 @@ from secateur.loading import packing
 from secateur.model.module import Model
 from secateur.model.readout import as_returned, with_scores
 from secateur.pipeline.binding import bind
+from secateur.pipeline.caveats import QUANTIZATION_DROPPED
 from secateur.pipeline.conclusion import conclude
 from secateur.pipeline.language import execute_on_decoder
 from secateur.pipeline.models import AnyModel
@@ -96,10 +97,7 @@ def execute(
         and job.changes_model
         and not (requantized or resume)
     ):
-        reporter.warn(
-            "the input's quantised form was dropped, since this job changes its weights; end with "
-            "a `quantize` step to make a new one"
-        )
+        reporter.warn(QUANTIZATION_DROPPED)
     execution = _Execution(job, state, context, reporter)
     if not resume:
         execution.begin()

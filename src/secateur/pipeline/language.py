@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ from secateur.language.scoring import METRICS, Judge
 from secateur.language.snapshots import DecoderPacking
 from secateur.language.steps import check_step, run_step
 from secateur.language.timing import request_length, time_requests
-from secateur.pipeline.caveats import allowed_drop, missed_drop, overrun
+from secateur.pipeline.caveats import QUANTIZATION_DROPPED, allowed_drop, missed_drop, overrun
 from secateur.pipeline.conclusion import plan_of, with_verdict
 from secateur.pipeline.models import AnyModel
 from secateur.pipeline.progress import JobReporter
@@ -30,12 +29,14 @@ from secateur.pipeline.timing import with_speed
 from secateur.report.page import Report
 from secateur.report.verdict import describe_loss
 from secateur.settings import read_settings
+from secateur.spec.compression import Compress
 from secateur.spec.errors import InvalidRequestError, MismatchError, SecateurError
 from secateur.spec.evaluation import Measures
 from secateur.spec.events import Event
 from secateur.spec.jobs import Job, Outcome
 from secateur.spec.metrics import metric_info
 from secateur.spec.previews import Previews
+from secateur.spec.quantization import Quantize
 from secateur.spec.speed import Speed
 
 
@@ -136,6 +137,10 @@ def _preflight(job: Job, given: LanguageModel, context: LanguageContext) -> None
         warn("With no data, it was calibrated and scored on text that the model wrote itself.")
     else:
         corpus.scored(count=1)
+        if job.changes_model and not corpus.can_learn:
+            warn("The data has no training texts, so it was calibrated on the model's own.")
+    if given.rounded and job.changes_model and not isinstance(job.steps[-1], Quantize | Compress):
+        warn(QUANTIZATION_DROPPED)
     runtime.admit(given)
 
 
@@ -165,7 +170,10 @@ def _conclude(
     if wanted and runtime.installed and read_settings().timing_seconds:
         outcome = _timed(outcome, given, made, context)
     context.reporter.progress("done", 1)
-    told: dict[str, Any] = {"warnings": tuple(_caveats(job, outcome)), "notes": tuple(state.notes)}
+    # A search's budget is of the quantised input, and any other step's of its float weights.
+    searched = any(isinstance(step, Compress) for step in job.steps)
+    late = overrun(job, outcome, against_float=bool(given.rounded) and not searched)
+    told = {"warnings": (*_losses(job, outcome), *late), "notes": tuple(state.notes)}
     return with_verdict(outcome.model_copy(update=told), job), shown
 
 
@@ -187,7 +195,7 @@ def _timed(
     return with_speed(outcome.model_copy(update=sides), speed)
 
 
-def _caveats(job: Job, outcome: Outcome) -> Iterator[str]:
+def _losses(job: Job, outcome: Outcome) -> Iterator[str]:
     before, after = outcome.before, outcome.after
     info, allowed = metric_info(after.metric), allowed_drop(job) or 0
     yield from missed_drop(job, outcome)
@@ -197,4 +205,3 @@ def _caveats(job: Job, outcome: Outcome) -> Iterator[str]:
         yield f"A large loss: {describe_loss(before, after)}."
     elif job.changes_model and (kl := after.metrics["kl"]) > max(metric_info("kl").large, allowed):
         yield f"A large change: its KL divergence from the input is {kl:.2f}."
-    yield from overrun(job, outcome)
