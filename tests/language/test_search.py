@@ -106,9 +106,9 @@ def test_a_latency_goes_by_what_each_type_costs_and_not_by_its_bits(model, text,
 
 
 def test_max_drop_gives_the_smallest_file_that_keeps_to_it(model, text, no_llama_cpp):
-    step = QUICK | {"max_drop": 0.001}
+    step = QUICK | {"max_drop": 0.0003}
     result = secateur.run([step], model=model, dataset=text, metric="kl")
     (search,) = result.steps
-    assert search.chosen.interval[1] <= 0.001 < max(each.interval[1] for each in search.tried)
+    assert search.chosen.interval[1] <= 0.0003 < max(each.interval[1] for each in search.tried)
     assert result.after.size_mb < 0.5 * result.before.size_mb
-    assert result.after.metrics["kl"] < 0.0015
+    assert result.after.metrics["kl"] < 0.0005

@@ -8,12 +8,10 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
@@ -39,6 +37,7 @@ class _LowRankChanges:
 
     def __init__(self, model: Decoder, context: LanguageContext) -> None:
         self._model, self._device = model, context.device
+        self.norm = FinalNorm(model, context.device)
         random = torch.Generator().manual_seed(context.seed)
         self.scales, self.factors = dict[str, float](), dict[str, Tensor]()
         for name, (rows, columns) in model.matrices.items():
@@ -48,11 +47,19 @@ class _LowRankChanges:
                 self.factors[f"{name}.up"] = torch.zeros(rows, _RANK)
         self.factors = {n: f.to(self._device).requires_grad_() for n, f in self.factors.items()}
 
-    def final_states(self, ids: Tensor) -> Tensor:
-        x = embed(self._model, ids[None], self._device).requires_grad_()
+    @torch.no_grad()
+    def forward(self, ids: Tensor) -> list[Tensor]:
+        """Each layer's input, and the last one's output."""
+        states = [embed(self._model, ids[None], self._device)]
         for index in range(self._model.architecture.layers):
-            x = checkpoint(partial(self._layer, index), x, use_reentrant=True)
-        return FinalNorm(self._model, self._device)(x[0])
+            states.append(self._layer(index, states[-1]))
+        return states
+
+    def backward(self, inputs: Sequence[Tensor], gradient: Tensor | None) -> None:
+        """From the gradient of the last layer's output."""
+        for index, x in reversed([*enumerate(inputs)]):
+            self._layer(index, x.requires_grad_()).backward(gradient)
+            gradient = x.grad
 
     @torch.no_grad()
     def merged(self) -> dict[str, Tensor]:
@@ -167,15 +174,13 @@ def _backward(
     aims = final_states(teacher, [passage.ids for passage in passages], device)
     tokens, total = sum(int(passage.scored.sum()) for passage in passages), 0.0
     for passage, aim in zip(passages, aims, strict=True):
-        states = changes.final_states(passage.ids)
-        held = states.detach().requires_grad_()
+        *inputs, last = changes.forward(passage.ids)
+        last.requires_grad_()
         for places in passage.scored.nonzero()[:, 0].split(_OUTPUT_TOKENS):
-            p, q = (
-                out(x[places - 1]).log_softmax(1)
-                for out, x in zip(outputs, (aim, held), strict=True)
-            )
+            p = outputs[0](aim[places - 1]).log_softmax(1)
+            q = outputs[1](changes.norm(last[0, places - 1])).log_softmax(1)
             kl = F.kl_div(q, p, reduction="sum", log_target=True) / tokens
             kl.backward()
             total += kl.item()
-        states.backward(held.grad)
+        changes.backward(inputs, last.grad)
     return total
