@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 
 from secateur.data.dataset import Dataset
+from secateur.data.feed import dataset_notes
 from secateur.data.objective import Objective
+from secateur.data.summary import NO_LABELS
 from secateur.language.context import Journal, LanguageContext
 from secateur.language.corpus import OWN_TEXT, Corpus
 from secateur.language.delivery import interrupted
@@ -126,6 +128,9 @@ def _preflight(job: Job, given: LanguageModel, context: LanguageContext) -> None
         except SecateurError as error:
             raise type(error)(f"steps[{index}] ({step.type}): {error}") from None
     request_length(given, job.target.length)
+    for note in dataset_notes(corpus.dataset.summary) if corpus.dataset else ():
+        if note != NO_LABELS:  # each token is the label of those before it
+            warn(note)
     if runtime.installed or (job.require and job.require.speedup):
         runtime.check()
     else:

@@ -1,9 +1,7 @@
 """What can be refused before any step has run."""
 
-from collections.abc import Iterator
 
 from secateur.context import Context
-from secateur.data.feed import Feed
 from secateur.evaluation.chance import chance_score
 from secateur.evaluation.scoring import Scorer
 from secateur.model.module import Model
@@ -13,11 +11,8 @@ from secateur.pipeline.steps import STEPS
 from secateur.report.wiring import wiring_of
 from secateur.spec.errors import MismatchError, SecateurError
 from secateur.spec.jobs import Job
-from secateur.spec.models import Card
 from secateur.spec.speed import Target
 from secateur.train.checks import check_training
-
-_MANY_CUT = 0.25  # of the texts
 
 
 def preflight(job: Job, context: Context) -> None:
@@ -62,29 +57,13 @@ def _refuse_chance(model: Model, who: str, context: Context) -> None:
 def _chance_complaint(model: Model, who: str, context: Context) -> str | None:
     if (score := chance_score(model, context)) is None:
         return None
-    causes = [*_likely_causes(model.card, context.data)]
+    split = context.data.report
+    causes = (
+        split.modality.likely_fault(split.lengths),
+        "the class order (set `classes` to the names of its outputs)",
+    )
     return (
         f"{who} scores at chance on this data ({score:.1%} of each class right, on average). "
         f"The likely causes are {' and '.join(causes)}. If it has yet to learn this data, `train` "
         "it first"
     )
-
-
-def _likely_causes(card: Card, feed: Feed) -> Iterator[str]:
-    """Only those that can apply to this kind of input."""
-    split = feed.report
-    if card.text:
-        lengths, limit = split.lengths, card.text.max_length
-        if lengths is not None and (cut := (lengths >= limit).mean()) >= _MANY_CUT:
-            yield (
-                f"the texts' length ({cut:.0%} were cut to the model's {limit} tokens; shorten "
-                "them to the part that decides)"
-            )
-        else:
-            yield "the column that is read (set the dataset's `text_columns`)"
-    elif split.has_images and not split.samples.normalized:
-        now = "none" if card.mean is None else f"mean {list(card.mean)}, std {card.std}"
-        yield f"the normalisation (now {now}; set `mean` and `std` to what it was trained with)"
-    else:
-        yield "the inputs' scale (they reach it as given; prepare them as in its training)"
-    yield "the class order (set `classes` to the names of its outputs)"
