@@ -85,6 +85,12 @@ def plain_types(
     return {name: kind if kind in able(model, name) else FLOAT for name in model.matrices}
 
 
+def precision_for(types: Types) -> Precision:
+    """The name for a mix of types. All that have fewer than eight bits count as `int4`."""
+    kinds = {*types.values()}
+    return "fp16" if kinds == {FLOAT} else "int8" if kinds <= {*_FINE} else "int4"
+
+
 def step_for(
     model: LanguageModel, types: Types, images: int | None, context: LanguageContext
 ) -> Quantize:
@@ -95,8 +101,7 @@ def step_for(
         if not chooses and types == plain_types(model, precision, context):
             return Quantize(precision=precision, **sampled)
     stated = {literal(layer): types[name] for layer, name in model.layer_names().items()}
-    fine = all(kind in _FINE for kind in types.values())
-    return Quantize(precision="int8" if fine else "int4", types=stated, **sampled)
+    return Quantize(precision=precision_for(types), types=stated, **sampled)
 
 
 def _mixed(

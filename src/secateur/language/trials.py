@@ -13,6 +13,7 @@ from secateur.language.scoring import Judge, TokenScores
 from secateur.language.timing import QUICK, time_requests
 from secateur.spec.base import Plan, StepSpec
 from secateur.spec.compression import Candidate, Compress
+from secateur.spec.trials import Design, Score, Trial, TrialLog
 
 RunStep = Callable[[LanguageModel, Any, LanguageContext], tuple[LanguageModel, Any]]
 Steps = tuple[StepSpec, ...]
@@ -29,6 +30,8 @@ class BuiltDecoder(NamedTuple):
 class DecoderTrial(NamedTuple):
     steps: Steps
     candidate: Candidate
+    size: float
+    """Of its file, as a share of the input's."""
 
     @property
     def kl(self) -> float:
@@ -80,8 +83,9 @@ class DecoderTrials:
 
     def attempt(self, steps: Steps) -> DecoderTrial:
         """Score it on the holdout and time it, in the target's runtime."""
-        found = self.context.once(f"trial {key_of(steps)}", lambda: dict(self._measured(steps)))
-        self.tried.append(trial := DecoderTrial(steps, Candidate(**found)))
+        found, size = self.context.once(f"trial {key_of(steps)}", lambda: self._measured(steps))
+        self.tried.append(trial := DecoderTrial(steps, Candidate(**found), size))
+        self._context.reporter.tried(self._log())
         recipe = ", ".join(trial.candidate.recipe) or "the input"
         self.context.reporter.log(f"{recipe}: KL {trial.kl:.3g}, drop {trial.candidate.drop:.3g}")
         return trial
@@ -102,7 +106,8 @@ class DecoderTrials:
     def _before(self) -> TokenScores:
         return self._judge.score(self.model, self.context.reporter)
 
-    def _measured(self, steps: Steps) -> Candidate:
+    def _measured(self, steps: Steps) -> tuple[dict[str, Any], float]:
+        """A trial's `candidate` and `size`, in plain values."""
         (model, plan), context = self.build(steps), self.context
         scores, latency_ms, speedup = self._before, 0.0, 1.0
         if steps:
@@ -111,7 +116,7 @@ class DecoderTrials:
             latency = time_requests(self.given, model, context, QUICK).latency
             latency_ms, speedup = latency.after, 1 / latency.ratio
         drop, low, high = scores.drop(self._before, context.metric, self.confidence)
-        return Candidate(
+        candidate = Candidate(
             recipe=tuple(_RECIPES.get(step["type"], step["type"]) for step in plan),
             plan=list(plan),
             macs=model.macs,
@@ -122,6 +127,33 @@ class DecoderTrials:
             drop=drop,
             interval=(low, high),
             divergence=scores.value("kl"),
+        )
+        return dict(candidate), context.runtime.size(model) / context.runtime.size(self.given)
+
+    def _log(self) -> TrialLog:
+        """As the pages show a running search."""
+        given, corpus = self.given, self._context.corpus
+        trials = (
+            Trial(
+                asked=Design(),
+                design=Design(),
+                plan=each.plan,
+                shares={
+                    "latency": 1 / each.speedup,
+                    "macs": each.macs / given.macs,
+                    "params": each.params / given.params,
+                    "size": size,
+                },
+                divergence=each.divergence,
+                scored=Score(score=each.score, drop=each.drop, interval=each.interval),
+            )
+            for _, each, size in self.tried
+        )
+        return TrialLog(
+            trials=tuple(trials),
+            metric=self._context.metric,
+            split=corpus.holdout_split,
+            samples=len(corpus.holdout),
         )
 
 

@@ -68,11 +68,12 @@ def execute(
     objective, on_event = objective or Objective(job.metric), on_event or (lambda _: None)
     teachers, device = teachers or {}, _choose_device(job.device)
     if isinstance(model, LanguageModel):
-        known = {**teachers, **({None: ancestor} if ancestor else {})}
+        known: dict[str | None, AnyModel] = {None: ancestor or model}
+        known.update(teachers.items())
         return execute_on_decoder(job, model, dataset, known, device, on_event, resume, objective)
     source, feed = bind(stand_in(job, dataset) if model is None else model, dataset, job, objective)
-    ancestor = ancestor and _scored(ancestor)
-    state = State.load(resume, packing) if resume else State(source, packing, ancestor)
+    original = None if ancestor is None else _scored(ancestor)
+    state = State.load(resume, packing) if resume else State(source, packing, original)
     reporter = JobReporter(job, state, on_event)
     context = Context(
         source=source,
@@ -82,7 +83,7 @@ def execute(
         devices=job.devices,
         reporter=reporter,
         teachers={name: _scored(each) for name, each in teachers.items()},
-        ancestor=ancestor,
+        ancestor=original,
         earlier=earlier or {},
         executor=executor,
         parent=parent,

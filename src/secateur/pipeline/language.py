@@ -52,7 +52,7 @@ def execute_on_decoder(
     resume: Path | None,
     objective: Objective,
 ) -> Result:
-    """Under None in `teachers` is the model that `model` was compressed from, if there is one."""
+    """Under None in `teachers` is the model before any compression, which may be `model`."""
     runtime = runtime_for(model, job.target, device)
     loads = all(kind in runtime.types_for(model, name) for name, kind in model.types.items())
     given = replace(model if loads else model.in_float(), runtime=runtime.target.runtime)
@@ -61,7 +61,7 @@ def execute_on_decoder(
     reporter = JobReporter(job, state, on_event)
     context = LanguageContext(
         source=source,
-        teachers={None: source} | {name: _teacher(name, each) for name, each in teachers.items()},
+        teachers={n: source if t is model else _teacher(n, t) for n, t in teachers.items()},
         corpus=Corpus(source, dataset, job.seed, device, reporter),
         runtime=runtime,
         metric=_metric(objective),

@@ -8,14 +8,17 @@ from secateur.cost.macs import count_macs, count_params
 from secateur.language import delivery
 from secateur.language.loading import load_decoder
 from secateur.language.model import LanguageModel
+from secateur.language.quantization import precision_for
 from secateur.loading import models
 from secateur.loading.huggingface import PREFIX
 from secateur.model.module import Model
 from secateur.native import hub_folder
 from secateur.report import previews
 from secateur.runtimes import export
+from secateur.spec.language import LLAMA_CPP
 from secateur.spec.models import ModelOptions
 from secateur.spec.previews import Previews
+from secateur.spec.runtimes import Precision
 
 AnyModel = Model | LanguageModel
 
@@ -63,6 +66,13 @@ def counts(model: AnyModel) -> dict[str, int]:
     if isinstance(model, LanguageModel):
         return {"macs": model.macs, "params": model.params}
     return {"macs": count_macs(model), "params": count_params(model)}
+
+
+def precision_of(model: AnyModel) -> Precision | None:
+    """Of its deployed file. None where that holds the weights as they are."""
+    if isinstance(model, LanguageModel):
+        return precision_for(model.types) if model.rounded or model.runtime == LLAMA_CPP else None
+    return model.quantization.precision if model.quantization else None
 
 
 def previews_of(model: AnyModel) -> Previews:

@@ -1,6 +1,5 @@
 """What can be refused before any step has run."""
 
-
 from secateur.context import Context
 from secateur.evaluation.chance import chance_score
 from secateur.evaluation.scoring import Scorer
