@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from secateur.cache import Cache
+from secateur.compress.asking import unbuilt
 from secateur.compress.builder import Builder, BuiltModel, RunStep
 from secateur.compress.cuts.base import CutContext
 from secateur.compress.deadline import Deadline, OutOfTimeError
@@ -41,11 +42,6 @@ class TrialOutcome(Record):
             "inapplicable": {**log.inapplicable, **self.inapplicable},
         }
         return log.model_copy(update=changes)
-
-
-def unbuilt(design: Design, log: TrialLog) -> Trial:
-    """Stands in a log for a trial that failed or is under way, so that it is not asked again."""
-    return Trial(asked=design, design=design, shares=log.trials[0].shares)
 
 
 class TrialRunner:

@@ -5,12 +5,13 @@ from typing import Any
 
 from secateur.cache import Cache
 from secateur.compress import history
+from secateur.compress.asking import next_move
 from secateur.compress.builder import BuiltModel, RunStep
 from secateur.compress.children import Delegated
 from secateur.compress.deadline import State
 from secateur.compress.frontier import frontier
 from secateur.compress.reporting import announce
-from secateur.compress.runner import TrialOutcome, TrialRunner, unbuilt
+from secateur.compress.runner import TrialOutcome, TrialRunner
 from secateur.compress.strategies import Move, Strategy, strategy_for
 from secateur.context import Context
 from secateur.loading.packing import pack, unpack
@@ -54,6 +55,8 @@ class SearchSession:
             self._reporter.log(f"the search goes on from {len(self.log.trials) - 1} trials")
             self._reporter.tried(self.log)
         else:
+            if context.reporter.resumed():
+                self._reporter.log("an earlier release began this search, so it starts afresh")
             announce(self.log, runner.meter.units[0], self._reporter)
         self._deadline.on_snapshot = self._offer_snapshot
 
@@ -89,13 +92,8 @@ class SearchSession:
         """The strategy's next move, besides those that are under way."""
         if self._exhausted:
             return None
-        under_way, left = [*filter(None, [self._own]), *self._delegated.moves], self._deadline.left
-        trials = (*self.log.trials, *(unbuilt(move.design, self.log) for move in under_way))
-        log = self.log.model_copy(update={"trials": trials})
-        move = strategy_for(self.runner.problem, log).next(left)
-        # A move that supposes the others to have failed is not worth running over for.
-        if move and under_way and left <= 0 and move != self.strategy.next(left):
-            move = None
+        under_way = [*filter(None, [self._own]), *self._delegated.moves]
+        move = next_move(self.runner.problem, self.log, under_way, self._deadline.left)
         self._exhausted = move is None
         return move
 
