@@ -24,6 +24,7 @@ from secateur.pipeline.models import (
     deliver,
     deliver_archive,
     load_model,
+    precision_of,
     previews_of,
 )
 from secateur.pipeline.result import Result
@@ -162,7 +163,7 @@ def _details(model: AnyModel) -> dict[str, Any]:
     return {
         "card": _plain(model.card),
         **counts(model),
-        "precision": model.quantization.precision if model.quantization else None,
+        "precision": precision_of(model),
     }
 
 
