@@ -189,6 +189,15 @@ def test_no_query_both_steers_and_is_reported_on(embedder, data):
     assert all({*few.samples.source.relevant(q)[:1]} <= passages for q in queries[queries >= 0])
 
 
+def test_scores_take_whole_queries_and_repairs_take_many(reranker):
+    rows = [{"query": f"{n // 20}", "passage": f"a {n}", "relevance": n % 2} for n in range(1000)]
+    card = reranker[1].card.model_copy(update={"task": "reranking"})
+    feed = Feed(secateur.load_dataset(rows), card)
+    scored, learnt = feed.report.subset(70, 0), feed.train.subset(70, 0)
+    assert (len(scored), scored.count, len(learnt)) == (60, 3, 70) and learnt.count > 12
+    assert {*learnt.indices} < {*feed.train.subset(600, 0).indices}
+
+
 def test_validation_queries_steer_and_are_not_learnt_from(embedder):
     qrels = {"dev": dict([*QRELS.items()][:8]), "test": dict([*QRELS.items()][8:])}
     data = secateur.load_dataset({"corpus": PASSAGES, "queries": QUERIES, "qrels": qrels})

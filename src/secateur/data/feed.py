@@ -71,7 +71,7 @@ class Feed:
         learns = (
             self.card.task_info.learns and split.suits_task
         ) or self.objective.loss is not None
-        return split if learns else replace(split, labelled=False)
+        return replace(split, labelled=split.labelled and learns, for_learning=True)
 
     @property
     def holdout(self) -> Split:

@@ -54,6 +54,8 @@ class Split:
     objective: Objective = field(default_factory=Objective)
     suits_task: bool = True
     """False for labels that only the user's own metric or loss can read."""
+    for_learning: bool = False
+    """Whether nothing is scored on its smaller subsets, which may then part a sample's rows."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -76,7 +78,11 @@ class Split:
         """At most `count` samples, drawn at random."""
         if count >= len(self):
             return self
-        return self.of(self.samples.subset(self.indices, count, np.random.default_rng(seed)))
+        samples, random, half = self.samples, np.random.default_rng(seed), len(self) // 2
+        if self.for_learning and samples.groups is not None and not samples.paired and count < half:
+            # A repair needs rows of many groups. They come from those that larger subsets keep too.
+            return self.of(random.permutation(samples.subset(self.indices, half, random))[:count])
+        return self.of(samples.subset(self.indices, count, random))
 
     def of(self, indices: Ints) -> Self:
         """These samples, by length where they have one, so that a plain pass pads little."""
