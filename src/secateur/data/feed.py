@@ -91,7 +91,8 @@ class Feed:
         if not self.trainable:
             raise InvalidRequestError(
                 f"the dataset has only a {self.report.name!r} split, which is kept for scoring; "
-                "add a 'train' split, or give the images with no split folder to have them divided"
+                "add a 'train' split, or have the samples divided by giving them in a folder or a "
+                "file whose name is no split's"
             )
         whole, *others = (self._splits[name] for name in self._spare)
         if others and others[0].labelled >= whole.labelled:

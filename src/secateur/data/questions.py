@@ -55,7 +55,7 @@ def encode(given: Texts, card: Card) -> QuestionWindows:
     pairs, cut = _with_short_questions(given.inputs, card)
     encodings, fields = in_windows(pairs, card)
     offsets = [
-        np.where(np.equal(one.sequence_ids, 1)[:, None], one.offsets, -1).astype(np.int32)
+        np.where([[part == 1] for part in one.sequence_ids], one.offsets, -1).astype(np.int32)
         for each in encodings
         for one in each
     ]

@@ -90,7 +90,7 @@ class Samples(ABC):
         if self.groups is None or not 0 < count < len(order):
             return count
         ends = np.append(np.flatnonzero(np.diff(self.groups[order])) + 1, len(order))
-        return int(ends[max(ends.searchsorted(count, "right") - 1, 0)])
+        return int(ends[ends <= count].max(initial=ends[0]))
 
     def subset(self, indices: Ints, count: int, random: np.random.Generator) -> Ints:
         """Some of these rows that can be scored by themselves."""

@@ -58,8 +58,8 @@ def from_tables(
     remarks.skip(
         "rows with no question or no context", sum(len(t.lines) for t in tables) - asked_rows
     )
-    splits = {split: _questions(each, bool(none), remarks) for split, each in found.items()}
-    return Contents({**splits}, task="question_answering" if known else None)
+    by_split = {split: _questions(each, bool(none), remarks) for split, each in found.items()}
+    return Contents({**by_split}, task="question_answering" if known else None)
 
 
 def _pair_columns(table: Table, options: DatasetOptions) -> list[int]:

@@ -221,7 +221,7 @@ def _runs(table: Table, words: int) -> list[list[int]]:
     for row, line in enumerate(table.lines):
         if row == 0 or (marks[row] not in ("", last) if marks else line > table.lines[row - 1] + 1):
             runs.append([])
-        last = (marks and marks[row]) or last
+        last = (marks[row] or last) if marks else last
         runs[-1].append(row)
     return runs
 
