@@ -22,7 +22,8 @@ def reloaded(model, kind, folder):
     with warnings.catch_warnings(action="error", category=UserWarning):
         model.save_pretrained(folder)
     network = kind.from_pretrained(folder).eval()
-    assert network.num_parameters() == sum(each.numel() for each in model.parameters())
+    used = (each for name, each in network.named_parameters() if "mask_token" not in name)
+    assert sum(map(torch.numel, used)) == sum(map(torch.numel, model.parameters()))
     return network
 
 
@@ -73,6 +74,10 @@ def test_the_norm_that_stays_gives_what_the_last_one_gave(tmp_path):
 
 IMAGE_MODELS = {
     "vit": (kit.SIZES | {"image_size": 16, "patch_size": 4}, ["vit.layers.0", "vit.layers.1"]),
+    "dinov2": (
+        kit.SIZES | {"image_size": 16, "patch_size": 4},
+        ["dinov2.encoder.layer.0", "dinov2.encoder.layer.1"],
+    ),
     "resnet": (
         {"embedding_size": 16, "hidden_sizes": [64, 128], "depths": [2, 2]},
         [f"resnet.encoder.stages.{stage}.layers.1" for stage in (0, 1)],
@@ -100,6 +105,13 @@ def test_an_image_model_loses_layers_and_widths(family, tmp_path):
     assert_close(
         reloaded(model, type(network), tmp_path / "a")(images).logits, model.logits(images)
     )
+
+
+def test_heads_that_a_table_of_positions_also_counts_go_with_the_stream(tmp_path):
+    network = kit.encoder("mpnet")
+    step = {"type": "prune", "widths": {"*attn.[qo]": 24, "classifier.dense": 24}}
+    model = secateur.run([step], model=secateur.load_model(kit.save(network, tmp_path))).model
+    assert reloaded(model, type(network), tmp_path / "small").config.num_attention_heads == 3
 
 
 def test_a_module_of_the_users_own_is_refused_at_once():

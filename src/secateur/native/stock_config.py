@@ -70,6 +70,9 @@ def with_fewer_layers(kind: Any, config: Any, state: State) -> tuple[Any, State]
         config = field.changed(config, len(kept))
         if field.place is None and (kinds := getattr(config, "layer_types", None)):
             config.layer_types = [kinds[place] for place in kept]
+        if field.place is None and (stages := getattr(config, "stage_names", None)):
+            config.stage_names = stages[: 1 + len(kept)]  # a backbone's: the stem, and each layer
+            config.set_output_features_output_indices(None, None)
         state = {renamed.get(key, key): tensor for key, tensor in state.items()}
     return config, state
 
@@ -86,15 +89,24 @@ def width_axes(kind: Any, config: Any) -> Iterator[set[tuple[str, int]]]:
 def with_least_widths(kind: Any, config: Any, state: State) -> Any:
     """Each width as small as the widest of the layers that share it."""
     heads, head_width = _own_name(config, "num_attention_heads"), _head_width(config)
-    least, sized = _with_head_dim(config), set()
-    shapes = shapes_of(kind, least)
-    for field in sorted(_fields(least), key=lambda f: f.name != heads):  # whole heads go first
-        if (size := _least(kind, least, field, shapes, state)) is not None:
-            least = field.changed(least, size)
-            sized.add(field.name)
-            if head_width and heads not in sized:
-                setattr(least, heads, least.hidden_size // head_width)
-            shapes = shapes_of(kind, least)
+    least = full = _with_head_dim(config)
+    shapes, settled = shapes_of(kind, full), set[tuple[str, int]]()
+    sizes = {
+        (key, axis): pair
+        for key in shapes.keys() & state.keys()
+        for axis, pair in enumerate(zip(shapes[key], state[key].shape, strict=False))
+    }
+    has_own_heads = False
+    for field in sorted(_fields(full), key=lambda f: f.name != heads):  # whole heads go first
+        value = field.read(full)
+        if not any(cut < stock and stock % value == 0 for stock, cut in sizes.values()):
+            continue
+        if axes := (_growing_with(kind, full, field, shapes) & sizes.keys()) - settled:
+            needs = (-(-cut * value // stock) for stock, cut in map(sizes.__getitem__, axes))
+            least, settled = field.changed(least, max(needs)), settled | axes
+            has_own_heads |= field.name == heads
+    if head_width and not has_own_heads:
+        setattr(least, heads, least.hidden_size // head_width)
     if head_width and not hasattr(config, "head_dim") and _head_width(least) == head_width:
         del least.head_dim
     return least
@@ -123,20 +135,6 @@ def _head_width(config: Any) -> int | None:
     width, heads = (getattr(config, name, None) for name in ("hidden_size", "num_attention_heads"))
     whole = isinstance(width, int) and isinstance(heads, int) and width % heads == 0
     return config.hidden_size // config.num_attention_heads if whole else None
-
-
-def _least(kind: Any, config: Any, field: SizeField, shapes: Shapes, state: State) -> int | None:
-    """The least value of a field that leaves room for every tensor. None if it sets no cut axis."""
-    value = field.read(config)
-    sizes = {
-        (key, axis): pair
-        for key in shapes.keys() & state.keys()
-        for axis, pair in enumerate(zip(shapes[key], state[key].shape, strict=False))
-    }
-    if not any(cut < stock and stock % value == 0 for stock, cut in sizes.values()):
-        return None
-    own = (sizes[axis] for axis in _growing_with(kind, config, field, shapes) & sizes.keys())
-    return max((-(-cut * value // stock) for stock, cut in own), default=None)
 
 
 def _growing_with(kind: Any, config: Any, field: SizeField, shapes: Shapes) -> set[tuple[str, int]]:

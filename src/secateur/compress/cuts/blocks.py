@@ -35,7 +35,7 @@ class BlockLadder(Ladder):
         drops: list[tuple[Block, ...]] = [(block,) for block in self._found]
         if from_config := shared.context.bench.target.from_config:
             layers = shared.context.bench.runtime.whole_layers(model)
-            drops = [tuple(b for b in self._found if matches(b.layers[0], each)) for each in layers]
+            drops = [*map(self._emptying, layers)]
             if not any(drops):
                 raise InapplicableError("the model's config cannot state fewer layers")
         self._drops = [d for d in drops if d and all(map(self._in_scope, d))]
@@ -83,6 +83,12 @@ class BlockLadder(Ladder):
         left = (1 - shares[order].cumsum()).clip(min=1e-3).tolist()
         drops = [self._drops[index] for index in order]
         return {share: [*chain(*drops[:count])] for count, share in enumerate(left, 1)}
+
+    def _emptying(self, layer: str) -> tuple[Block, ...]:
+        """The blocks that leave nothing of this module when they go. None if something stays."""
+        blocks = tuple(block for block in self._found if matches(block.layers[0], layer))
+        left = drop_blocks(self.model, blocks).layers()
+        return () if any(matches(name, layer) for name in left) else blocks
 
     def _in_scope(self, block: Block) -> bool:
         include, exclude = self.shared.step.include, self.shared.step.exclude
