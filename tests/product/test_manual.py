@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+import transformers
 import typer.main
 from PIL import Image
 from torch import nn
@@ -35,9 +36,10 @@ SMALL_NET = "convnet:depth=2,width=8"
 
 
 def code(page, language):
-    """A page's blocks, with a small network in place of its real ones."""
+    """A page's blocks, with a small network for its real ones, and folders for the Hub's names."""
     found = (block.replace("\\\n", "") for block in blocks(ROOT / page, language))
-    return [re.sub(r"cifar_resnet56|torchvision:resnet18", SMALL_NET, block) for block in found]
+    small = (re.sub(r"cifar_resnet56|torchvision:resnet18", SMALL_NET, block) for block in found)
+    return [block.replace("--model hf:", "--model ") for block in small]
 
 
 def saved(folder="secateur-out"):
@@ -139,6 +141,35 @@ def test_the_guide_to_text(reader):
     Path("reviews.csv").write_text("\n".join(["text", *rows]))
     reader("docs/text.md")
     assert Path("small/tokenizer.json").is_file() and Path("small/model.onnx").is_file()
+
+
+def test_the_guide_to_retrieval(reader):
+    texts.save_embedder(Path("intfloat/e5-small-v2"))
+    (folder := Path("my-beir-folder/qrels")).mkdir(parents=True)
+    passages = [text for text, _ in texts.reviews(40, 0)]
+    for name, found in {"corpus": passages, "queries": [f"{p} ." for p in passages]}.items():
+        rows = ({"_id": str(n), "text": text} for n, text in enumerate(found))
+        (folder.parent / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    judgements = ["query-id\tcorpus-id\tscore", *(f"{n}\t{n}\t1" for n in range(40))]
+    (folder / "test.tsv").write_text("\n".join(judgements))
+    reader("docs/retrieval.md")
+    assert saved()["after"]["metric"] == "ndcg"
+
+
+def test_the_guide_to_spans(reader):
+    tags = dict(enumerate(["O", "B-MOOD", "I-MOOD"]))
+    tagger = texts.encoder(kind=transformers.AutoModelForTokenClassification, id2label=tags)
+    texts.save(tagger, "dslim/bert-base-NER")
+    extractor = texts.encoder(kind=transformers.AutoModelForQuestionAnswering)
+    texts.save(extractor, "distilbert/distilbert-base-cased-distilled-squad")
+    sentences = [text for text, _ in texts.reviews(60, 0)]
+    Path("my-conll-folder").mkdir()  # with no labels, since these weights are at chance
+    Path("my-conll-folder/texts.txt").write_text("\n".join(sentences))
+    questions = [{"question": "the film", "context": text} for text in sentences]
+    Path("questions.json").write_text(json.dumps(questions))
+    reader("docs/spans.md")
+    assert "entity_f1" in saved()["after"]["metrics"]
+    assert "answer_f1" in saved("secateur-out-2")["after"]["metrics"]
 
 
 def test_the_guide_to_detection(reader):
