@@ -16,6 +16,7 @@ from secateur.spec.runtimes import RUNTIMES
 from secateur.spec.service import DatasetUpload, ModelUpload
 from secateur.spec.tasks import TASKS
 from secateur_app import hub_names
+from tests.language import kit as language
 from tests.product.browsing import press, visiting
 from tests.product.forms import file, open_form, refusal, request_of, upload
 
@@ -131,6 +132,27 @@ def test_a_mean_of_0_to_255_and_a_hub_name_get_their_fix(page, project, uploads)
 )
 def test_only_a_model_s_page_or_name_is_taken_for_one(given, meant):
     assert hub_names.meant_by(given) == meant
+
+
+def test_a_language_model_gets_its_own_runtime_and_needs_no_data(page, tmp_path):
+    page.goto("/")
+    model = page.locator("#model")
+    model.get_by_label("Choose a folder").set_input_files(
+        language.save(language.network(), tmp_path)
+    )
+    press(model, "Upload")
+    expect(model.locator(".facts")).to_contain_text("language modeling")
+    page.get_by_label("Go on without data").check()
+    page.get_by_role("radio", name="As fast as can be").check()
+    expect(page.locator("#remarks")).to_contain_text("Perplexity is compared by ratio")
+    offered = page.get_by_label("Runtime to time in").locator("option:not([hidden])")
+    expect(offered).to_have_text(["llama.cpp", "transformers"])
+    page.get_by_label("Megabytes").fill("0.1")
+    request = request_of(page)
+    assert (request["steps"][0]["type"], request["target"]) == (
+        "compress",
+        {"runtime": "llama.cpp"},
+    )
 
 
 def test_the_form_offers_all_that_the_tables_and_the_uploads_have(page):

@@ -160,7 +160,7 @@ def test_limits_are_sent_and_the_decision_is_shown(page, service, uploads):
     expect(page.locator(".gate .badge")).to_have_text("not accepted")
     after = service.client.job(page.url.rpartition("/")[2]).result.after
     loss, size = (page.locator(".gate tbody tr").nth(n).locator("td") for n in range(2))
-    lost = re.compile(rf"^{100 * after.drop:.3g} points?$")
+    lost = re.compile(rf"^{100 * after.drop:.4g} points?$")
     expect(loss).to_have_text(["Loss", "at most 90 points", lost, "met"])
     expect(size).to_have_text(["File", "at most 1 B", f"{1e3 * after.size_mb:.3g} kB", "missed"])
     expect(page.locator(".facts")).to_contain_text("Priority3")

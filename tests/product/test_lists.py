@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from secateur.spec.trials import Design, Score, Stage, Trial, TrialLog
-from secateur.store import assets, searches, tables
+from secateur.store import assets, children, jobs, searches, tables
 from secateur.store.database import now
 from tests.product.browsing import confirming, press, visiting
 from tests.service.deployment import Deployment
@@ -13,7 +13,7 @@ from tests.service.workload import NET
 pytestmark = pytest.mark.slow
 
 ANALYZE = {"type": "analyze"}
-SEARCH = {"type": "compress", "max_drop": 0.01}
+SEARCH = {"type": "compress", "max_drop": 0.01, "workers": 3}
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +163,10 @@ def test_a_running_search_shows_each_trial_as_it_comes(page, idle):
     page.goto(f"/#/jobs/{job}")
     expect(page.locator(".progress")).to_contain_text("about 60 s left, and then the files")
     expect(page.locator(".search .lead")).to_contain_text("1,200 samples of val")
+    expect(page.locator(".search .lead")).to_contain_text("No other worker helps at present.")
+    with idle.database.write() as db:
+        children.recruit(db, jobs.get(db, "default", job), 2, "a machine", 1)
+    expect(page.locator(".search .lead")).to_contain_text("It has asked for 2 more slots.")
     rows, chart = page.locator(".search tbody tr"), page.get_by_role("img", name="Drop against")
     expect(rows.nth(1)).to_contain_text("2.0\N{MULTIPLICATION SIGN}0.4 points0.0 to 0.8 points")
     rows.nth(1).locator("summary").click()

@@ -3,6 +3,8 @@
 import pytest
 
 from secateur.spec.errors import InvalidRequestError
+from secateur.spec.models import Card
+from secateur_app.cli.jobs import _invocation
 from secateur_app.cli.recipes import compose
 
 TRAIN = "steps: [{type: train}]\n"
@@ -20,6 +22,24 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", ["2026-01-05", "2026-01-05 10:30:00", "1.10", "007", "1e3"])
 def test_a_name_is_kept_as_it_was_typed(read, name):
     assert read(f"{TRAIN}name: {name}").name == read(TRAIN, f"name={name}").name == name
+
+
+@pytest.mark.parametrize("prompt", ["query: ", "Represent this ", "Task: find it", "no #1 "])
+def test_a_prompt_is_kept_as_it_was_typed(read, prompt):
+    for value in (prompt, f'"{prompt}"'):
+        assert read(TRAIN, f"model.prompts.query={value}").model.prompts["query"] == prompt
+    assert read(TRAIN, "target=batch: 4").target.batch == 4
+
+
+def test_a_goal_with_no_data_is_a_search_only_for_a_language_model():
+    invocation = _invocation("hf:org/net", None, None, None, None, ["size_mb=9"], None, None)
+    for task, step, runtime in (
+        ("language_modeling", "compress", "llama.cpp"),
+        ("classification", "prune", "onnxruntime"),
+    ):
+        recipe = invocation.recipe_for(Card(input_size=(8,), task=task))
+        assert (recipe.steps[0].type, recipe.target.runtime) == (step, runtime)
+    assert _invocation("timm:net", None, None, 2, None, None, None, None).otherwise is None
 
 
 def test_numbers_name_classes_and_layers(read):

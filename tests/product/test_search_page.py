@@ -87,7 +87,8 @@ def test_a_search_goes_on_from_its_page(page, service, search, uploads):
     expect(page.locator(".verdict .notes").last).to_contain_text("within a drop of 0.1 points")
     expect(page.locator(".verdict .basis").first).to_contain_text("30 samples of the test")
     expect(page.locator(".search .lead")).to_contain_text("30 samples of test (search half)")
-    assert not re.search(r"\b0\.\d{4}|frontier|`", page.locator(".verdict").inner_text())
+    notes = " ".join(page.locator(".verdict .notes").all_inner_texts())
+    assert not re.search(r"\b0\.\d{4}|frontier|`", notes)
 
 
 def test_a_plan_is_applied_to_another_model(page, service, search, project, uploads):

@@ -25,7 +25,7 @@ def test_an_upload_leaves_nothing_to_the_next_and_shows_what_it_had(page, servic
     upload(model, project / "net.pt2")
     expect(model.locator(".given")).to_have_text("Uploaded with Channel order: bgr")
     stored = service.client.model(request_of(page)["model"]).files["model.safetensors"]
-    for fact in ("Channel orderBGR", "Precisionfloat32", f"File{size(stored.size)}"):
+    for fact in ("Channel orderBGR", "Precisionfloat", f"File{size(stored.size)}"):
         expect(model.locator(".facts")).to_contain_text(fact)
 
     page.reload()

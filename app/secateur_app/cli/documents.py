@@ -24,6 +24,12 @@ class _Real(float):
     text: str
 
 
+class _Mapping(dict[Any, Any]):
+    """The same for a mapping, which is how YAML reads the prompt `query: `."""
+
+    text: str
+
+
 def _written(number: float, text: str) -> _Whole | _Real:
     kept = _Whole(number) if isinstance(number, int) else _Real(number)
     kept.text = text
@@ -76,6 +82,17 @@ def read(text: str, source: str) -> Any:
         raise InvalidRequestError(f"{source} is neither YAML nor JSON ({reason})") from None
 
 
+def read_value(text: str, source: str) -> Any:
+    """One value from a command line. Unquoted text keeps its spaces, colons and hashes."""
+    value = read(text, source)
+    if isinstance(value, str) and not text.lstrip().startswith(("'", '"')):
+        return text
+    if isinstance(value, dict):
+        value = _Mapping(value)
+        value.text = text
+    return value
+
+
 def settled(spec: type[Spec], document: Any) -> Any:
     """The document in plain values, with numbers as their text wherever `spec` wants text."""
     names: set[int] = set()
@@ -91,12 +108,12 @@ def settled(spec: type[Spec], document: Any) -> Any:
 
 def _plain(value: Any, names: Container[int]) -> Any:
     match value:
+        case _Whole() | _Real() | _Mapping() if id(value) in names:
+            return value.text
         case dict():
             return {_plain(key, names): _plain(item, names) for key, item in value.items()}
         case list():
             return [_plain(item, names) for item in value]
-        case _Whole() | _Real() if id(value) in names:
-            return value.text
         case _Whole():
             return int(value)
         case _Real():

@@ -13,7 +13,7 @@ Model = Annotated[
         "--model",
         "-m",
         metavar="FILE",
-        help="A checkpoint, .pt2 or .safetensors; timm:NAME for published weights; or an id.",
+        help="A checkpoint, .pt2, .onnx or Hugging Face folder; hf:NAME or timm:NAME; or an id.",
         rich_help_panel=_INPUTS,
     ),
 ]
@@ -33,7 +33,7 @@ Dataset = Annotated[
         "--dataset",
         "-d",
         metavar="PATH",
-        help="A folder or an archive of images, an .npz, or an id.",
+        help="A folder or an archive, a table, a file of texts, an .npz, or an id.",
         rich_help_panel=_INPUTS,
     ),
 ]
@@ -61,7 +61,7 @@ Budget = Annotated[
     list[str] | None,
     typer.Option(
         metavar="UNIT=LIMIT",
-        help="What may remain, such as macs=0.5, params=0.25 or latency_ms=3. Repeatable.",
+        help="What may remain, such as macs=0.5, size_mb=90 or latency_ms=3. Repeatable.",
         rich_help_panel=_GOAL,
     ),
 ]

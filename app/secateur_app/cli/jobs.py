@@ -1,6 +1,8 @@
 """The commands that make and follow jobs."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -136,5 +138,12 @@ def _invocation(
 
     goal = goal_of(speedup, max_drop, budget or ())
     settings = with_architecture(architecture, settings)
-    recipe = compose(file, goal, settings, has_dataset=dataset is not None)
+    composed = partial(compose, file, goal, settings, has_dataset=dataset is not None)
+    # With no data, what a job can do depends on a model that has yet to be read.
+    with suppress(InvalidRequestError):  # then it is no job for a language model
+        recipe = composed(generates=True)
+        given, data = sources(model, dataset, recipe)
+        if given and given.may_generate and not data and any(s.needs_data for s in recipe.steps):
+            return Invocation(recipe, given, None, composed)
+    recipe = composed()
     return Invocation(recipe, *sources(model, dataset, recipe))

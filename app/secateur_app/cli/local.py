@@ -21,7 +21,6 @@ def run(invocation: Invocation, folder: Path) -> Outcome:
         raise InvalidRequestError(f"{stored} is on a server; add --server URL to run the job there")
     if request.get("webhook") or any(s and s.options.get("url") for s in (model, dataset)):
         raise InvalidRequestError("only a service calls a `url` or a `webhook`; add --server URL")
-    request = {field: value for field, value in request.items() if field in Job.model_fields}
 
     def on_event(event: Event) -> None:
         match event:
@@ -34,9 +33,11 @@ def run(invocation: Invocation, folder: Path) -> Outcome:
     with Bar(invocation.title) as bar:
         with interruptible(fate), _saving_the_best(folder, bar):
             bar.show(0, "reading the inputs")
+            loaded = secateur.load_model(model.path, **model.options) if model else None
+            request = invocation.recipe_for(loaded.card if loaded else None).request()
             result = secateur.run(
-                **request,
-                model=secateur.load_model(model.path, **model.options) if model else None,
+                **{field: value for field, value in request.items() if field in Job.model_fields},
+                model=loaded,
                 dataset=secateur.load_dataset(dataset.path, **dataset.options) if dataset else None,
                 on_event=on_event,
             )

@@ -1,7 +1,7 @@
 """A recipe with its inputs, checked as far as is possible without reading them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from secateur.report.summary import SUMMARY_FILE
 from secateur.report.usage import PLAN_FILE
 from secateur.spec.base import Spec
 from secateur.spec.errors import InvalidRequestError
+from secateur.spec.language import GGUF_FILE
+from secateur.spec.models import Card
 from secateur.spec.service import MODEL_FILE
 from secateur_app import hub_names
 from secateur_app.cli.recipes import Inputs, Recipe
@@ -27,6 +29,7 @@ _RESULT = (
     MODEL_FILE,
     "model.pt2",
     "model.onnx",
+    GGUF_FILE,
     "masked.pt",
     "dataset.zip",
     "dataset.npz",
@@ -50,15 +53,28 @@ class InputReference:
             return url.partition("?")[0].rpartition("/")[2]
         return self.id or self.options.get("architecture") or self.options["source"]
 
+    @property
+    def may_generate(self) -> bool:
+        """Whether it could turn out to be a language model, once it is read."""
+        if architecture := self.options.get("architecture"):
+            return bool(architecture.startswith("hf:"))
+        return Path(self.name).suffix not in (".pt2", ".onnx")
+
 
 @dataclass(frozen=True)
 class Invocation:
     recipe: Recipe
     model: InputReference | None
     dataset: InputReference | None
+    otherwise: Callable[[], Recipe] | None = None
+    """Where `recipe` is for a language model with no data: the one for any other model."""
 
     def __post_init__(self) -> None:
         self.recipe.check_inputs(has_model=bool(self.model), has_dataset=bool(self.dataset))
+
+    def recipe_for(self, card: Card | None) -> Recipe:
+        generates = card is not None and card.task_info.generates
+        return self.otherwise() if self.otherwise and not generates else self.recipe
 
     @property
     def title(self) -> str:

@@ -8,6 +8,7 @@ from secateur.spec.base import Spec
 from secateur.spec.datasets import DatasetOptions
 from secateur.spec.errors import InvalidRequestError
 from secateur.spec.jobs import Job
+from secateur.spec.language import LLAMA_CPP
 from secateur.spec.models import ModelOptions
 from secateur.spec.service import Linked, Queued
 from secateur_app.cli import documents
@@ -45,15 +46,23 @@ class Recipe(Inputs, Job, Queued):
 
 
 def compose(
-    file: Path | None, goal: Fields, settings: Sequence[str], *, has_dataset: bool
+    file: Path | None,
+    goal: Fields,
+    settings: Sequence[str],
+    *,
+    has_dataset: bool,
+    generates: bool = False,
 ) -> Recipe:
+    """`generates` says that it is for a language model, which writes its own data."""
     fields = _read(file) if file else {}
     if goal and "steps" in fields:
         raise InvalidRequestError(f"{file} has steps of its own; leave out either them or the goal")
     if goal:
         described = "dataset" in fields or any(text.startswith("dataset") for text in settings)
-        fields["steps"] = [_step(goal, has_dataset or described)]
+        fields["steps"] = [_step(goal, has_dataset or described or generates)]
     fields = override(fields, settings)
+    if generates and isinstance(target := fields.setdefault("target", {}), dict):
+        target.setdefault("runtime", LLAMA_CPP)
     # A field that is unknown may be `steps` misspelt, which validation points out.
     if "steps" not in fields and fields.keys() <= Recipe.model_fields.keys():
         raise InvalidRequestError(
@@ -105,7 +114,7 @@ def _pair(flag: str, text: str, example: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise InvalidRequestError(f"{flag} {text}: write NAME=VALUE, such as {example}")
-    return name, documents.read(value, f"{flag} {name}")
+    return name, documents.read_value(value, f"{flag} {name}")
 
 
 def _read(file: Path) -> Fields:

@@ -44,12 +44,18 @@ def upload(
 
 
 def submit(client: Client, invocation: Invocation) -> JobInfo:
-    request = invocation.recipe.request()
     with interruptible("No job was submitted."):
-        for kind, source in (("model", invocation.model), ("dataset", invocation.dataset)):
-            request[kind] = source and (source.id or upload(client, kind, source).id)
+        model, dataset = (
+            source and (source.id or upload(client, kind, source).id)
+            for kind, source in (("model", invocation.model), ("dataset", invocation.dataset))
+        )
+        card = None
+        if model and invocation.otherwise:
+            say("waiting for a worker to read the model, since the job depends on its kind")
+            card = client.ready(client.model(model)).card
+    request = invocation.recipe_for(card).request()
     with interruptible("The job may have been submitted; `secateur list` will show."):
-        return client.submit(**request)
+        return client.submit(**request, model=model, dataset=dataset)
 
 
 def watch(client: Client, job: JobInfo) -> JobResult:

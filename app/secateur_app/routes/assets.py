@@ -10,6 +10,7 @@ from starlette.concurrency import run_in_threadpool
 
 from secateur.spec.base import suggest
 from secateur.spec.errors import InvalidRequestError
+from secateur.spec.language import GGUF_FILE
 from secateur.spec.service import (
     AssetInfo,
     DatasetInfo,
@@ -136,7 +137,11 @@ def _router(
 def _missing_file(row: Row[Any], name: str) -> str:
     if row.status != "ready":
         return f"it is {row.status}"
-    if row.kind == "model" and len(row.files) == 1 and name in ("model.onnx", "model.pt2"):
+    if (
+        row.kind == "model"
+        and len(row.files) == 1
+        and name in ("model.onnx", "model.pt2", GGUF_FILE)
+    ):
         return (
             "that is delivered for a model that a job has changed, not for uploads or checkpoints"
         )

@@ -26,7 +26,9 @@ def check_normalisation(card: Card, summary: DatasetSummary) -> None:
     )
 
 
-def suitable_metrics(card: Card, summary: DatasetSummary) -> list[str]:
+def suitable_metrics(card: Card, summary: DatasetSummary | None) -> list[str]:
+    if summary is None:
+        return [*card.task_info.unlabelled]
     tasks, labelled = _possible_tasks(card, summary), summary.task is not None
     names = (name for task in tasks for name in (task.metrics if labelled else task.unlabelled))
     return [*dict.fromkeys(names)]
@@ -44,9 +46,12 @@ def _possible_tasks(card: Card, summary: DatasetSummary) -> list[TaskInfo]:
 
 
 def check_goal(job: JobRequest, card: Card, summary: DatasetSummary | None) -> None:
+    if card.task_info.generates and job.target.batch > 1:
+        raise InvalidRequestError("target.batch: a language model is timed on one request; write 1")
     if job.target.length and not card.text and "sequence" not in card.dims:
         raise InvalidRequestError("target.length: the model has no free length; leave it out")
-    if job.metric and summary and job.metric not in (usable := suitable_metrics(card, summary)):
+    is_scored = summary is not None or card.task_info.generates
+    if job.metric and is_scored and job.metric not in (usable := suitable_metrics(card, summary)):
         lacks_labels = job.metric in card.task_info.metrics
         cause = "needs labels, and the dataset has none" if lacks_labels else "does not suit it"
         raise InvalidRequestError(
@@ -71,9 +76,9 @@ def check_continuation(job: JobRequest, earlier: JobRequest) -> Iterator[str]:
             )
 
 
-def notes_on_units(job: JobRequest, card: Card, summary: DatasetSummary) -> Iterator[str]:
+def notes_on_units(job: JobRequest, card: Card, summary: DatasetSummary | None) -> Iterator[str]:
     """The form asks for a loss in points, which not every metric has."""
     limits = [getattr(each, "max_drop", None) for each in (job.require, *job.steps)]
     info = metric_info(job.metric or next(iter(suitable_metrics(card, summary)), None))
     if info.relative and any(limit is not None for limit in limits):
-        yield f"The score is {info.label}, so a point of loss is a rise of 1% in the error."
+        yield f"{info.label} is compared by ratio, so a point of loss is a rise of 1% in the error."

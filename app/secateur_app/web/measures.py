@@ -37,13 +37,19 @@ def _of_model(outcome: Outcome, job: JobRequest) -> Iterator[Measure]:
     length = {"lengths": str(after.length)}
     if speed:
         timing = {"hardware": speed.hardware, "targets": speed.target.model_dump_json(), **length}
-        yield Measure("Speed-up", times(speed.speedup), speed.speedup, "", timing | _input(job))
+        error = f"to within {percent(speed.latency.error)}" * speed.latency.measured
+        yield Measure("Speed-up", times(speed.speedup), speed.speedup, error, timing | _input(job))
         if (latency := after.latency_ms) is not None:
             yield Measure("Latency", f"{amount(latency)} ms", -latency, "", timing)
+        if after.throughput:
+            rate = after.throughput.tokens_per_second
+            yield Measure("Writing", f"{amount(rate)} tokens/s", rate, "", timing)
     yield from _score(outcome, job)
-    if (error := after.output_error) is not None:
-        conditions = _samples(outcome, job) | _input(job)
-        yield Measure("Output error", percent(error), -error, "", conditions)
+    paired = _samples(outcome, job) | _input(job)
+    if after.metric != "kl" and (kl := after.metrics.get("kl")) is not None:
+        yield Measure(metric_info("kl").label, f"{kl:.3g}", -kl, "", paired)
+    if after.output_error is not None:
+        yield Measure("Output error", percent(after.output_error), -after.output_error, "", paired)
     if after.size_mb is not None:
         yield Measure("File size", size(1e6 * after.size_mb), -after.size_mb)
     yield Measure("Parameters", count(after.params), -after.params)
@@ -69,7 +75,7 @@ def _score(outcome: Outcome, job: JobRequest) -> Iterator[Measure]:
     if now is None:
         return
     info = metric_info(name)
-    write, detail = percent if info.share else amount, ""
+    write, detail = percent if info.share else "{:.4g}".format, ""
     if was is not None and was != now:
         detail = f"{points(now - was)} points " * info.share + f"from {write(was)}"
     label = info.label + ", against the input model" * after.against_input

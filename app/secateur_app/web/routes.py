@@ -11,11 +11,14 @@ from starlette.concurrency import run_in_threadpool
 from secateur.report.verdict import judge
 from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
+from secateur.spec.language import DECODER_RUNTIMES
+from secateur.spec.metrics import metric_info
 from secateur.spec.models import Card
 from secateur.spec.pairing import check_pair
 from secateur.spec.service import JobRequest, JobResult
+from secateur.spec.tasks import TASKS
 from secateur.spec.trials import TrialLog
-from secateur.store import assets, jobs, lineage, searches, stored_requests
+from secateur.store import assets, children, jobs, lineage, searches, stored_requests
 from secateur.store.errors import NotFoundError
 from secateur_app.access import Caller, Identity, look_up, project_of
 from secateur_app.bodies import read_json, reply
@@ -38,9 +41,16 @@ async def page_access(request: Request) -> Response:
     return reply({"project": project})
 
 
-@router.get("/architectures")
-def page_architectures() -> Response:
-    return reply([*architectures.PUBLISHED, *sorted(architectures.BUILT_IN)])
+@router.get("/choices")
+def page_choices() -> Response:
+    """What the form offers beyond the schema: architectures, and what suits a language model."""
+    names = [*architectures.PUBLISHED, *sorted(architectures.BUILT_IN)]
+    decoders = {
+        name: {"runtimes": DECODER_RUNTIMES, "metrics": task.metrics}
+        for name, task in TASKS.items()
+        if task.generates
+    }
+    return reply({"architectures": names, "decoders": decoders})
 
 
 @router.get("/exhibits/{id}")
@@ -91,14 +101,17 @@ async def page_review(request: Request, caller: Caller) -> Response:
 
 def _review(caller: Identity, body: dict[str, Any]) -> list[str]:
     job = JobRequest.parse(body)
-    job.check_inputs(has_model=job.model is not None, has_dataset=job.dataset is not None)
     with caller.store.read() as db:
         card, summary = _inputs(db, caller.project, job.model, job.dataset)
         earlier = [jobs.get(db, caller.project, id).request for id in sorted(job.continued)]
+    job.check_inputs(
+        has_model=job.model is not None,
+        has_dataset=job.dataset is not None,
+        generates=card.task_info.generates if card else None,
+    )
     notes = [n for r in earlier for n in checks.check_continuation(job, stored_requests.load(r))]
     if card:
         checks.check_goal(job, card, summary)
-    if card and summary:
         notes += checks.notes_on_units(job, card, summary)
     return notes
 
@@ -112,7 +125,8 @@ def page_verdicts(caller: Caller, ids: Ids) -> Response:
     for row in (row for row in rows if row.result):
         job, result = stored_requests.load(row.request), JobResult.model_validate(row.result)
         verdict = asdict(judge(result, changed=job.changes_model))
-        verdicts[row.id] = {**verdict, "measures": measures(result, job)}
+        relative = metric_info(result.after.metric).relative
+        verdicts[row.id] = {**verdict, "measures": measures(result, job), "relative": relative}
     return reply(verdicts)
 
 
@@ -121,10 +135,25 @@ def page_searches(caller: Caller, id: str) -> Response:
     """The trials of each of the job's searches, so far."""
     with caller.store.read() as db:
         row = jobs.get(db, caller.project, id)
-        stored = {} if row.result else searches.logs(db, row.id)
+        stored = searches.logs(db, row.id)
     logs = {step: TrialLog.model_validate(log) for step, log in stored.items()}
     result = JobResult.model_validate(row.result) if row.result else None
     return reply([*trials.searches(stored_requests.load(row.request), logs, result)])
+
+
+@router.get("/helpers/{id}")
+def page_helpers(caller: Caller, id: str) -> Response:
+    """How many child jobs of this job's search wait for a slot, run, and build a trial."""
+    with caller.store.read() as db:
+        rows = children.of(db, jobs.get(db, caller.project, id).id)
+    running = [row for row in rows if row.status == "running"]
+    return reply(
+        {
+            "queued": sum(row.status == "queued" for row in rows),
+            "running": len(running),
+            "building": sum(row.task is not None for row in running),
+        }
+    )
 
 
 def _inputs(

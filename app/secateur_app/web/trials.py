@@ -11,19 +11,24 @@ from secateur.spec.jobs import Job, Outcome
 from secateur.spec.metrics import describe_drop, metric_info
 from secateur.spec.trials import Trial, TrialLog
 
+_COSTS = {"macs": "MACs", "size": "size"}
+
 
 @dataclass(frozen=True)
 class TrialRow:
     number: int
-    """Its place in the log. The input model is 0."""
     recipe: str
     plan: Plan
     """From the job's input model. Empty where it was not built, or is that model."""
     speedup: float
     drop: float | None
     interval: tuple[float, float] | None
+    size: float | None = None
+    """The share of the file's size that remains, where the search goes by that."""
     words: dict[str, str] = field(default_factory=dict)
     """Its figures as people read them."""
+    left: tuple[str, ...] = ()
+    """The share of each cost that remains."""
     changes: tuple[str, ...] = ()
     remark: str = ""
     """Why it has no score."""
@@ -63,7 +68,7 @@ def searches(job: Job, logs: dict[int, TrialLog], outcome: Outcome | None) -> It
 class _Table:
     step: Compress
     log: TrialLog
-    """Empty for a search of the releases that kept only its candidates."""
+    """Empty where a search left only its candidates, as in earlier releases."""
     result: CompressResult | None
     job_metric: str | None
     earlier: Plan
@@ -81,7 +86,7 @@ class _Table:
             metric=info.label + ", against the input model" * log.against_input,
             in_percent=info.share or info.relative,
             unit="%" if info.relative else "points" * info.share,
-            samples=f"{count:,} samples of {split}" if count else "its own samples",
+            samples=f"{count:,} samples of {split}" if count else "samples",
             max_drop=self.step.max_drop,
             rows=[self._worded(row) for row in self._rows()],
         )
@@ -91,9 +96,9 @@ class _Table:
         if not self.log.trials:
             for number, candidate in enumerate(tried):
                 yield self._as_delivered(_of_candidate(number, candidate), candidate)
-        for number, trial in enumerate(self.log.trials):
-            if number and not trial.stages:  # abandoned, or the same as an earlier one
-                continue
+        # The others were abandoned, or came to an earlier one's plan.
+        measured = (each for each in self.log.trials if each.stages or each.divergence is not None)
+        for number, trial in enumerate(measured):
             row = _of_trial(number, trial)
             same = (each for each in tried if trial.scored and tuple(each.plan) == trial.plan)
             yield self._as_delivered(row, found) if (found := next(same, None)) else row
@@ -129,7 +134,11 @@ class _Table:
 def _of_trial(number: int, trial: Trial) -> TrialRow:
     design, scored, built = trial.design, trial.scored, trial.divergence is not None
     kinds = [*design.levels, *["distill"] * bool(design.recovery), design.rounding]
-    words = {unit: percent(trial.shares[unit]) for unit in {"macs", "params"} & {*trial.shares}}
+    if not any(kinds):  # a language model's search has no designs
+        kinds = [step["type"] for step in trial.plan]
+    left = (
+        f"{percent(trial.shares[u])} of the {n}" for u, n in _COSTS.items() if u in trial.shares
+    )
     return TrialRow(
         number=number,
         recipe=_recipe(*kinds),
@@ -137,7 +146,9 @@ def _of_trial(number: int, trial: Trial) -> TrialRow:
         speedup=1 / trial.shares["latency"],
         drop=scored.drop if scored else None,
         interval=scored.interval if scored else None,
-        words=words | ({"seconds": duration(trial.seconds)} if number else {}),
+        words={"seconds": duration(trial.seconds)} if trial.seconds else {},
+        size=trial.shares.get("size"),
+        left=tuple(left),
         changes=tuple(f"{kind}: {change}" for kind, change in trial.changes.items()),
         remark="" if scored else "not scored" if built else "only timed",
     )

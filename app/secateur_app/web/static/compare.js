@@ -45,7 +45,7 @@ function measureRow(label, jobs) {
   const varies = (read) => new Set(known.map(read)).size > 1;
   const unlike = Object.keys(known[0].conditions).filter((key) => varies(({ conditions }) => conditions[key]));
   const best = !unlike.length && varies(({ text }) => text) && Math.max(...known.map(({ merit }) => merit));
-  const caveat = unlike.length > 0 && h("small.unlike", `Not comparable: different ${unlike.join(" and ")}`);
+  const caveat = unlike.length > 0 && h("small.unlike", `Not comparable: different ${new Intl.ListFormat("en-GB").format(unlike)}`);
   return row([label, caveat], measures.map((each) => each && [h(each.merit === best ? "strong.good" : "span", each.text), h("small", each.detail)]));
 }
 

@@ -50,7 +50,7 @@ function optionField(schema, { name, label, placeholder = schema.default ?? "", 
     element: field(label, Object.assign(control, { name, ariaLabel: label }), hint),
     read: () => (control.value.trim() ? convert(control.value.trim()) : undefined),
   });
-  const unset = schema.default == null ? "automatic" : spelt(schema.default);
+  const unset = schema.default == null ? placeholder || "automatic" : spelt(schema.default);
   const menu = (choices) => h("select",
     h("option", { value: "" }, unset),
     choices.filter((choice) => choice !== unset).map((choice) => h("option", choice)),

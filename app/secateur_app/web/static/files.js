@@ -24,7 +24,7 @@ const namesOf = ({ files }) => [...new Set([...Object.keys(PURPOSES).filter((nam
 /** The file that stands for a model. Records of earlier releases have their precision only in its name. */
 export function deployedFile(model) {
   const [name] = namesOf(model);
-  return { name, size: model.files[name].size, precision: model.precision ?? name.match(/^model\.(\w+)\.onnx$/)?.[1] ?? "float32" };
+  return { name, size: model.files[name].size, precision: model.precision ?? name.match(/^model\.(\w+)\.onnx$/)?.[1] ?? "float" };
 }
 
 export function filesCard(asset) {

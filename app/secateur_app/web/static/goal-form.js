@@ -61,29 +61,36 @@ export function goalForm(schemaOf) {
     h("details", h("summary", "Accept the result only within limits"), h("div.fields", gate.elements)),
   ));
 
+  const [metric, runtime] = ["JobRequest.metric", "Target.runtime"].map((name) => element.querySelector(`[name="${name}"]`));
+  let ownRuntime;
+
   return {
     element,
     isOwn: () => picked() === goals.at(-1),
-    /** Hides the fields that the picked goal makes no use of. */
-    update() {
+    /** Hides what the picked goal makes no use of. A language model has `runtimes` of its own, the default first. */
+    update(runtimes) {
+      ownRuntime = runtimes?.[0];
+      runtime.options[0].textContent = ownRuntime ?? schemaOf("Target.runtime").default;
+      offer(runtime, runtimes?.slice(1));
       for (const goal of goals) goal.label.classList.toggle("unused", goal !== picked());
       for (const each of [...time.elements, ...cuts.elements]) each.hidden = !picked().searches;
       ownField.hidden = picked() !== goals.at(-1);
       goingOn.hidden = !(picked().searches && draft.read().continue_from);
     },
-    /** Leaves only these on offer, and whichever is chosen; or all, given none. */
-    offerMetrics(names) {
-      for (const option of element.querySelectorAll('[name="JobRequest.metric"] option')) {
-        option.hidden = Boolean(names && option.value && !option.selected && !names.includes(option.value));
-      }
-    },
+    offerMetrics: (names) => offer(metric, names),
     request({ model, dataset }) {
       const given = (part) => (Object.keys(part).length ? part : undefined);
       const limits = gate.read();
       if (limits.max_drop) limits.max_drop = rounded(limits.max_drop / 100);
-      return { ...job.read(), model, dataset, steps: picked().steps(dataset), target: given(target.read()), require: given(limits), ...compute.read() };
+      const steps = picked().steps(dataset ?? ownRuntime); // a language model writes its own data
+      return { ...job.read(), model, dataset, steps, target: given({ ...(ownRuntime && { runtime: ownRuntime }), ...target.read() }), require: given(limits), ...compute.read() };
     },
   };
+}
+
+/** Leaves only these in a menu, beside its default and whichever is chosen; or all, given none. */
+function offer(menu, names) {
+  for (const option of menu.options) option.hidden = Boolean(names && option.value && !option.selected && !names.includes(option.value));
 }
 
 function quantizing(precisions) {

@@ -51,6 +51,7 @@ const AIMS = {
   "budget.size": shareOf("file’s size"),
   "budget.size_mb": (size) => `fit into ${size} MB`,
   "budget.latency_ms": (time) => `at most ${time} ms`,
+  minutes: (time) => `in ${time} min`,
   continue_from: () => "going on with an earlier search",
 };
 
@@ -104,7 +105,7 @@ function goalOf({ steps, dataset }, schemaOf) {
   const search = Object.fromEntries(Object.keys(SEARCH_OPTIONS).map((key) => [key, steps[0][key]]));
   for (const [key, { aim, given }] of Object.entries(GOALS)) {
     const value = rounded(Number(given(steps[0])), 5);
-    if (same(steps, stepsOf(aim(value), { ...search, continue_from }, dataset))) {
+    if (same(steps, stepsOf(aim(value), { ...search, continue_from }, dataset ?? steps[0].type === "compress"))) {
       const minutes = String(search.minutes ?? schemaOf("Compress.minutes").default); // the form's default is another
       return { goal: key, [`goal.${key}`]: String(value), continue_from, ...valuesOf(schemaOf, "Compress", search), "Compress.minutes": minutes };
     }

@@ -14,7 +14,7 @@ const KINDS = ["model", "dataset"];
 const TYPING_MS = 300;
 
 export async function newJobPage({ show, signal, query }) {
-  const [schemaOf, architectures, earlier] = await Promise.all([loadSchemas(), get("ui/architectures"), jobOfLink(query)]);
+  const [schemaOf, { architectures, decoders }, earlier] = await Promise.all([loadSchemas(), get("ui/choices"), jobOfLink(query)]);
   if (signal.aborted) return;
   takeFromAddress(query, earlier && draftOf(earlier.job, schemaOf));
 
@@ -23,6 +23,7 @@ export async function newJobPage({ show, signal, query }) {
   const [model, dataset] = pickers;
   const [command, pairing, remarks, refusal] = [h("code"), h("div", { id: "pairing" }), h("div", { id: "remarks" }), h("div")];
   const inputs = () => ({ model: model.state.id, dataset: dataset.state.id });
+  const decoder = () => decoders[model.state.ready?.card.task];
   const obstacle = () => pickers.map((each) => each.obstacle()).find(Boolean);
   const anyway = button("Start without the check", () => submit({ unchecked: true }));
   let checked; // the promise of the service's view of the pair
@@ -31,7 +32,11 @@ export async function newJobPage({ show, signal, query }) {
   function oninput() {
     fill(refusal);
     fill(remarks);
-    goal.update();
+    update();
+  }
+
+  function update() {
+    goal.update(decoder()?.runtimes);
     model.allowNone(goal.isOwn());
     try {
       command.textContent = curl(goal.request(inputs()));
@@ -48,8 +53,8 @@ export async function newJobPage({ show, signal, query }) {
   }
 
   function onReady() {
+    update();
     checkPair();
-    reviewSoon();
   }
 
   function onChange() {
@@ -59,7 +64,7 @@ export async function newJobPage({ show, signal, query }) {
 
   async function checkPair() {
     fill(pairing);
-    goal.offerMetrics();
+    goal.offerMetrics(decoder()?.metrics);
     const ready = pickers.every(({ state }) => state.ready);
     const asked = (checked = ready && get(`ui/pairing?${new URLSearchParams(inputs())}`).catch((error) => showAlert(error.message)));
     const answer = await asked;

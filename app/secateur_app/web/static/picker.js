@@ -11,7 +11,7 @@ import { link } from "./words.js";
 
 const KINDS = {
   model: { number: 1, title: "Model", without: "Go on without a model", cost: "Only a condense step can do without one." },
-  dataset: { number: 2, title: "Dataset", without: "Go on without data", cost: "Pruning then costs far more accuracy, and nothing is scored." },
+  dataset: { number: 2, title: "Dataset", without: "Go on without data", cost: "Pruning then costs far more accuracy, and nothing is scored. A language model writes its own." },
 };
 
 /** `onChange` is called when the cited id changes, and `onReady` once a worker has read that record. */

@@ -26,16 +26,16 @@ export function searchesPanel(id) {
 }
 
 function searchPanel({ id, steps }, step) {
-  const chart = h("div.chart", { role: "img", ariaLabel: "Drop against speed-up" });
-  const table = liveTable(["Trial", "What was done", "Speed-up|n", "Drop|n", "MACs|n wide", "Took|n wide", "|n"]);
+  const chart = h("div.chart", { role: "img", ariaLabel: "Drop against gain, for each trial" });
+  const table = liveTable(["Trial", "What was done", "Speed-up|n", "Drop|n", "Left|n wide", "Took|n wide", "|n"]);
   const lead = h("p.lead");
   const element = h("section.search", h("h2", steps.length > 1 ? `Trials of step ${step + 1}` : "Trials"), lead, h("div.card", chart, table.element));
   const shown = new Map(); // a row that is left alone keeps its plan open
   let charted;
 
   async function update(search, job, models) {
-    fill(lead, `${plural(search.rows.length - 1, "trial")}${job.status === "running" ? " so far" : ""}. `,
-      `A drop is of ${search.metric}, on ${search.samples}`, job.result ? ", which need not be the verdict’s." : ".");
+    fill(lead, `Drops are of ${search.metric}, on the search’s ${search.samples}`, job.result ? "; the verdict may be on others. " : ". ",
+      job.status === "running" && job.progress?.step === step && steps[step].workers > 1 && helping(await get(`ui/helpers/${id}`)));
     table.update(search.rows.map((row) => {
       if (shown.get(row.number) === JSON.stringify(row)) return [row.number, null];
       shown.set(row.number, JSON.stringify(row));
@@ -51,7 +51,12 @@ function searchPanel({ id, steps }, step) {
   return { element, update };
 }
 
-function cells({ number, recipe, changes, plan, words, remark, warning, chosen, model }, applying, models) {
+function helping({ queued, running, building }) {
+  const help = running ? `Other workers that help: ${running}, with ${plural(building, "trial")} in hand.` : "No other worker helps at present.";
+  return queued ? `${help} It has asked for ${plural(queued, "more slot")}.` : help;
+}
+
+function cells({ number, recipe, left, changes, plan, words, remark, warning, chosen, model }, applying, models) {
   const kept = models.some((each) => each.id === model);
   const details = plan.length > 0 && h("details",
     h("summary", recipe),
@@ -64,7 +69,7 @@ function cells({ number, recipe, changes, plan, words, remark, warning, chosen, 
     [details || recipe, chosen && h("span.badge.succeeded", "chosen"), warning && h("span.badge.warned", warning)],
     words.speedup,
     words.drop ? [words.drop, h("small", words.interval)] : h("span.plain", remark),
-    words.macs,
+    left.map((share, index) => h(index ? "small" : "span", share)),
     words.seconds,
     kept ? h("a", { href: `#/models/${model}`, ariaLabel: `Files of trial ${number}` }, "Files") : model && h("span.plain", "deleted"),
   ];
@@ -73,13 +78,15 @@ function cells({ number, recipe, changes, plan, words, remark, warning, chosen, 
 function drawTrials(element, { rows, max_drop, in_percent, unit }) {
   const scale = in_percent ? 100 : 1;
   const scored = rows.filter(({ drop }) => drop !== null);
-  const beats = (a, b) => a.speedup >= b.speedup && a.drop <= b.drop && (a.speedup > b.speedup || a.drop < b.drop);
-  const unbeaten = scored.filter((row) => !scored.some((other) => beats(other, row))).sort((a, b) => a.speedup - b.speedup);
+  const bySize = rows.every(({ size }) => size);
+  const gain = ({ size, speedup }) => (bySize ? 1 / size : speedup);
+  const beats = (a, b) => gain(a) >= gain(b) && a.drop <= b.drop && (gain(a) > gain(b) || a.drop < b.drop);
+  const unbeaten = scored.filter((row) => !scored.some((other) => beats(other, row))).sort((a, b) => gain(a) - gain(b));
   const dots = (name, trials, marker, more) => ({
     name, marker, mode: "markers",
-    x: trials.map(({ speedup }) => speedup),
+    x: trials.map(gain),
     y: trials.map(({ drop }) => scale * drop),
-    text: trials.map(({ number, recipe, words }) => literal(`${number}: ${recipe}, ${words.speedup}, ${words.drop}`)),
+    text: trials.map(({ number, recipe, words }) => literal(`${number}: ${recipe}, ${words.speedup} as fast, drop ${words.drop}`)),
     hovertemplate: "%{text}<extra></extra>",
     ...more,
   });
@@ -94,7 +101,7 @@ function drawTrials(element, { rows, max_drop, in_percent, unit }) {
       dots("chosen", scored.filter(({ chosen }) => chosen), { color: color("second"), size: 18, symbol: "circle-open", line: { width: 2 } }),
     ],
     shapes: max_drop === null ? [] : [limit()],
-    x: { title: { text: "Speed-up" }, ticksuffix: "×" },
+    x: { title: { text: bySize ? "Times smaller" : "Speed-up" }, ticksuffix: "×" },
     y: { title: { text: unit ? `Drop (${unit})` : "Drop" } },
   }));
 }

@@ -8,6 +8,7 @@ import { bytes, count, kindOf, spelt } from "./words.js";
 
 const MOST_CHIPS = 30;
 const LABELS = { reranking: "judgements of relevance" }; // which embedders are scored by too
+const TEXT_HEADINGS = { reranking: ["Query", "Relevant passage"], question_answering: ["Question and context", "Answer"] };
 
 /** `brief` keeps it to the size of a card. */
 export async function understood(asset, { brief = false } = {}) {
@@ -82,7 +83,7 @@ function ofDataset(summary, { strips = [], legend = [], texts = [] }, brief) {
       Size: summary.shape?.join(" × ") ?? (strips.length > 0 && "mixed"),
     }),
     notes([...summary.notes, ...skipped, ...summary.unreadable.slice(0, brief ? 3 : 100)]),
-    texts.length > 0 && table(["Text", "Label"], texts.slice(0, brief ? 3 : 10).map(({ text, label }) => [h("bdi", text), h("bdi", label)])),
+    texts.length > 0 && table(TEXT_HEADINGS[summary.task] ?? ["Text", "Label"], texts.slice(0, brief ? 3 : 10).map(({ text, label }) => [h("bdi", text), h("bdi", label)])),
     named && !brief
       ? h("div.strips", strips.map(({ name, pictures }) => h("div", h("bdi", name), h("div", pictures.map((src) => image(src, name))))))
       : h(named ? "div.samples" : "div.samples.scenes", firstOfEach(strips, named || !brief ? 10 : 3).map(([src, name]) => image(src, name))),

@@ -6,7 +6,7 @@ export const UPLOADS = {
     schema: "ModelUpload",
     formats: "A .pt2 or an .onnx, a checkpoint (.pt, .pth, .safetensors), or a Hugging Face folder",
     summary: "Input size, normalisation, classes and more",
-    example: 'e.g. {"weights_key": "ema"}',
+    example: 'e.g. {"pretrained": false}',
     options: {
       input_size: ["Input size", "e.g. 3, 224, 224"],
       task: ["Task"],
@@ -28,7 +28,7 @@ export const UPLOADS = {
     schema: "DatasetUpload",
     formats: "Images with classes, masks or boxes, as a folder, a zip or a tar; an .npz; a table; or texts",
     summary: "Layout, classes, columns and more",
-    example: 'e.g. {"mask_values": [0, 255]}',
+    example: 'e.g. {"label_column": ["x", "y"]}',
     options: {
       layout: ["Layout"],
       test_share: ["Share to test on", "e.g. 0.2"],
@@ -39,7 +39,7 @@ export const UPLOADS = {
       decimal: ["Decimal mark"],
       pixel_max: ["Value of white", "e.g. 255", "For images that are arrays of floats."],
       ignore_label: ["Label to ignore", "e.g. 255, or -1"],
-      source: ["Public dataset", "", "In place of a file."],
+      source: ["Public dataset", "none", "In place of a file."],
       url: ["URL", "https://…", "In place of a file."],
     },
   },

@@ -26,9 +26,9 @@ export function gist(job) {
 }
 
 export function verdictCard(job) {
-  const { warnings, headline, figures, basis, remarks } = verdictOf(job);
+  const { warnings, headline, figures, basis, remarks, relative } = verdictOf(job);
   return h("section.verdict",
-    gateTable(job),
+    gateTable(job, relative),
     warnings.length > 0 && h("div.warnings", notes(warnings)),
     h("h2", headline),
     h("dl.figures", figures.map(({ label, value, detail, tone }) => h("div", h("dt", label), h("dd.value", value), h(`dd.${tone}`, detail)))),

@@ -19,7 +19,7 @@ export const rounded = (value, digits = 6) => Number(value.toPrecision(digits));
 export const plural = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 
 /** A drop, in the form's unit. */
-export const points = (drop) => plural(rounded(100 * drop, 3), "point");
+export const points = (drop) => plural(rounded(100 * drop, 4), "point");
 
 /** An option's value, short enough for a line. */
 export function spelt(value) {
