@@ -127,7 +127,7 @@ def test_a_models_own_prompts_and_similarity_are_followed(data, tmp_path):
 def test_a_reranker_orders_the_candidates_of_bm25(reranker, tmp_path):
     source, model = reranker
     data = secateur.load_dataset(beir(tmp_path), candidates=12)
-    assert check_pair(model.card, data.summary) == ()
+    assert "as a reranker" in check_pair(model.card, data.summary)[0]
     result = secateur.run([{"type": "prune", "budget": {"macs": 0.7}}], model=model, dataset=data)
     keys, run = sorted(PASSAGES, reverse=True), {}
     search = BM25([PASSAGES[key] for key in keys])

@@ -161,6 +161,7 @@ def _csv(rows):
         ("test.txt", conll(TAGGED, "{}\t{}\n".format).replace("\n", " \r\n").encode("utf-16")),
         ("eng.testb", "-DOCSTART- -X- -X- O\n\n" + conll(TAGGED, "{} NN I-NP {}\n".format)),
         ("test.bio", "# id = 1\n" + conll(TAGGED, "{1}\t{0}\n".format).replace("O\t#", "O #")),
+        ("test.iob", "# newdoc\n" + conll(TAGGED).replace("NA O", " O\nNA\tO")),
         ("test.tsv", "Word\tTag\n" + conll(TAGGED, "{}\t{}\n".format)),
         (
             "test.jsonl",
@@ -183,7 +184,7 @@ def _csv(rows):
             ),
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_every_form_gives_the_same_tags(tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())

@@ -29,7 +29,7 @@ def check_pair(card: Card, summary: DatasetSummary) -> tuple[str, ...]:
         if theirs.windowed:
             return (UNUSED_SPANS,)
         if summary.task == "reranking" and is_pair_scorer(card):
-            return ()
+            return ("With these judgements, the model is scored as a reranker.",)
         boxes = "detection" in (summary.task, card.task)
         if card.task_guessed and task.dense == theirs.dense and not boxes:
             return (f"The model's task is a guess. By the labels, it is {summary.task}.",)

@@ -56,6 +56,8 @@ def read_conll(survey: Survey) -> Contents | None:
             return None
     for name in (by_name := [name for name in found if _split_of(name)]) or found:
         survey.use(name)
+    if by_name and (others := sorted(found.keys() - {*by_name})):
+        survey.remarks.notes.append(f"Left out, as they name no split: {listed(others)}.")
     sentences = [sentence for name in by_name or found for sentence in found[name]]
     return _contents(sentences, (), options, survey.remarks) if sentences else None
 
@@ -103,14 +105,7 @@ def _looks_tagged(data: bytes) -> bool:
 def _sentences(
     name: str, text: str, options: DatasetOptions, remarks: Remarks
 ) -> Iterator[Sentence]:
-    lines = re.split(r"\r\n?|\n", text.replace("\ufeff", "").rstrip("\x1a"))
-    tabs = 2 * sum("\t" in line.strip() for line in lines) > sum(bool(x.strip()) for x in lines)
-    rows = [Row(n, _cells(line, tabs)) for n, line in enumerate(lines, 1)]
-    widths = Counter(len(row.cells) for row in rows if row.cells)
-    width = max(widths, key=widths.__getitem__, default=0)
-    # A line that starts with # is a comment, unless it is the word # with its tags.
-    rows = [r for r in rows if not r.cells or r.cells[0][0] != "#" or len(r.cells) == width]
-    rows = [Row(r.line, []) if r.cells[:1] == ["-DOCSTART-"] else r for r in rows]
+    rows, width = _rows(text, remarks)
     if not (filled := [row for row in rows if row.cells]):
         return
     if odd := next((row for row in filled if len(row.cells) != width), None):
@@ -130,9 +125,29 @@ def _sentences(
             yield Sentence(_split_of(name) or "train", [*cells[word]], tags)
 
 
+def _rows(text: str, remarks: Remarks) -> tuple[list[Row], int]:
+    """The lines of words, with a row of no cells between sentences; and their usual width."""
+    lines = re.split(r"\r\n?|\n", text.replace("\ufeff", "").rstrip("\x1a"))
+    tabs = 2 * sum("\t" in line.strip() for line in lines) > sum(bool(x.strip()) for x in lines)
+    rows = [Row(n, _cells(line, tabs)) for n, line in enumerate(lines, 1)]
+    plain = [cells for _, cells in rows if cells and cells[0][0] != "#"]
+    widths, ends = Counter(map(len, plain)), {cells[-1] for cells in plain}
+    width, kept = max(widths, key=widths.__getitem__, default=0), []
+    for line, cells in rows:
+        tagged = bool(cells) and (cells[-1] in OUTSIDE or bool(PREFIXED.fullmatch(cells[-1])))
+        if not cells or cells[0].startswith("-DOCSTART-"):
+            kept.append(Row(line, []))
+        elif tagged and len(cells) == width - 1 and lines[line - 1][0] in " \t":
+            remarks.skip("tags of no word")
+        # A line that starts with # is a comment, unless it is such a word with its tags.
+        elif cells[0][0] != "#" or (len(cells) == width and (tagged or cells[-1] in ends)):
+            kept.append(Row(line, cells))
+    return kept, width
+
+
 def _cells(line: str, tabs: bool) -> list[str]:
     """Only tabs and plain spaces divide them, since a word may be any other space."""
-    divided = line.split("\t" if tabs and "\t" in line.strip() else " ")
+    divided = line.split("\t") if tabs and "\t" in line.strip() else re.split(r"[ \t]", line)
     return [cell for each in divided if (cell := each.strip(" \t"))] if line.strip() else []
 
 

@@ -26,8 +26,10 @@ class TextModality(Modality):
 
     def likely_fault(self, lengths: Ints | None) -> str:
         assert self.card.text
+        if self.card.task_info.windowed:
+            return "the words (give them in the language and the letter case of its training)"
         limit = self.card.text.max_length
-        cut = 0 if lengths is None or self.card.task_info.windowed else (lengths >= limit).mean()
+        cut = 0 if lengths is None else (lengths >= limit).mean()
         if cut < _MANY_CUT:
             return "the column that is read (set the dataset's `text_columns`)"
         return (
