@@ -1,7 +1,7 @@
 """The API's speed and memory, on both set-ups.
 
     python -m benchmarks.service [polls] [scale] [memory] [streams] [flood] [claims] [fleet]
-                                 [--setup embedded|distributed]
+                                 [rush] [--setup embedded|distributed]
 
 polls   Status polls against a bare FastAPI route, served by the same uvicorn.
 scale   Polls and list pages with 100,000 stored jobs against 1,000.
@@ -9,7 +9,8 @@ memory  The API's peak resident size through a 2 GB upload and download.
 streams The API's processor time with 20 and with 200 idle event streams, and their delay.
 flood   A project's only job, behind another's 1,000.
 claims  Claiming a job with 100,000 queued in 100 projects, against 1,000.
-fleet   The transactions of 200 workers that serve 50 projects, in turn and then in a rush.
+fleet   The transactions of 200 workers that serve 50 projects, one after another.
+rush    Workers that claim at the same moment, and so contend for the same job.
 
 Whatever is compared takes turns, and the figure is the median ratio over the rounds.
 """
@@ -39,6 +40,7 @@ from secateur.spec.service import Hardware, JobRequest
 from secateur.store import assets, jobs, leases, projects, tables, waits
 from secateur.store import fleet as workers
 from secateur.store.backends import Store
+from secateur.store.errors import UnavailableError
 from secateur.store.settings import ServiceSettings
 from secateur_workers.slots import Slots
 from tests.service.deployment import Deployment
@@ -46,7 +48,7 @@ from tests.service.servers import Servers, free_port, until
 from tests.service.workload import NET, training
 
 ROUNDS = 9
-RUSHING = 16  # workers that claim at the same moment
+RUSHING = 10
 GIGABYTE = 10**9
 HARDWARE = Hardware(cpu="any", cores=2, memory_bytes=1)
 
@@ -313,16 +315,22 @@ def fleet(deploy):
             shares = Counter(job.project for job in running).values()
             print(f"  slots of each of {len(shares)} projects: {min(shares)} to {max(shares)}")
 
-    rush = [Slots(store, name, 1, HARDWARE) for name in names]
-    with (
-        ThreadPoolExecutor(RUSHING) as pool,
-        patch.object(leases, "claim", wraps=leases.claim) as tries,
-    ):
-        taken = [claim.job for claim in pool.map(Slots.claim, rush)]
-    shares = Counter(job.project for job in taken).values()
+
+def rush(deploy):
+    store = queue_up(deploy(), 1000, 50)
+
+    def claim(number):
+        slots = Slots(store, f"worker{number}", 1, HARDWARE)
+        while True:
+            with suppress(UnavailableError):  # a worker is then woken again
+                return slots.claim().job
+
+    counting = patch.object(leases, "claim", wraps=leases.claim)
+    with counting as tries, ThreadPoolExecutor(RUSHING) as pool:
+        taken = list(pool.map(claim, range(50)))
     print(
-        f"  claiming {RUSHING} at a time: {len({job.id for job in taken})} different jobs in "
-        f"{tries.call_count} tries, {min(shares)} to {max(shares)} for each project"
+        f"  50 claims, {RUSHING} at a time: {len({job.id for job in taken})} different jobs of "
+        f"{len({job.project for job in taken})} projects, in {tries.call_count} tries"
     )
 
 
@@ -339,7 +347,9 @@ def flood(deploy):
 
 
 def main():
-    parts = {part.__name__: part for part in (polls, scale, memory, streams, flood, claims, fleet)}
+    parts = {
+        part.__name__: part for part in (polls, scale, memory, streams, flood, claims, fleet, rush)
+    }
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--setup", choices=["embedded", "distributed"])
