@@ -46,7 +46,7 @@ def upload(
 def submit(client: Client, invocation: Invocation) -> JobInfo:
     with interruptible("No job was submitted."):
         model, dataset = (
-            source and (source.id or upload(client, kind, source).id)
+            (source.id or upload(client, kind, source).id) if source else None
             for kind, source in (("model", invocation.model), ("dataset", invocation.dataset))
         )
         card = None
