@@ -22,6 +22,7 @@ from benchmarks.bench.imagenet import logits_of, plain_resize
 from benchmarks.cases import SHARED, cifar10, cifar_resnet, context_for, imagenet, imagenet_model
 from benchmarks.latency import shares
 from benchmarks.text import CLASSIFIER, published
+from secateur.prune.resolution import lower_resolution, smaller_sizes
 from secateur.spec.events import Event, Log
 from secateur.tasks.classification import paired_interval
 
@@ -79,8 +80,11 @@ def half(arguments: argparse.Namespace) -> None:
     goal = {"budget": {"latency": 0.5}, "int8": False, "minutes": arguments.minutes or 15}
     ours = search(goal, arguments.replay, model=dense, dataset=data).model
     (latency,) = shares(dense, [ours])
-    side, resized = plain_resize(dense, max(latency, 0.5))
-    compare(dense, data, {"compress": ours, f"a resize to {side}": resized})
+    side, _ = plain_resize(dense, max(latency, 0.5))
+    # Sizes go in steps, so the resize is shown on both sides of our latency.
+    sizes = [size for size in smaller_sizes(dense) if size[0] >= side][-2:]
+    resizes = {f"a resize to {size[0]}": lower_resolution(dense, size) for size in sizes}
+    compare(dense, data, {"compress": ours, **resizes})
 
 
 def recovery(arguments: argparse.Namespace) -> None:
