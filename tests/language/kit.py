@@ -44,7 +44,11 @@ VARIANTS = {
     "qwen3": ("qwen3", "qwen", {"head_dim": 32}),
     "gemma": ("gemma", "gemma", {"head_dim": 32}),
     "gemma2": ("gemma2", "gemma", {**_WINDOWED, "attn_logit_softcapping": 2.0}),
-    "gemma3": ("gemma3_text", "gemma", {**_WINDOWED, "num_hidden_layers": 6}),
+    "gemma3": (
+        "gemma3_text",
+        "gemma",
+        {**_WINDOWED, "num_hidden_layers": 4, "sliding_window_pattern": 3},
+    ),
     "gpt2": ("gpt2", "gpt2", {}),
 }
 """Each with its `model_type`, its kind of tokenizer, and what sets its config apart."""

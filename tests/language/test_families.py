@@ -8,7 +8,7 @@ import transformers
 
 import secateur
 from secateur.language.sampling import continued
-from secateur.spec.errors import ExportError, InvalidModelError, InvalidRequestError
+from secateur.spec.errors import ExportError, InvalidModelError, InvalidRequestError, MismatchError
 from secateur.spec.events import Reporter
 from tests.language import kit
 
@@ -87,6 +87,18 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused_before_any_work(tmp_path):
             [{"type": "quantize", "precision": "int4"}], model=model, on_event=events.append
         )
     assert all(event.step is None for event in events)
+
+
+def test_a_token_that_the_embedding_lacks_matters_only_in_a_text(tmp_path):
+    tokens = transformers.AutoTokenizer.from_pretrained(kit.save(kit.network(), tmp_path))
+    tokens.add_tokens([f"<spare{n}>" for n in range(200)], special_tokens=True)
+    tokens.save_pretrained(tmp_path)
+    model = secateur.load_model(tmp_path)
+    assert model.save(tmp_path / "model.gguf").exists()
+    with pytest.raises(MismatchError, match="<spare199>"):
+        secateur.run(
+            [{"type": "evaluate"}], model=model, dataset=secateur.load_dataset(["A <spare199>"])
+        )
 
 
 def test_a_decoder_still_takes_a_head_and_no_option_of_images(folder):

@@ -81,6 +81,10 @@ def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
         (corpus.scored(), "owl"),
     ):
         assert {*model.tokenizer.decode(torch.cat([p.ids for p in passages])).split()} == {word}
+    own = Corpus(model, None, 0, CPU, Reporter())
+    parts = own.calibration(), own.holdout, own.scored()
+    fitted, held, scored = ({tuple(p.ids.tolist()) for p in each} for each in parts)
+    assert not (fitted & held or fitted & scored or held & scored)
 
 
 def test_int4_beats_llama_quantize_in_the_same_bytes(int4, model, tmp_path):

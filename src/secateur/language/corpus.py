@@ -182,9 +182,15 @@ class Corpus:
             ) from None
 
     def _encode(self, text: str) -> Any:
-        return self.model.tokenizer(
+        encoded = self.model.tokenizer(
             text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
+        if (highest := max(encoded.input_ids, default=0)) >= self.model.tokens:
+            raise MismatchError(
+                f"a text holds {self.model.tokenizer.decode(highest)!r}, a token that the model "
+                "has no embedding for; take it out"
+            )
+        return encoded
 
     def _own(self, draw: int, count: int = _OWN_PASSAGES) -> list[Passage]:
         """Text that the model writes. Each `draw` gives other text.
@@ -196,7 +202,7 @@ class Corpus:
             model, random = self.model.in_float(), torch.Generator()
             random.manual_seed(self.seed + (draw << 16))
             length = min(_OWN_LENGTH, model.architecture.context)
-            firsts = torch.randint(len(model.tokenizer), (count,), generator=random).tolist()
+            firsts = torch.randint(model.tokens, (count,), generator=random).tolist()
             prompts = [[*model.opening, first] for first in firsts]
             if model.tokenizer.chat_template:
                 asking = self._render([_turn("user", "\0")]).partition("\0")[0]

@@ -60,6 +60,11 @@ class Decoder:
         return sum(self.multiplied.values())
 
     @property
+    def tokens(self) -> int:
+        """The ids that both the tokenizer and the embedding have. Either may have spare ones."""
+        return min(len(self.tokenizer), len(self.weights[EMBEDDING]))
+
+    @property
     def opening(self) -> list[int]:
         """What its tokenizer puts before every text."""
         first = self.tokenizer.bos_token_id

@@ -24,8 +24,12 @@ from secateur.spec.errors import DivergedError, MismatchError
 from secateur.spec.training import Distill, Review, TrainResult
 
 _RANK = 32
-_RATE = 1e-3
-"""Adam's, for factors in units of their matrix's RMS."""
+_REACH = 0.5
+"""The share of the first batch's loss that a step at the peak rate would remove, by its slope.
+
+That sets the rate (Polyak, 1969). A fixed one is ruinous for one model and idle for the next.
+"""
+_SPREAD = 0.1  # of the random factor. The smaller it is, the more a step changes that factor.
 _PASSAGES, _BATCH = 256, 2
 _WARM_UP = 4  # steps. Their rates do not depend on the length, so they can be timed to settle it.
 _MOST_EPOCHS = 100
@@ -33,7 +37,7 @@ _OUTPUT_TOKENS = 128
 
 
 class _LowRankChanges:
-    """For each matrix of the layers, W + rms(W) * up @ down."""
+    """For each matrix of the layers, W + scale * up @ down."""
 
     def __init__(self, model: Decoder, context: LanguageContext) -> None:
         self._model, self._device = model, context.device
@@ -42,8 +46,9 @@ class _LowRankChanges:
         self.scales, self.factors = dict[str, float](), dict[str, Tensor]()
         for name, (rows, columns) in model.matrices.items():
             if name.startswith("blk."):
-                self.scales[name] = float(model.tensor(name).square().mean().sqrt())
-                self.factors[f"{name}.down"] = torch.randn(_RANK, columns, generator=random)
+                self.scales[name] = float(model.tensor(name).square().mean().sqrt()) / _SPREAD
+                down = _SPREAD * torch.randn(_RANK, columns, generator=random)
+                self.factors[f"{name}.down"] = down
                 self.factors[f"{name}.up"] = torch.zeros(rows, _RANK)
         self.factors = {n: f.to(self._device).requires_grad_() for n, f in self.factors.items()}
 
@@ -60,6 +65,10 @@ class _LowRankChanges:
         for index, x in reversed([*enumerate(inputs)]):
             self._layer(index, x.requires_grad_()).backward(gradient)
             gradient = x.grad
+
+    def slope(self) -> float:
+        """Of the loss along Adam's first step, which moves every number by the rate."""
+        return sum(float(f.grad.abs().sum()) for f in self.factors.values() if f.grad is not None)
 
     @torch.no_grad()
     def merged(self) -> dict[str, Tensor]:
@@ -86,14 +95,14 @@ def distill(
 ) -> tuple[LanguageModel, TrainResult]:
     teacher, device = context.teachers[step.teacher], context.device
     passages = context.corpus.training(step.images or _PASSAGES)
-    batch, rate = min(step.batch_size or _BATCH, len(passages)), step.lr or _RATE
+    batch, rate = min(step.batch_size or _BATCH, len(passages)), step.lr or 0.0
     changes = _LowRankChanges(model, context)
-    optimizer = torch.optim.Adam(changes.factors.values(), rate, betas=(0.9, 0.98))
+    optimizer = torch.optim.Adam(changes.factors.values(), betas=(0.9, 0.98))
     epochs = step.epochs or (_MOST_EPOCHS if step.minutes else 1)
     total = step.steps or math.ceil(epochs * steps_in_epoch(step, context))
     done, loss = 0, 0.0
     if saved := context.recall("training"):
-        done, total, loss = saved["done"], saved["total"], saved["loss"]
+        done, total, loss, rate = saved["progress"]
         optimizer.load_state_dict(saved["optimizer"])
         for name, factor in changes.factors.items():
             factor.data.copy_(saved["factors"][name])
@@ -101,11 +110,12 @@ def distill(
     began, first = time.monotonic(), done
     while done < total:
         share = (done + 1) / _WARM_UP if done < _WARM_UP else (total - done) / (total - _WARM_UP)
-        optimizer.param_groups[0]["lr"] = rate * share
         chosen = [passages[(done * batch + n) % len(passages)] for n in range(batch)]
         loss = _backward(changes, teacher, outputs, chosen, device)
         if not math.isfinite(loss):
             raise DivergedError(f"the loss is not finite after {done} steps; lower `lr`")
+        rate = rate or _REACH * max(loss, 0.0) / (changes.slope() + 1e-30)
+        optimizer.param_groups[0]["lr"] = rate * share
         torch.nn.utils.clip_grad_norm_(changes.factors.values(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -116,7 +126,7 @@ def distill(
         context.reporter.point(done, loss=loss, lr=rate * share)
         context.reporter.progress("distilling", 0.9 * done / total)
         state = {"factors": changes.factors, "optimizer": optimizer.state_dict()}
-        context.keep("training", {"done": done, "total": total, "loss": loss, **state})
+        context.keep("training", {"progress": (done, total, loss, rate), **state})
 
     quiet = Span(context.reporter, "", 0.95, 0.95)
     judge = Judge(teacher, context.corpus.holdout, device, quiet)

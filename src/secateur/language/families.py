@@ -63,8 +63,8 @@ class Family:
     """Whether llama.cpp rotates neighbouring channels, where `transformers` pairs two halves."""
     gemma: bool = False
     """Whether embeddings are scaled by the root of the width, and norms' weights lack their 1."""
-    window_period: int | None = None
-    """Every so many layers one sees the whole text, and the others a sliding window."""
+    windowed: bool = False
+    """Whether llama.cpp lets its layers take turns at a sliding window and the whole text."""
     transposed: bool = False
     """Whether `transformers` keeps a layer's matrices as (inputs, outputs)."""
     cuts_heads: bool = True
@@ -87,8 +87,8 @@ FAMILIES = {
     "qwen2": Family("qwen2", cuts_heads=False),
     "qwen3": Family("qwen3"),
     "gemma": _gemma,
-    "gemma2": replace(_gemma, architecture="gemma2", modules=_GEMMA_2, window_period=2),
-    "gemma3_text": replace(_gemma, architecture="gemma3", modules=_GEMMA_2, window_period=6),
+    "gemma2": replace(_gemma, architecture="gemma2", modules=_GEMMA_2, windowed=True),
+    "gemma3_text": replace(_gemma, architecture="gemma3", modules=_GEMMA_2, windowed=True),
     "gpt2": Family("gpt2", _GPT_2, _TANH_GELU, ropes=(), transposed=True, cuts_heads=False),
 }
 """By the `model_type` of a config."""
@@ -147,9 +147,14 @@ class Architecture:
         return self._first("layer_types") or [SLIDING if self.window else FULL] * self.layers
 
     @property
+    def period(self) -> int:
+        """The layers up to the first that sees the whole text."""
+        return [*self.kinds, FULL].index(FULL) + 1
+
+    @property
     def context(self) -> int:
         """The most tokens. Where llama.cpp lacks the family's window, only those within it."""
-        unmatched = SLIDING in self.kinds and not self.family.window_period
+        unmatched = SLIDING in self.kinds and not self.family.windowed
         return min(self.config.max_position_embeddings, (unmatched and self.window) or 2**31)
 
     @property
@@ -184,13 +189,12 @@ class Architecture:
         """Refuse a setting under which llama.cpp would compute something else."""
         config, family = self.config, self.family
         ropes = [self.rope(kind) for kind in set(self.kinds)] if family.ropes else []
-        period = family.window_period
-        pattern = period and [SLIDING if (n + 1) % period else FULL for n in range(self.layers)]
+        turns = [SLIDING if (n + 1) % self.period else FULL for n in range(self.layers)]
         odd = {
             "activation": self.activation not in family.activations,
             "rope_type": any(rope["rope_type"] not in family.ropes for rope in ropes),
             "partial_rotary_factor": any(r.get("partial_rotary_factor", 1) != 1 for r in ropes),
-            "layer_types": pattern and self.kinds != pattern,
+            "layer_types": family.windowed and self.kinds != turns,
             "attention_bias": family.architecture != "llama" and self._first("attention_bias"),
             "scale_attn_weights": not getattr(config, "scale_attn_weights", True),
         }

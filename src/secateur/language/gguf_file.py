@@ -111,7 +111,8 @@ def _add_settings(writer: gguf.GGUFWriter, model: Decoder) -> None:
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
-    if shape.family.window_period:
+    if shape.family.windowed:
+        writer.add_sliding_window_pattern(shape.period)
         writer.add_sliding_window(shape.window or shape.context)
         writer.add_rope_freq_base_swa(shape.rope(SLIDING)["rope_theta"])
     if shape.attention_cap:

@@ -219,7 +219,7 @@ def _weights_of(network: Any, family: Family) -> dict[str, Tensor]:
 def _with_usual_scale(model: LanguageModel) -> LanguageModel:
     """Gemma's configs may scale the queries by any number, and GGUF's only by the head size."""
     shape, weights = model.architecture, dict(model.weights)
-    stated = shape.family.window_period and shape.config.query_pre_attn_scalar
+    stated = shape.family.windowed and shape.config.query_pre_attn_scalar
     if not stated or stated == shape.head_size:
         return model
     ratio = (shape.head_size / stated) ** 0.5
@@ -236,7 +236,8 @@ def _with_usual_scale(model: LanguageModel) -> LanguageModel:
 
 
 def _check_values(model: LanguageModel) -> None:
-    if (tokens := max(model.tokenizer.get_vocab().values()) + 1) > len(model.weights[EMBEDDING]):
+    # Added tokens may lie beyond it, as Gemma 3's for images does in a model of text alone.
+    if (tokens := model.tokenizer.vocab_size) > len(model.weights[EMBEDDING]):
         raise InvalidModelError(
             f"its tokenizer has {tokens:,} tokens, and its embedding only "
             f"{len(model.weights[EMBEDDING]):,}; give the tokenizer that it was trained with"

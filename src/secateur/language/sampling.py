@@ -37,8 +37,7 @@ def continued(
             layer = resident[index] if index < count else DecoderLayer(model, index, device)
             layer.cache = cache
             x = layer(x)
-        # An output layer may be padded with rows that stand for no token.
-        logits = output(norm(x[:, -1]))[:, : len(model.tokenizer)].cpu()
+        logits = output(norm(x[:, -1]))[:, : model.tokens].cpu()
         chosen = logits.argmax(1) if random is None else draw(logits, random)
         ids[:, end] = chosen.where(ids[:, end] < 0, ids[:, end])
         reporter.progress("writing text", end / length)

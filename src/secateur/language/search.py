@@ -109,7 +109,8 @@ class _DecoderSearch:
             first = len(trials.tried) == 1  # it is the mildest, which is quick and safe
             if not first and trials.seconds_left < _ROUNDING_PASSES / 2 * trials.pace:
                 self.context.reporter.warn(
-                    f"the search was cut short at {self.step.minutes:g} minutes; allow more"
+                    f"the search was cut short at {self.step.minutes:g} minutes; allow more "
+                    "`minutes`"
                 )
                 break
             trial = trials.attempt(ladder[middle := 0 if first else (low + high) // 2]())

@@ -41,7 +41,7 @@ def time_requests(
 ) -> Timed:
     runtime, random = context.runtime, torch.Generator().manual_seed(0)
     length, count = request_length(before, runtime.target.length)
-    prompt = torch.randint(len(before.tokenizer), (length,), generator=random).tolist()
+    prompt = torch.randint(before.tokens, (length,), generator=random).tolist()
     responses: tuple[list[Response], list[Response]] = [], []
 
     def meter(respond: Responder, seen: list[Response]) -> float:

@@ -32,6 +32,8 @@ class DecoderTrial(NamedTuple):
     candidate: Candidate
     size: float
     """Of its file, as a share of the input's."""
+    seconds: float
+    """Since the trial before it."""
 
     @property
     def kl(self) -> float:
@@ -83,8 +85,10 @@ class DecoderTrials:
 
     def attempt(self, steps: Steps) -> DecoderTrial:
         """Score it on the holdout and time it, in the target's runtime."""
-        found, size = self.context.once(f"trial {key_of(steps)}", lambda: self._measured(steps))
-        self.tried.append(trial := DecoderTrial(steps, Candidate(**found), size))
+        found, size, seconds = self.context.once(
+            f"trial {key_of(steps)}", lambda: self._measured(steps)
+        )
+        self.tried.append(trial := DecoderTrial(steps, Candidate(**found), size, seconds))
         self._context.reporter.tried(self._log())
         recipe = ", ".join(trial.candidate.recipe) or "the input"
         self.context.reporter.log(f"{recipe}: KL {trial.kl:.3g}, drop {trial.candidate.drop:.3g}")
@@ -106,15 +110,16 @@ class DecoderTrials:
     def _before(self) -> TokenScores:
         return self._judge.score(self.model, self.context.reporter)
 
-    def _measured(self, steps: Steps) -> tuple[dict[str, Any], float]:
-        """A trial's `candidate` and `size`, in plain values."""
+    def _measured(self, steps: Steps) -> tuple[dict[str, Any], float, float]:
+        """A trial's other fields, in plain values."""
         (model, plan), context = self.build(steps), self.context
         scores, latency_ms, speedup = self._before, 0.0, 1.0
         if steps:
             scores = self._judge.score(model, context.reporter, context.runtime)
         if context.runtime.installed:
             latency = time_requests(self.given, model, context, QUICK).latency
-            latency_ms, speedup = latency.after, 1 / latency.ratio
+            speedup = 1.0 if model is self.given else 1 / latency.ratio
+            latency_ms = latency.before / speedup
         drop, low, high = scores.drop(self._before, context.metric, self.confidence)
         candidate = Candidate(
             recipe=tuple(_RECIPES.get(step["type"], step["type"]) for step in plan),
@@ -128,7 +133,9 @@ class DecoderTrials:
             interval=(low, high),
             divergence=scores.value("kl"),
         )
-        return dict(candidate), context.runtime.size(model) / context.runtime.size(self.given)
+        size = context.runtime.size(model) / context.runtime.size(self.given)
+        seconds = time.monotonic() - self._began - sum(trial.seconds for trial in self.tried)
+        return dict(candidate), size, max(seconds, 0.0)
 
     def _log(self) -> TrialLog:
         """As the pages show a running search."""
@@ -144,10 +151,11 @@ class DecoderTrials:
                     "params": each.params / given.params,
                     "size": size,
                 },
+                seconds=seconds,
                 divergence=each.divergence,
                 scored=Score(score=each.score, drop=each.drop, interval=each.interval),
             )
-            for _, each, size in self.tried
+            for _, each, size, seconds in self.tried
         )
         return TrialLog(
             trials=tuple(trials),

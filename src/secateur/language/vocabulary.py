@@ -63,7 +63,9 @@ def add_vocabulary(writer: GGUFWriter, model: Decoder) -> None:
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(_SPACE))
-        for place in added:  # these are matched in the text as it is given
+        for place in added.keys() & range(
+            len(tokens)
+        ):  # these are matched in the text as it is given
             tokens[place] = tokens[place].replace(_SPACE, " ")
     writer.add_token_list(tokens)
     writer.add_token_types(types)
@@ -80,7 +82,7 @@ def _add_special_tokens(writer: GGUFWriter, model: Decoder) -> None:
         (writer.add_pad_token_id, tokenizer.pad_token_id),
         *zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False),
     ):
-        if token is not None:
+        if token is not None and token < model.tokens:
             add(token)
     writer.add_add_bos_token(bool(model.opening))
     if tokenizer.chat_template:
@@ -91,7 +93,7 @@ def endings(model: Decoder) -> list[int]:
     """The tokens at which it stops writing."""
     stated = model.generation.get("eos_token_id")
     tokens = [model.tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
-    return [each for each in tokens if isinstance(each, int) and 0 <= each < len(model.tokenizer)]
+    return [each for each in tokens if isinstance(each, int) and 0 <= each < model.tokens]
 
 
 def _splits(step: Any) -> Iterator[str]:
