@@ -80,7 +80,8 @@ def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
         (corpus.holdout, "dog"),
         (corpus.scored(), "owl"),
     ):
-        assert {*model.tokenizer.decode(torch.cat([p.ids for p in passages])).split()} == {word}
+        texts = model.tokenizer.decode([passage.ids.tolist() for passage in passages])
+        assert {*" ".join(texts).split()} == {word}
     own = Corpus(model, None, 0, CPU, Reporter())
     parts = own.calibration(), own.holdout, own.scored()
     fitted, held, scored = ({tuple(p.ids.tolist()) for p in each} for each in parts)
