@@ -9,7 +9,6 @@ from secateur.spec.datasets import DatasetSummary
 from secateur.spec.errors import InvalidRequestError, MismatchError
 from secateur.spec.metrics import metric_info
 from secateur.spec.models import Card
-from secateur.spec.pairing import is_pair_scorer
 from secateur.spec.service import JobRequest
 from secateur.spec.tasks import TASKS, TaskInfo
 
@@ -37,11 +36,11 @@ def suitable_metrics(card: Card, summary: DatasetSummary | None) -> list[str]:
 def _possible_tasks(card: Card, summary: DatasetSummary) -> list[TaskInfo]:
     """Its own, and those that the labels may yet put in its place."""
     own = card.task_info
-    if summary.task == "reranking" and is_pair_scorer(card):
-        return [TASKS["reranking"]]
     confirmed = own.labels[:1] == (summary.task,) and card.num_classes == len(summary.classes)
     if confirmed or (summary.task in own.labels and not card.task_guessed) or not own.labels:
         return [own]
+    if summary.task and not card.task_guessed:  # as a scorer of pairs becomes a reranker
+        return [own, TASKS[summary.task]]
     return [own, *(task for task in TASKS.values() if summary.task in task.labels)]
 
 
