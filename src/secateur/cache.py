@@ -82,7 +82,7 @@ class DiskCache(Cache):
         self._folder.cleanup()
 
     def _count_as_used(self, path: Path) -> None:
-        self._sizes[path] = self._sizes.pop(path, None) or path.stat().st_size
+        self._sizes[path] = self._sizes.pop(path, 0) or path.stat().st_size
         while sum(self._sizes.values()) > self._most_bytes:
             self._drop(next(iter(self._sizes)))
 

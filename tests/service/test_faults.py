@@ -23,6 +23,7 @@ from tests.service.workload import NET, Workload, search, training
 pytestmark = pytest.mark.slow
 
 SETTINGS = {"lease_seconds": 4, "snapshot_seconds": 0.1, "turn_seconds": 0.1}
+SETTINGS |= {"stuck_seconds": 600}  # a job is held still while a worker starts
 STEPS = [training(1), training(24, mixup=0.2, checkpoint_every=10)]
 EVALUATE = [{"type": "evaluate"}]
 

@@ -78,10 +78,10 @@ def installed_runtimes(device: str) -> list[str]:
 
 
 def _versions() -> dict[str, str]:
-    packages, known = ["secateur", *(info.package for info in RUNTIMES.values())], {}
-    for name in packages:
+    known: dict[str, str] = {}
+    for name in filter(None, ["secateur", *(info.package for info in RUNTIMES.values())]):
         with suppress(ImportError):  # not installed, or under another name
-            known |= {name: version(name)} if name else {}
+            known[name] = version(name)
     return known
 
 

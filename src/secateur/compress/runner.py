@@ -114,8 +114,10 @@ class TrialRunner:
         if _twin(design, log):
             return True
         if problem.max_drop is not None:
-            mixed = design.rounding and design.levels
-            rival = strategy_for(problem, log).best if mixed else log.trials[0]
+            # Rounding fewer layers is no gain where rounding them all passes and is faster. A cut
+            # is no rival to a rounding alone, since the two are combined later.
+            passing = strategy_for(problem, log).ranking() if design.rounding else log.trials[:1]
+            rival = next((t for t in passing if design.levels or not t.design.levels), None)
             return bool(rival and outline.shares["latency"] * WORTHWHILE < rival.shares["latency"])
         aimed = design.land or not design.levels
         return not aimed or problem.excess(outline) < (_HOPEFUL if problem.measured else 1 + 1e-9)

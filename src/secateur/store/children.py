@@ -55,7 +55,8 @@ def of(db: Connection, parent_id: str) -> Sequence[Row[Any]]:
         mailboxes.c.answer,
     )
     query = query.outerjoin_from(jobs, mailboxes).where(jobs.c.parent == parent_id)
-    return db.execute(query.order_by(jobs.c.id)).all()
+    rows: Sequence[Any] = db.execute(query.order_by(jobs.c.id)).all()
+    return rows
 
 
 def open_mailbox(db: Connection, child_id: str) -> None:

@@ -89,7 +89,9 @@ def must_yield(db: Connection, lane: Lane, running: Row[Any]) -> bool:
     if waiting is None or waiting.project == running.project:
         return False
     busy = select(jobs.c.id).filter_by(project=waiting.project, status="running", lane=lane.name)
-    return db.scalar(busy.limit(1)) is None and _has_used_less(db, lane, waiting, running)
+    return db.scalar(busy.limit(1)) is None and _has_used_less(
+        db, lane, waiting.project, running.project
+    )
 
 
 def is_outranked(db: Connection, lane: Lane, child: Row[Any], *, by_children: bool) -> bool:
@@ -101,13 +103,12 @@ def is_outranked(db: Connection, lane: Lane, child: Row[Any], *, by_children: bo
     waiting = next_job(db, lane)
     if waiting is None or (waiting.kind == "child" and not by_children):
         return False
-    return _has_used_less(db, lane, waiting, child)
+    return _has_used_less(db, lane, waiting.project, child.project)
 
 
-def _has_used_less(db: Connection, lane: Lane, one: Row[Any], other: Row[Any]) -> bool:
-    """Of the projects of two jobs."""
+def _has_used_less(db: Connection, lane: Lane, project: str, other: str) -> bool:
     loads = {row.name: row.load for row in db.execute(_loads(lane.name))}
-    return bool(loads[one.project] < loads[other.project])
+    return bool(loads[project] < loads[other])
 
 
 def has_runnable(db: Connection, queue: str) -> bool:
