@@ -54,7 +54,8 @@ def test_every_budget_holds_at_once(chip):
 def test_a_budget_that_holds_already_changes_nothing(chip):
     chip.noise = 0.02
     for budget in ({"latency": 1.0}, {"latency_ms": 1000}):
-        assert run("prune", wide(), budget=budget).steps[0].remaining["params"] == 1
+        result = run("prune", wide(), budget=budget)
+        assert result.steps[0].remaining["params"] == result.speed.speedup == 1
 
 
 def test_a_model_that_cutting_slows_down_meets_a_budget_as_it_is(chip, monkeypatch):

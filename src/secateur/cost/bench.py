@@ -7,6 +7,7 @@ from functools import partial
 from secateur.cost.energy import millijoules, open_counter
 from secateur.cost.latency import Stopwatch
 from secateur.cost.turns import FINE, ROUGH, THOROUGH, Meter, TimingPolicy, summarise, take_turns
+from secateur.formats.fingerprint import shape_key
 from secateur.model.inputs import examples
 from secateur.model.module import Model
 from secateur.runtimes import runtime_of
@@ -64,9 +65,20 @@ class Bench:
     def recall(self, before: Model, after: Model, metric: Metric) -> Comparison:
         """The measurement that has just decided a budget, or else a new one."""
         known = self._latest.get(metric)
-        if known and known[0] is before and known[1] is after:
-            return known[2]
-        return self.compare(before, after, metric)
+        recalled = known and known[0] is before and known[1] is after
+        reading = known[2] if known and recalled else self.compare(before, after, metric)
+        return as_level(reading) if cost_alike(before, after) else reading
+
+
+def cost_alike(before: Model, after: Model) -> bool:
+    """Whether they differ in their weights' values at most."""
+    floats = before.quantization is None and after.quantization is None
+    return floats and shape_key(before) == shape_key(after)
+
+
+def as_level(reading: Comparison) -> Comparison:
+    """For two models that cost alike, between which any difference is noise."""
+    return reading.model_copy(update={"ratio": 1.0, "after": reading.before})
 
 
 @contextmanager

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, TypeVar
 
-from secateur.cost.bench import THOROUGH, Bench
+from secateur.cost.bench import THOROUGH, Bench, as_level, cost_alike
 from secateur.cost.landing import in_proportion, land
-from secateur.formats.fingerprint import shape_key
 from secateur.model.module import Model
 from secateur.spec.errors import BudgetError, NoiseError
 from secateur.spec.events import Reporter
@@ -95,8 +94,8 @@ class BudgetCheck:
             )
             return _estimated(metric, estimate(self.before), estimate(after))
         reading = self._bench.compare(self.before, after, metric)
-        if after.quantization is None and shape_key(after) == shape_key(self.before):
-            return reading.model_copy(update={"ratio": 1.0, "after": reading.before})  # unchanged
+        if cost_alike(self.before, after):
+            return as_level(reading)
         if reading.error > _NOISY and self._too_close_to_call(reading):
             reading = self._bench.compare(self.before, after, metric, THOROUGH)
         if reading.error > _HOPELESS and self._too_close_to_call(reading):

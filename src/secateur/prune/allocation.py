@@ -98,7 +98,7 @@ class Allocation:
             return tie * max(1, self.counts[tie.argmax()] // tie.max() // _MOVE_DIVISOR)
 
         def units(sizes: Counts) -> list[tuple[int, NDArray[np.int64]]]:
-            return [(int(i), self._cheapest(i, sizes[i], scorer)) for i in np.flatnonzero(sizes)]
+            return [(i, self._cheapest(i, n, scorer)) for i, n in enumerate(sizes.tolist()) if n]
 
         def price(sizes: Counts) -> float:
             assert worth
@@ -110,7 +110,7 @@ class Allocation:
                 t for t in self._bounds.ties or () if (self.counts - t >= self._bounds.floor).all()
             ]
             moves = [move(tie) for tie in ties]
-            worth = self._savings(limits, sum(moves, np.zeros(len(self.counts))))
+            worth = self._savings(limits, np.sum([np.zeros(len(self.counts)), *moves], 0))
             if worth is None:
                 return
             stops = len(self.path)

@@ -219,14 +219,14 @@ def _table_sentences(table: Table, words: int, tags: int | None) -> Iterator[Sen
             split = splits[rows[0]] or table.split or "train"
             yield Sentence(split, [cells[n] for n in rows], [labels[n] for n in rows])
         return
-    for row, (cell, split) in enumerate(zip(cells, splits, strict=True)):
+    for row, (cell, stated) in enumerate(zip(cells, splits, strict=True)):
         own, given = _items(cell), _items(labels[row]) if labels else []
         if given and len(given) != len(own):
             raise InvalidDatasetError(
                 f"{table.name} line {table.lines[row]} has {len(own)} words and {len(given)} tags; "
                 "give one tag for each word"
             )
-        yield Sentence(split or table.split or "train", own, given or None)
+        yield Sentence(stated or table.split or "train", own, given or None)
 
 
 def _runs(table: Table, words: int) -> list[list[int]]:
