@@ -71,7 +71,9 @@ class Peer:
                 "imatrix", "-m", self.fp16, "-f", text, "--chunks", 32, "-o", matrix, "-t", THREADS
             )
         if not file.exists():
-            llama("quantize", "--imatrix", matrix, self.fp16, file, kind, THREADS)
+            draft = file.with_suffix(".draft")  # so that an interrupted run leaves no short file
+            llama("quantize", "--imatrix", matrix, self.fp16, draft, kind, THREADS)
+            draft.replace(file)
         return file
 
     def kl(self, file, data):
