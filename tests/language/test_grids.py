@@ -7,7 +7,7 @@ import gguf
 import pytest
 import torch
 
-from secateur.language.allocation import Limit, allocate
+from secateur.language.allocation import TypeLimit, allocate
 from secateur.language.grids import FLOAT, GRIDS, Rounded, row_bytes
 from secateur.language.rounding import Hessian, round_matrix
 from secateur.spec.language import GgufType
@@ -72,8 +72,8 @@ def test_the_allocation_is_near_the_best_of_all_choices(limits):
     losses = {n: {kind: stakes[n] * 4 ** -bits[kind] for kind in bits} for n in names}
     total = sum(sizes.values())
     both = [
-        Limit(lambda name, kind: sizes[name] * bits[kind], 4.7 * total),
-        Limit(lambda name, kind: sizes[name] * (kind == "middle"), 0.4 * total),
+        TypeLimit(lambda name, kind: sizes[name] * bits[kind], 4.7 * total),
+        TypeLimit(lambda name, kind: sizes[name] * (kind == "middle"), 0.4 * total),
     ][:limits]
 
     def loss(types):
@@ -82,4 +82,4 @@ def test_the_allocation_is_near_the_best_of_all_choices(limits):
 
     found = [*allocate(losses, both).values()]
     assert loss(found) <= 1.2 * min(map(loss, product(bits, repeat=6)))
-    assert allocate(losses, [Limit(both[0].cost, 2.9 * total)]) is None
+    assert allocate(losses, [TypeLimit(both[0].cost, 2.9 * total)]) is None

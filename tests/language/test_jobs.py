@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import secateur
-from secateur.language.corpus import Corpus
+from secateur.language.corpus import Passages
 from secateur.pipeline import execute
 from secateur.spec.errors import (
     BudgetError,
@@ -74,7 +74,7 @@ def test_chats_are_read_as_they_are_saved(tmp_path):
 
 def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
     marked = {"train": ["cat cat"] * 180 + ["dog dog"] * 20, "test": ["owl owl"] * 10}
-    corpus = Corpus(model, secateur.load_dataset(marked), 0, CPU, Reporter())
+    corpus = Passages(model, secateur.load_dataset(marked), 0, CPU, Reporter())
     for passages, word in (
         (corpus.training(9), "cat"),
         (corpus.holdout, "dog"),
@@ -82,7 +82,7 @@ def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
     ):
         texts = model.tokenizer.decode([passage.ids.tolist() for passage in passages])
         assert {*" ".join(texts).split()} == {word}
-    own = Corpus(model, None, 0, CPU, Reporter())
+    own = Passages(model, None, 0, CPU, Reporter())
     parts = own.calibration(), own.holdout, own.scored()
     fitted, held, scored = ({tuple(p.ids.tolist()) for p in each} for each in parts)
     assert not (fitted & held or fitted & scored or held & scored)

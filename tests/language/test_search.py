@@ -7,7 +7,7 @@ import torch
 
 import secateur
 from secateur.language import budgets, trials
-from secateur.language.cuts import Cut, outline
+from secateur.language.cuts import DecoderCut, outline
 from secateur.pipeline import execute
 from secateur.spec.errors import BudgetError
 from secateur.spec.events import Snapshot
@@ -52,7 +52,7 @@ def test_refitting_and_then_distilling_win_back_what_a_cut_loses(model, text, no
     cut = secateur.run(steps, model=model, dataset=text)
     assert cut.steps[1].remaining["macs"] <= 0.5
     taught = secateur.run([{"type": "distill", "steps": 20}], model=cut.model, dataset=text)
-    bare = outline(model, Cut((0, 2, 3), cut.model.architecture.mlp_width, 2))
+    bare = outline(model, DecoderCut((0, 2, 3), cut.model.architecture.mlp_width, 2))
     ids = torch.tensor([model.tokenizer.encode("\n".join(kit.sentences(6, seed=9)))])
     assert kl(model, taught.model, ids) < kl(model, cut.model, ids) < 0.5 * kl(model, bare, ids)
     assert taught.steps[0].teacher == "ancestor"

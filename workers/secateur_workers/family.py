@@ -39,7 +39,7 @@ _IDLE_SECONDS = 20
 """For which a child keeps its slot with no task, since starting another takes some seconds."""
 
 
-class Family:
+class SearchFamily:
     """Serves a job process's requests, whether it is a parent or a child."""
 
     def __init__(self, lease: Lease, hardware: Hardware, copies: InputCache, turn: Turn) -> None:

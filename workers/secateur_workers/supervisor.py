@@ -29,7 +29,7 @@ from secateur.store.leases import FencedError
 from secateur.store.periodic import every
 from secateur_workers.activity import Activity
 from secateur_workers.disk import InputCache, Workspace
-from secateur_workers.family import Family
+from secateur_workers.family import SearchFamily
 from secateur_workers.health import Health, failed_gpu
 from secateur_workers.inputs import JobInputs
 from secateur_workers.launcher import Launcher
@@ -85,7 +85,7 @@ class Supervisor:
         self._settings = site.store.settings
         self._lease = Lease(site.store, job, site.drain)
         self._recorder = Recorder(self._lease)
-        self._family = Family(self._lease, site.hardware, site.cache, turn)
+        self._family = SearchFamily(self._lease, site.hardware, site.cache, turn)
         self._folder = site.workspace.folder / f"{job.id}.{job.attempt}"
 
     def run(self) -> None:

@@ -16,7 +16,7 @@ from secateur.spec.text import window_of
 NO_ANSWER = "no answer"
 
 
-class Answer(NamedTuple):
+class AnswerSpan(NamedTuple):
     text: str
     start: int | None
     """Its place in the context, if it is there as it is written."""
@@ -86,7 +86,7 @@ def _with_short_questions(pairs: Array, card: Card) -> tuple[Array, int]:
     return pairs, cut
 
 
-def _tokens_of(answers: Sequence[Answer], offsets: Array) -> tuple[int, int]:
+def _tokens_of(answers: Sequence[AnswerSpan], offsets: Array) -> tuple[int, int]:
     placed = [
         (each.start, each.start + len(each.text)) for each in answers if each.start is not None
     ]

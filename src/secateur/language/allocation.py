@@ -14,7 +14,7 @@ _BLENDS = 9  # ways to weigh two limits against each other
 _BISECTIONS = 50
 
 
-class Limit(NamedTuple):
+class TypeLimit(NamedTuple):
     cost: Callable[[str, str], float]
     """Of a matrix, by its name, in a type."""
     most: float
@@ -27,7 +27,7 @@ def bytes_in(model: Decoder) -> Callable[[str, str], float]:
 
 
 def allocate(
-    losses: Mapping[str, Mapping[str, float]], limits: Sequence[Limit]
+    losses: Mapping[str, Mapping[str, float]], limits: Sequence[TypeLimit]
 ) -> dict[str, str] | None:
     """For one limit or two. None if no choice keeps to them."""
     kinds = list(dict.fromkeys(kind for each in losses.values() for kind in each))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from math import inf
 
 from secateur.cost.turns import TimingPolicy
-from secateur.language.allocation import Limit, allocate, bytes_in
+from secateur.language.allocation import TypeLimit, allocate, bytes_in
 from secateur.language.context import LanguageContext
 from secateur.language.grids import FLOAT, GRIDS
 from secateur.language.model import LanguageModel
@@ -61,7 +61,7 @@ class BudgetMeter:
         limits = []
         if self._budget.limits_size:
             rest = context.runtime.size(model.blank(usual)) - sum(map(cost, usual, usual.values()))
-            limits = [Limit(cost, self.most_bytes - rest)]
+            limits = [TypeLimit(cost, self.most_bytes - rest)]
             if allocate(guessed_losses(model, context), limits) is None:
                 return None
         if not self._timed:
@@ -75,7 +75,7 @@ class BudgetMeter:
         types, overrun = usual, self._overrun(model.blank(usual), QUICK)
         for attempt in range(_RETIMINGS):
             most = sum(map(delay, types, types.values())) - overrun - _SLACK * bool(attempt)
-            if (found := allocate(losses(), [*limits, Limit(delay, most)])) is None:
+            if (found := allocate(losses(), [*limits, TypeLimit(delay, most)])) is None:
                 return None
             if rough or (overrun := self._overrun(model.blank(types := found))) <= 0:
                 return found

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from secateur.language.corpus import Corpus
+from secateur.language.corpus import Passages
 from secateur.language.model import LanguageModel
 from secateur.language.runtimes import DecoderRuntime
 from secateur.span import Span
@@ -35,7 +35,7 @@ class LanguageContext:
     """The job's input in float, which `kl` and `agreement` are measured against."""
     teachers: Mapping[str | None, LanguageModel]
     """By a step's `teacher`. Under None is the model before any compression."""
-    corpus: Corpus
+    corpus: Passages
     runtime: DecoderRuntime
     metric: str
     seed: int

@@ -45,7 +45,7 @@ class Passage(NamedTuple):
 
 
 @dataclass
-class Corpus:
+class Passages:
     model: Decoder
     dataset: Dataset | None
     seed: int

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
-from secateur.language.families import EMBEDDING, Architecture
-from secateur.language.forward import ATTENTION, BRANCHES, Branch, DecoderLayer, embed
+from secateur.language.families import EMBEDDING, DecoderShape
+from secateur.language.forward import ATTENTION, BRANCHES, DecoderLayer, Sublayer, embed
 from secateur.language.model import LanguageModel
 from secateur.language.reconstruction import LayerEdit, Reconstruction
 from secateur.language.rounding import Hessian, add_products
@@ -24,7 +24,7 @@ _RANKING_PASSAGES = 8
 
 
 @dataclass(frozen=True)
-class Cut:
+class DecoderCut:
     """What stays."""
 
     layers: tuple[int, ...]
@@ -32,10 +32,10 @@ class Cut:
     groups: int
 
     @classmethod
-    def nothing(cls, shape: Architecture) -> "Cut":
+    def nothing(cls, shape: DecoderShape) -> "DecoderCut":
         return cls(tuple(range(shape.layers)), shape.mlp_width, shape.groups)
 
-    def of(self, shape: Architecture) -> Architecture:
+    def of(self, shape: DecoderShape) -> DecoderShape:
         """Raises where no runtime would load it."""
         if self.groups != shape.groups and not shape.family.cuts_heads:
             raise InvalidRequestError(
@@ -55,7 +55,7 @@ class Cut:
                 f"transformers has no such shape ({reason:.300}); take other widths"
             ) from None
 
-    def units(self, branch: Branch, shape: Architecture) -> tuple[int, int]:
+    def units(self, branch: Sublayer, shape: DecoderShape) -> tuple[int, int]:
         """The branch's units, before and after."""
         return (
             (shape.groups, self.groups)
@@ -65,7 +65,7 @@ class Cut:
 
 
 def cut_down(
-    model: LanguageModel, cut: Cut, passages: Sequence[Passage], context: LanguageContext
+    model: LanguageModel, cut: DecoderCut, passages: Sequence[Passage], context: LanguageContext
 ) -> LanguageModel:
     """With the least useful units gone, and the rest refitted."""
     edit = _Narrowing(model.architecture, cut, model.weights[EMBEDDING].dtype)
@@ -75,7 +75,7 @@ def cut_down(
     return _assembled(model, cut, layers)
 
 
-def outline(model: LanguageModel, cut: Cut) -> LanguageModel:
+def outline(model: LanguageModel, cut: DecoderCut) -> LanguageModel:
     """The same shapes at once, to be measured: the first units stay, and nothing is refitted."""
     layers = []
     for index in cut.layers:
@@ -102,15 +102,17 @@ def idle_layers(
 
 @dataclass
 class _Narrowing(LayerEdit):
-    shape: Architecture
-    cut: Cut
+    shape: DecoderShape
+    cut: DecoderCut
     dtype: torch.dtype
 
     def touches(self, index: int) -> bool:
         narrows = any(len({*self.cut.units(branch, self.shape)}) > 1 for branch in BRANCHES)
         return narrows or self.cut.layers[: index + 1] != tuple(range(index + 1))
 
-    def narrow(self, layer: DecoderLayer, branch: Branch, mixed: Iterable[Tensor]) -> Tensor | None:
+    def narrow(
+        self, layer: DecoderLayer, branch: Sublayer, mixed: Iterable[Tensor]
+    ) -> Tensor | None:
         before, after = self.cut.units(branch, self.shape)
         if before == after:
             return None
@@ -156,7 +158,7 @@ def _channels(units: Tensor, size: int) -> Tensor:
     return (units[:, None] * size + torch.arange(size, device=units.device)).flatten()
 
 
-def _keep_units(weights: dict[str, Tensor], branch: Branch, units: Tensor, count: int) -> None:
+def _keep_units(weights: dict[str, Tensor], branch: Sublayer, units: Tensor, count: int) -> None:
     if len(units) == count:
         return
     for name, tensor in weights.items():
@@ -172,7 +174,7 @@ def _layer_weights(model: LanguageModel, index: int) -> dict[str, Tensor]:
 
 
 def _assembled(
-    model: LanguageModel, cut: Cut, layers: Sequence[Mapping[str, Tensor]]
+    model: LanguageModel, cut: DecoderCut, layers: Sequence[Mapping[str, Tensor]]
 ) -> LanguageModel:
     weights = {
         name: tensor for name, tensor in model.weights.items() if not name.startswith("blk.")

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from secateur.language.families import EMBEDDING, OUTPUT, POSITIONS, Architecture
+from secateur.language.families import EMBEDDING, OUTPUT, POSITIONS, DecoderShape
 from secateur.language.grids import FLOAT, Rounded, row_bytes
 from secateur.spec.models import Card
 
@@ -19,7 +19,7 @@ Types = Mapping[str, str]
 class Decoder:
     """Nothing changes one in place, so a model and those made from it share their tensors."""
 
-    architecture: Architecture
+    architecture: DecoderShape
     weights: Mapping[str, Tensor]
     """By GGUF's names, on the CPU, in the source's precision. Matrices are (outputs, inputs)."""
     tokenizer: Any

@@ -18,7 +18,7 @@ from secateur.language.corpus import Passage
 from secateur.language.decoder import Decoder
 from secateur.language.forward import DecoderLayer, FinalNorm, OutputLayer, embed, final_states
 from secateur.language.model import LanguageModel
-from secateur.language.scoring import Judge
+from secateur.language.scoring import DecoderScorer
 from secateur.span import Span
 from secateur.spec.errors import DivergedError, MismatchError
 from secateur.spec.training import Distill, Review, TrainResult
@@ -129,7 +129,7 @@ def distill(
         context.keep("training", {"progress": (done, total, loss, rate), **state})
 
     quiet = Span(context.reporter, "", 0.95, 0.95)
-    judge = Judge(teacher, context.corpus.holdout, device, quiet)
+    judge = DecoderScorer(teacher, context.corpus.holdout, device, quiet)
     models = model, replace(model, weights=changes.merged())
     start, end = (
         Review(iteration=n, divergence=scores.value("kl"), agreement=scores.value("agreement"))

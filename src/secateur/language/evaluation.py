@@ -6,7 +6,7 @@ from typing import Any
 from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
 from secateur.language.model import LanguageModel
-from secateur.language.scoring import METRICS, Judge, TokenScores
+from secateur.language.scoring import METRICS, DecoderScorer, TokenScores
 from secateur.spec.evaluation import Evaluate, EvaluateResult, Measures
 from secateur.spec.language import Generation
 
@@ -17,7 +17,7 @@ def evaluate(
     model: LanguageModel, step: Evaluate, context: LanguageContext
 ) -> tuple[LanguageModel, EvaluateResult]:
     passages = context.corpus.scored(step.split, step.images)
-    judge = Judge(context.source, passages, context.device, context.part(0, 0.4).reporter)
+    judge = DecoderScorer(context.source, passages, context.device, context.part(0, 0.4).reporter)
     scores = judge.score(model, context.part(0.4, 1).reporter, context.runtime)
     return model, EvaluateResult(**dict(measures(model, scores, context, step.split)))
 

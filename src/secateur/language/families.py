@@ -95,7 +95,7 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Architecture:
+class DecoderShape:
     """A config of `transformers`, read alike for every family."""
 
     config: Any
@@ -170,7 +170,7 @@ class Architecture:
         settings = self.config.rope_parameters
         return settings.get(kind, settings)
 
-    def resized(self, kept: list[int], mlp_width: int, groups: int) -> "Architecture":
+    def resized(self, kept: list[int], mlp_width: int, groups: int) -> "DecoderShape":
         """With only the `kept` layers, and these widths in each."""
         sizes = {
             "num_hidden_layers": len(kept),
@@ -183,7 +183,7 @@ class Architecture:
         }
         given = self.config.to_dict()
         given |= {key: size for key, size in sizes.items() if key in given}
-        return Architecture(type(self.config).from_dict(given))
+        return DecoderShape(type(self.config).from_dict(given))
 
     def check(self) -> None:
         """Refuse a setting under which llama.cpp would compute something else."""

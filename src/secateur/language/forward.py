@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secateur.language.decoder import Decoder
-from secateur.language.families import EMBEDDING, POSITIONS, SLIDING, Architecture
+from secateur.language.families import EMBEDDING, POSITIONS, SLIDING, DecoderShape
 from secateur.spec.events import Reporter
 
 
-class Branch(NamedTuple):
+class Sublayer(NamedTuple):
     """Half of a layer: a norm, the matrices that read it, and one that writes the result back."""
 
     norm: str
@@ -27,10 +27,10 @@ class Branch(NamedTuple):
     """Of what is written, where the family has one."""
 
 
-ATTENTION = Branch(
+ATTENTION = Sublayer(
     "attn_norm", ("attn_q", "attn_k", "attn_v", "attn_qkv"), "attn_output", "post_attention_norm"
 )
-MLP = Branch("ffn_norm", ("ffn_gate", "ffn_up"), "ffn_down", "post_ffw_norm")
+MLP = Sublayer("ffn_norm", ("ffn_gate", "ffn_up"), "ffn_down", "post_ffw_norm")
 BRANCHES = ATTENTION, MLP
 
 
@@ -91,7 +91,7 @@ class DecoderLayer(_Part):
             x = x + self.write(branch, self.mix(branch, self.norm(branch.norm, x)))
         return x
 
-    def mix(self, branch: Branch, normed: Tensor) -> Tensor:
+    def mix(self, branch: Sublayer, normed: Tensor) -> Tensor:
         """The input of the branch's writer."""
         read = [self.linear(module, normed) for module in branch.readers if self.has(module)]
         if branch is ATTENTION:
@@ -100,7 +100,7 @@ class DecoderLayer(_Part):
         active = F.silu(read[0]) if silu else F.gelu(read[0], approximate="tanh")
         return active * read[1] if len(read) == 2 else active
 
-    def write(self, branch: Branch, mixed: Tensor) -> Tensor:
+    def write(self, branch: Sublayer, mixed: Tensor) -> Tensor:
         return self.norm(branch.closing_norm, self.linear(branch.writer, mixed))
 
     def _attend(self, *projected: Tensor) -> Tensor:
@@ -150,7 +150,7 @@ def embed(model: Decoder, ids: Tensor, device: torch.device, start: int = 0) -> 
     return x.to(device) * embedding_scale(model.architecture)
 
 
-def embedding_scale(architecture: Architecture) -> float:
+def embedding_scale(architecture: DecoderShape) -> float:
     return architecture.width**0.5 if architecture.family.gemma else 1.0
 
 
@@ -169,7 +169,7 @@ def final_states(
     return [norm(x[0]) for x in states]
 
 
-def frequencies(architecture: Architecture, kind: str, *, scaled: bool = True) -> Tensor:
+def frequencies(architecture: DecoderShape, kind: str, *, scaled: bool = True) -> Tensor:
     """The angle that each pair of a head's channels turns by from one token to the next."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

@@ -15,7 +15,7 @@ from secateur.formats.archives import StoredTensor
 from secateur.formats.checkpoints import open_safetensors
 from secateur.formats.sniffing import Kind, sniff
 from secateur.formats.weights import listing
-from secateur.language.families import EMBEDDING, FAMILIES, OUTPUT, Architecture, Family
+from secateur.language.families import EMBEDDING, FAMILIES, OUTPUT, DecoderShape, Family
 from secateur.language.grids import GRIDS, Rounded, row_bytes
 from secateur.language.model import LanguageModel
 from secateur.language.probe import TOLERANCE, logit_error
@@ -139,7 +139,7 @@ def _read(repository: Repository, options: ModelOptions, *, trained: bool) -> La
     return model
 
 
-def _read_settings(repository: Repository) -> tuple[Architecture, Any, dict[str, Any]]:
+def _read_settings(repository: Repository) -> tuple[DecoderShape, Any, dict[str, Any]]:
     given = repository.json(CONFIG)
     if (family := given.get("model_type")) not in FAMILIES:
         raise InvalidModelError(
@@ -147,7 +147,7 @@ def _read_settings(repository: Repository) -> tuple[Architecture, Any, dict[str,
             f"{', '.join(FAMILIES)} can be compressed for generation; give one of those, or give "
             "`classes` to put a new head on it"
         )
-    architecture = Architecture(parse_config(given))
+    architecture = DecoderShape(parse_config(given))
     check_limit("layers", architecture.layers, MAX_TENSORS // 100)
     architecture.check()
     architecture.config.architectures = [_class_of(architecture).__name__]
@@ -167,7 +167,7 @@ def _chat_template(repository: Repository) -> str | None:
     return template
 
 
-def _class_of(architecture: Architecture) -> Any:
+def _class_of(architecture: DecoderShape) -> Any:
     import transformers
 
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture.config)]
@@ -231,7 +231,7 @@ def _with_usual_scale(model: LanguageModel) -> LanguageModel:
             weights[name] = weights[name] * ratio
     config = shape.config.to_dict() | {"query_pre_attn_scalar": shape.head_size}
     return replace(
-        model, architecture=Architecture(type(shape.config).from_dict(config)), weights=weights
+        model, architecture=DecoderShape(type(shape.config).from_dict(config)), weights=weights
     )
 
 

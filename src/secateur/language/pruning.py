@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from secateur.language.budgets import BudgetMeter
 from secateur.language.context import LanguageContext
-from secateur.language.cuts import Cut, cut_down, outline
-from secateur.language.families import Architecture
+from secateur.language.cuts import DecoderCut, cut_down, outline
+from secateur.language.families import DecoderShape
 from secateur.language.forward import ATTENTION, MLP
 from secateur.language.model import LanguageModel
 from secateur.spec.errors import InvalidRequestError
@@ -24,7 +24,7 @@ def prune(
             cut, mlp_width=context.once("width", lambda: _widest(model, budget, align, context))
         )
     made = model
-    if cut != Cut.nothing(model.architecture):
+    if cut != DecoderCut.nothing(model.architecture):
         made = cut_down(model, cut, context.corpus.calibration(step.images), context)
     sizes = (
         (n, len(model.weights[t]), len(made.weights[t])) for n, t in model.layer_names().items()
@@ -50,9 +50,9 @@ def drop_blocks(
     )
 
 
-def stated_widths(model: LanguageModel, step: Prune) -> Cut:
+def stated_widths(model: LanguageModel, step: Prune) -> DecoderCut:
     shape, names = model.architecture, model.layer_names()
-    cut, asked = Cut.nothing(shape), assign(names, step.widths or {}, "widths")
+    cut, asked = DecoderCut.nothing(shape), assign(names, step.widths or {}, "widths")
     for branch in (ATTENTION, MLP):
         count, found = cut.units(branch, shape)[0], {}
         for layer in [layer for layer in asked if names[layer].split(".")[-2] in branch.readers]:
@@ -79,7 +79,7 @@ def stated_widths(model: LanguageModel, step: Prune) -> Cut:
     return cut
 
 
-def stated_layers(model: LanguageModel, step: DropBlocks) -> Cut:
+def stated_layers(model: LanguageModel, step: DropBlocks) -> DecoderCut:
     shape = model.architecture
     names = {layer: name for layer, name in model.layer_names().items() if name.startswith("blk.")}
     named = set(select(names, step.blocks, "blocks"))
@@ -90,13 +90,14 @@ def stated_layers(model: LanguageModel, step: DropBlocks) -> Cut:
     if len(going) == shape.layers:
         raise InvalidRequestError("blocks: they name every layer; leave at least one")
     cut = replace(
-        Cut.nothing(shape), layers=tuple(n for n in range(shape.layers) if str(n) not in going)
+        DecoderCut.nothing(shape),
+        layers=tuple(n for n in range(shape.layers) if str(n) not in going),
     )
     cut.of(shape)
     return cut
 
 
-def prune_step(model: LanguageModel, cut: Cut, images: int | None) -> Prune:
+def prune_step(model: LanguageModel, cut: DecoderCut, images: int | None) -> Prune:
     """The step that gives the cut's widths."""
     shape = model.architecture
     widths = {_pattern(shape, "ffn_up"): cut.mlp_width}
@@ -105,14 +106,14 @@ def prune_step(model: LanguageModel, cut: Cut, images: int | None) -> Prune:
     return Prune(widths=widths, images=images)
 
 
-def drop_step(model: LanguageModel, cut: Cut, images: int | None) -> DropBlocks:
+def drop_step(model: LanguageModel, cut: DecoderCut, images: int | None) -> DropBlocks:
     going = sorted({*range(model.architecture.layers)} - {*cut.layers})
     return DropBlocks(
         blocks=tuple(model.architecture.family.path(f"blk.{n}") for n in going), images=images
     )
 
 
-def alignment(shape: Architecture, stated: int | str | None = None) -> int:
+def alignment(shape: DecoderShape, stated: int | str | None = None) -> int:
     """What an MLP's width stays a multiple of: 256 keeps the k-quants, and 32 the other types."""
     if isinstance(stated, int):
         return stated
@@ -122,7 +123,7 @@ def alignment(shape: Architecture, stated: int | str | None = None) -> int:
 
 
 def _widest(model: LanguageModel, budget: Budget, align: int, context: LanguageContext) -> int:
-    whole, meter = Cut.nothing(model.architecture), BudgetMeter(budget, model, context)
+    whole, meter = DecoderCut.nothing(model.architecture), BudgetMeter(budget, model, context)
     widths = [whole.mlp_width, *range((whole.mlp_width - 1) // align * align, 0, -align)]
 
     def narrowed(width: int) -> LanguageModel:
@@ -134,7 +135,7 @@ def _widest(model: LanguageModel, budget: Budget, align: int, context: LanguageC
     return widths[place]
 
 
-def _pattern(shape: Architecture, module: str) -> str:
+def _pattern(shape: DecoderShape, module: str) -> str:
     return f"*.{shape.family.modules[module]}"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from secateur.language.allocation import Limit, allocate, bytes_in
+from secateur.language.allocation import TypeLimit, allocate, bytes_in
 from secateur.language.context import LanguageContext
 from secateur.language.decoder import Types
 from secateur.language.forward import DecoderLayer
@@ -112,7 +112,7 @@ def _mixed(
     able = context.runtime.types_for(model, model.head)
     usual[model.head] = next(kind for kind in ("Q6_K", "Q8_0", FLOAT) if kind in able)
     losses = expected_losses(model, context.corpus.calibration(_count(step.images)), context)
-    limit = Limit(cost, sum(cost(name, usual[name]) for name in free))
+    limit = TypeLimit(cost, sum(cost(name, usual[name]) for name in free))
     return allocate({name: losses[name] for name in free}, [limit]) or {n: usual[n] for n in free}
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
 from secateur.language.decoder import Decoder
-from secateur.language.forward import BRANCHES, Branch, DecoderLayer, FinalNorm, embed
+from secateur.language.forward import BRANCHES, DecoderLayer, FinalNorm, Sublayer, embed
 from secateur.language.rounding import Hessian, add_products, mirrored
 
 _CHECKING = 4  # one passage in so many checks the refit that the others suggest
@@ -25,7 +25,9 @@ class LayerEdit(ABC):
     def touches(self, index: int) -> bool:
         return True
 
-    def narrow(self, layer: DecoderLayer, branch: Branch, mixed: Iterable[Tensor]) -> Tensor | None:
+    def narrow(
+        self, layer: DecoderLayer, branch: Sublayer, mixed: Iterable[Tensor]
+    ) -> Tensor | None:
         """Cut the branch, and give the inputs of its writer that stay."""
         return None
 
@@ -41,7 +43,7 @@ class LayerEdit(ABC):
     def restore(self, layer: DecoderLayer, saved: dict[str, Tensor]) -> None: ...
 
 
-class Regression:
+class LeastSquares:
     """Least squares of some targets on a matrix's inputs, from sums over two sets of passages."""
 
     def __init__(self, inputs: int, outputs: int, device: torch.device) -> None:
@@ -111,10 +113,10 @@ class Reconstruction:
         return states.T @ states, len(states)
 
     def _repair(
-        self, theirs: DecoderLayer, ours: DecoderLayer, branch: Branch, edit: LayerEdit
+        self, theirs: DecoderLayer, ours: DecoderLayer, branch: Sublayer, edit: LayerEdit
     ) -> None:
         width, device = self._teacher.architecture.width, self._context.device
-        drift, aims, scales = Regression(width, width, device), [], []
+        drift, aims, scales = LeastSquares(width, width, device), [], []
         for place, (h, x) in enumerate(zip(self._theirs, self._ours, strict=True)):
             normed, wanted = ours.norm(branch.norm, x), theirs.norm(branch.norm, h)
             drift.add(place, normed, wanted - normed)
@@ -137,7 +139,7 @@ class Reconstruction:
             mixed = [each[..., stay] for each in mixed]
         weight = ours.weights[name := f"{branch.writer}.weight"]
         bias = ours.weights.get(f"{branch.writer}.bias", 0)
-        fit = Regression(weight.shape[1], width, device)
+        fit = LeastSquares(weight.shape[1], width, device)
         for place, (x, aim, scale) in enumerate(zip(mixed, aims, scales, strict=True)):
             fit.add(place, x * scale, (aim - bias) * scale)
         edit.settle(ours, name, *fit.refit_writer(weight))

@@ -57,7 +57,7 @@ class TokenScores:
         return mean, mean - half, mean + half
 
 
-class Judge:
+class DecoderScorer:
     """Scores models on fixed passages, against a float reference."""
 
     def __init__(

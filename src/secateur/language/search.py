@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secateur.language.allocation import Limit, allocate, bytes_in
+from secateur.language.allocation import TypeLimit, allocate, bytes_in
 from secateur.language.budgets import BudgetMeter, guessed_losses
 from secateur.language.context import LanguageContext
-from secateur.language.cuts import Cut, idle_layers, outline
+from secateur.language.cuts import DecoderCut, idle_layers, outline
 from secateur.language.decoder import Types
 from secateur.language.delivery import interrupted
 from secateur.language.distillation import steps_in_epoch
@@ -24,7 +24,7 @@ from secateur.language.ladders import cut_ladders
 from secateur.language.model import LanguageModel
 from secateur.language.pruning import drop_step, prune_step
 from secateur.language.quantization import plain_types, step_for
-from secateur.language.scoring import Judge
+from secateur.language.scoring import DecoderScorer
 from secateur.language.sensitivity import Losses, expected_losses
 from secateur.language.trials import DecoderTrial, DecoderTrials, RunStep, Steps, key_of
 from secateur.spec.base import StepSpec
@@ -140,7 +140,7 @@ class _DecoderSearch:
                 self.unused[kind] = "it saves too little"
         return min(tried, default=None)
 
-    def _mildest(self, meter: BudgetMeter, ladder: list[Cut]) -> tuple[int, Types] | None:
+    def _mildest(self, meter: BudgetMeter, ladder: list[DecoderCut]) -> tuple[int, Types] | None:
         """Its place on the ladder, and types with which it meets the budget."""
 
         def types(place: int, *, rough: bool) -> Types | None:
@@ -186,7 +186,9 @@ class _DecoderSearch:
         least = sum(cost(name, context.runtime.types_for(model, name)[0]) for name in usual)
 
         def sized(most: float) -> Steps:
-            return self._with_types((), allocate(self._losses(()), [Limit(cost, most)]) or usual)
+            return self._with_types(
+                (), allocate(self._losses(()), [TypeLimit(cost, most)]) or usual
+            )
 
         sizes = np.geomspace(sum(map(cost, usual, usual.values())), least + 1, _SIZES + 1)
         yield from (partial(sized, most) for most in sizes[1:])
@@ -194,7 +196,7 @@ class _DecoderSearch:
     def _is_refuted(self, trial: DecoderTrial, max_drop: float) -> bool:
         """Whether the report's passages show beyond doubt that it loses too much."""
         context, dense = self.context, self.trials.model
-        judge = Judge(dense, context.corpus.scored(), context.device, context.reporter)
+        judge = DecoderScorer(dense, context.corpus.scored(), context.device, context.reporter)
         after = judge.score(self.trials.build(trial.steps).model, context.reporter, context.runtime)
         drop, low, _ = after.drop(judge.score(dense, context.reporter), context.metric)
         if low > max_drop:
@@ -217,9 +219,9 @@ class _DecoderSearch:
         model = self.trials.build(steps).model
         return *steps, step_for(model, types, self.step.images, self.context)
 
-    def _steps_for(self, cut: Cut) -> Steps:
+    def _steps_for(self, cut: DecoderCut) -> Steps:
         model, steps = self.trials.model, list[StepSpec]()
-        whole = Cut.nothing(model.architecture)
+        whole = DecoderCut.nothing(model.architecture)
         if cut.layers != whole.layers:
             steps.append(drop_step(model, cut, self.step.images))
         if replace(cut, layers=whole.layers) != whole:
@@ -227,7 +229,7 @@ class _DecoderSearch:
         return tuple(steps)
 
     @cached_property
-    def _ladders(self) -> dict[str, list[Cut]]:
+    def _ladders(self) -> dict[str, list[DecoderCut]]:
         model, context = self.trials.model, self.context
 
         def ranked() -> list[int]:
@@ -239,7 +241,7 @@ class _DecoderSearch:
         return ladders
 
     @property
-    def _widest_ladder(self) -> list[Cut]:
+    def _widest_ladder(self) -> list[DecoderCut]:
         """That of all the kinds that are allowed."""
         return next(iter(self._ladders.values()), [])
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from json import loads
 from typing import Any
 
-from secateur.language.families import Architecture
+from secateur.language.families import DecoderShape
 from secateur.language.grids import Rounded
 from secateur.language.model import LanguageModel
 from secateur.spec.models import Card
@@ -28,7 +28,7 @@ class DecoderPacking:
         known, kind = self.source.weights, type(self.source.architecture.config)
         return replace(
             self.source,
-            architecture=Architecture(kind.from_dict(loads(packed["config"]))),
+            architecture=DecoderShape(kind.from_dict(loads(packed["config"]))),
             card=Card.model_validate_json(packed["card"]),
             weights={
                 n: known[t] if isinstance(t, str) else t for n, t in packed["weights"].items()

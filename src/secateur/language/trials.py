@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from secateur.language.context import LanguageContext
 from secateur.language.model import LanguageModel
-from secateur.language.scoring import Judge, TokenScores
+from secateur.language.scoring import DecoderScorer, TokenScores
 from secateur.language.timing import QUICK, time_requests
 from secateur.spec.base import Plan, StepSpec
 from secateur.spec.compression import Candidate, Compress
@@ -102,9 +102,9 @@ class DecoderTrials:
             self._context.journal.forget(key)
 
     @cached_property
-    def _judge(self) -> Judge:
+    def _judge(self) -> DecoderScorer:
         context = self.context
-        return Judge(self.model, context.corpus.holdout, context.device, context.reporter)
+        return DecoderScorer(self.model, context.corpus.holdout, context.device, context.reporter)
 
     @cached_property
     def _before(self) -> TokenScores:

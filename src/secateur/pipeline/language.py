@@ -12,12 +12,12 @@ from secateur.data.feed import dataset_notes
 from secateur.data.objective import Objective
 from secateur.data.summary import NO_LABELS
 from secateur.language.context import Journal, LanguageContext
-from secateur.language.corpus import OWN_TEXT, Corpus
+from secateur.language.corpus import OWN_TEXT, Passages
 from secateur.language.delivery import interrupted
 from secateur.language.evaluation import generations, measures
 from secateur.language.model import LanguageModel
 from secateur.language.runtimes import runtime_for
-from secateur.language.scoring import METRICS, Judge
+from secateur.language.scoring import METRICS, DecoderScorer
 from secateur.language.snapshots import DecoderPacking
 from secateur.language.steps import check_step, run_step
 from secateur.language.timing import request_length, time_requests
@@ -62,7 +62,7 @@ def execute_on_decoder(
     context = LanguageContext(
         source=source,
         teachers={n: source if t is model else _teacher(n, t) for n, t in teachers.items()},
-        corpus=Corpus(source, dataset, job.seed, device, reporter),
+        corpus=Passages(source, dataset, job.seed, device, reporter),
         runtime=runtime,
         metric=_metric(objective),
         seed=job.seed,
@@ -154,7 +154,7 @@ def _conclude(
 ) -> tuple[Outcome, Previews]:
     made, runtime, shown = state.model, context.runtime, Previews()
     if job.changes_model:
-        judge = Judge(
+        judge = DecoderScorer(
             context.source, context.corpus.scored(), context.device, context.part(0, 0.3).reporter
         )
         was = judge.score(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from secateur.data.dataset import Contents, Remarks
-from secateur.data.questions import Answer, Questions
+from secateur.data.questions import AnswerSpan, Questions
 from secateur.data.tables import columns
 from secateur.data.tables.labels import flag
 from secateur.data.tables.literals import literal_in
@@ -23,7 +23,7 @@ _START = re.compile(r"(answers )?(answer )?start( char| index)?")
 _IMPOSSIBLE = re.compile("is impossible")
 HEADINGS = _CONTEXT, _ANSWERS, _START, _IMPOSSIBLE
 
-Asked = tuple[str, str, tuple[Answer, ...] | None]
+Asked = tuple[str, str, tuple[AnswerSpan, ...] | None]
 """A question, its context, and its answers if the table has any."""
 
 
@@ -79,7 +79,7 @@ def _questions(rows: list[Asked], abstains: bool, remarks: Remarks) -> Questions
     )
 
 
-def _answers(table: Table, contexts: Sequence[str]) -> list[tuple[Answer, ...]] | None:
+def _answers(table: Table, contexts: Sequence[str]) -> list[tuple[AnswerSpan, ...]] | None:
     """None for a table that shows no answer, as a competition's test set does."""
     cells, starts, impossible = (
         next((table.columns[n] for n in columns.headed(table, each)), [""] * len(contexts))
@@ -110,10 +110,10 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _placed(text: str, stated: Any, context: str) -> Answer:
+def _placed(text: str, stated: Any, context: str) -> AnswerSpan:
     """At its nearest occurrence: a context that lost its spaces or its CRs has moved it."""
     near = int(number(str(stated)) or 0)
     places = context.find(text, near), context.rfind(text, 0, near + len(text))
-    return Answer(
+    return AnswerSpan(
         text, min((n for n in places if n >= 0), key=lambda n: abs(n - near), default=None)
     )
