@@ -98,7 +98,9 @@ def test_int4_beats_llama_quantize_in_the_same_bytes(int4, model, tmp_path):
     )
     our_kl, their_kl = ((p.exp() * (p - q)).sum(1).mean() for q in others)
     assert our_kl < 0.6 * their_kl
-    assert 0.3 * our_kl < int4.after.metrics["kl"] < 3 * our_kl
+    same = secateur.load_dataset({"test": [unseen]})
+    reported = secateur.run([{"type": "evaluate"}], model=int4.model, dataset=same).after
+    assert reported.metrics["kl"] == pytest.approx(our_kl.item(), rel=0.3)
 
 
 def test_a_result_is_saved_with_its_evidence_and_loads_again(int4, text, tmp_path):
