@@ -5,7 +5,9 @@ import torch
 
 import secateur
 from secateur.prune.resolution import lower_resolution
+from secateur.spec.training import Distill
 from secateur.train.hints import find_hint, last_map
+from secateur.train.steps import distill
 from tests.train.lab import classifier, colours, context_for, expert, segmenter
 
 
@@ -72,6 +74,12 @@ def test_the_term_keeps_the_students_features_near_and_leaves_its_outputs_as_the
 
 
 @torch.no_grad()
+def test_a_resized_model_is_taught_by_its_source_though_their_weights_are_equal():
+    small = lower_resolution(expert(), (6, 6))
+    _, result = distill(small, Distill(steps=1), context_for(expert()))
+    assert result.teacher == "input"
+
+
 def test_a_student_with_fewer_pixels_learns_the_pooled_features_and_keeps_its_statistics():
     small = lower_resolution(expert(), (6, 6))
     hint, images = (

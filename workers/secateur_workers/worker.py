@@ -14,7 +14,7 @@ from celery.worker import state
 
 from secateur.settings import read_settings
 from secateur.spec.service import Hardware
-from secateur.store import fleet, logs
+from secateur.store import fleet, logs, scheduling
 from secateur.store.backends import Store
 from secateur.store.broker import WAKE, broker_queue
 from secateur.store.errors import StoreError
@@ -33,6 +33,8 @@ from secateur_workers.timing_lock import TimingLock
 from secateur_workers.turn import Turn
 
 log = logging.getLogger(__name__)
+
+_UNASKED_TICKS = 3
 
 
 class Worker:
@@ -89,11 +91,20 @@ class Worker:
             without_mingle=True,
             without_heartbeat=True,
         )
+
+        def look_unasked() -> None:
+            """A busy worker that polls the broker first can take every wake-up, again and again."""
+            with store.read() as db:
+                waiting = any(scheduling.has_runnable(db, queue) for queue in QUEUES)
+            if waiting and not self._site.drain.begun:
+                controller.pool.apply_async(self.work, callback=lambda _: None)
+
         log.info("worker %s started: %s", self.id, _describe(hardware))
         tick = store.settings.tick_seconds
         with (
             every(tick, self._announce),
             every(tick, self._site.health.check),
+            every(_UNASKED_TICKS * tick, look_unasked),
             every(30 * tick, self._tidy_cache),
         ):
             controller.start()

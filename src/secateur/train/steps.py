@@ -10,8 +10,8 @@ import torch
 from secateur.context import Context
 from secateur.evaluation.chance import chance_score, is_untrained
 from secateur.evaluation.holdout import Holdout, merit
-from secateur.evaluation.scoring import checksum
 from secateur.evaluation.teacher import alignment
+from secateur.formats.fingerprint import fingerprint
 from secateur.memory import reusing_memory
 from secateur.model.module import Model
 from secateur.span import Span
@@ -140,11 +140,11 @@ def _teaching(
 def _teacher_candidates(student: Model | None, context: Context) -> dict[str, Model]:
     """The job's input and its ancestor, unless they are the student or have nothing to teach."""
     candidates: dict[str, Model] = {}
-    known = set() if student is None else {checksum(student)}
+    known = set() if student is None else {fingerprint(student)}
     for name, model in (("input", context.source), ("ancestor", context.ancestor)):
-        if model is None or model.card.weights == "random" or checksum(model) in known:
+        if model is None or model.card.weights == "random" or fingerprint(model) in known:
             continue
-        known.add(checksum(model))
+        known.add(fingerprint(model))
         try:
             alignment(model.card, context.data.card)
         except MismatchError:
