@@ -15,6 +15,8 @@ class MetricInfo:
     relative: bool = False
     """Whether its drop is the relative rise of an error, and not a difference."""
     lower_is_better: bool = False
+    reserved: bool = True
+    """False where a user's function of the same name may be shown and read in this way too."""
     large: float = 0.05
     """The drop on labels that a verdict warns of."""
     large_unlabelled: float = 0.05
@@ -44,7 +46,7 @@ METRICS = {
     "neighbours_old_index": MetricInfo("Neighbours kept in the old index", large_unlabelled=0.25),
     "ndcg": MetricInfo("nDCG@10"),
     "mrr": MetricInfo("MRR@10"),
-    "recall": MetricInfo("Recall@10"),
+    "recall": MetricInfo("Recall", reserved=False),
     "ndcg_old_index": MetricInfo("nDCG@10 in the old index"),
     "entity_f1": MetricInfo("Entity F1", large_unlabelled=0.15),
     "answer_f1": MetricInfo("Answer F1", large_unlabelled=0.15),

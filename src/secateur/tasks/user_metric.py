@@ -23,7 +23,8 @@ class UserMetric(Metric):
     def __init__(self, function: Callable[[Any, Any], float]) -> None:
         super().__init__()
         name = getattr(function, "__name__", "<lambda>").replace("<lambda>", "metric")
-        self.name = f"{name}()" if name in METRICS else name  # or it would be read as ours is
+        taken = name in METRICS and METRICS[name].reserved
+        self.name = f"{name}()" if taken else name  # or it would be read as ours is
         self._function = function
         self._batches: list[Any] = []
 

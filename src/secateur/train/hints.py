@@ -21,7 +21,7 @@ from secateur.model.module import SHAPE_BATCH, Model
 from secateur.spec.models import Card
 from secateur.tasks import task_of
 
-_IMAGES, _PIXELS = 48, 2**19  # the most that the two models are compared on
+_IMAGES, _PIXELS = 128, 2**20  # the most that the two models are compared on
 _MOST_ERROR = 0.7  # of the teacher's variance. Unrelated features miss by about all of it
 
 
@@ -99,7 +99,7 @@ def find_hint(
     *,
     brief: bool = False,
 ) -> Hint | None:
-    """`brief` asks a sequence model for its pooled features, which are few enough to keep."""
+    """`brief` takes fewer samples, and a sequence model's pooled features, which can be kept."""
     card, models = student.card, (student, teacher)
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
     if not (weight and alike and task_of(card).matches_features):
@@ -108,7 +108,7 @@ def find_hint(
     pooled = coarser or (brief and all(map(head_input, models)) and bool(card.dims))
     if not all(map(head_input if pooled else last_map, models)):
         return None
-    count = max(2, min(_IMAGES, _PIXELS // positions(card)))
+    count = max(2, min(_IMAGES, _PIXELS // positions(card)) // (2 if brief else 1))
     batch = next(split.subset(count, seed).batches(count, device=device))
     ours, theirs = (
         expose(Predictor(model, device).model, pooled)(*batch.inputs)[1].float() for model in models
