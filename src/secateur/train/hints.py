@@ -99,7 +99,7 @@ def find_hint(
     *,
     brief: bool = False,
 ) -> Hint | None:
-    """`brief` takes fewer samples, and a sequence model's pooled features, which can be kept."""
+    """`brief` asks a sequence model for its pooled features, which are few enough to keep."""
     card, models = student.card, (student, teacher)
     alike = all(getattr(card, f) == getattr(teacher.card, f) for f in ("input_size", "mean", "std"))
     if not (weight and alike and task_of(card).matches_features):
@@ -108,7 +108,7 @@ def find_hint(
     pooled = coarser or (brief and all(map(head_input, models)) and bool(card.dims))
     if not all(map(head_input if pooled else last_map, models)):
         return None
-    count = max(2, min(_IMAGES, _PIXELS // positions(card)) // (2 if brief else 1))
+    count = max(2, min(_IMAGES, _PIXELS // positions(card)))
     batch = next(split.subset(count, seed).batches(count, device=device))
     ours, theirs = (
         expose(Predictor(model, device).model, pooled)(*batch.inputs)[1].float() for model in models
