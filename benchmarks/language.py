@@ -2,9 +2,10 @@
 
     python -m benchmarks.language int4 budgets latency memory --work FOLDER
 
-The peer is `llama-quantize` with an importance matrix from the same training text. The judge is
-`llama-perplexity --kl-divergence` from the fp16 file, on 12 chunks of 512 tokens. llama.cpp's
-programs must be on the path. What they make is kept in the folder, and not made twice.
+The peer is `llama-quantize` with an importance matrix from the same training text, and with each
+type of the embedding that lets another type of the layers fit. The judge is `llama-perplexity
+--kl-divergence` from the fp16 file, on 12 chunks of 512 tokens. llama.cpp's programs must be on
+the path. What they make is kept in the folder, and not made twice.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -28,14 +30,15 @@ from benchmarks.cases import SHARED
 DATA = SHARED / "data"
 ARCHIVES = {"wikitext": DATA / "wikitext2.zip", "gsm8k": DATA / "gsm8k.zip"}
 INT4 = {"type": "quantize", "precision": "int4"}
-PEER_TYPES = "Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q8_0"
+PEER_TYPES = "Q2_K", "Q4_0", "IQ4_NL", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
+EMBEDDING_TYPES = "Q8_0", "Q5_1", "Q5_0", "IQ4_NL"  # the first is the peer's own choice here
 THREADS = torch.get_num_threads()
 
 
-def llama(program, *arguments):
+def llama(program, *arguments, stream="stdout"):
     command = [f"llama-{program}", *map(str, arguments)]
     done = subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
-    return done.stdout
+    return getattr(done, stream)
 
 
 def report(row, **figures):
@@ -63,18 +66,33 @@ class Peer:
         (file := self.folder / f"{data}.{split}.txt").write_text(content[:200_000])
         return file
 
-    def quantized(self, kind, data):
-        matrix, file = (self.folder / f"{data}.{name}.gguf" for name in ("imatrix", kind))
+    def quantized(self, kind, data, embedding="Q8_0"):
+        matrix = self.folder / f"{data}.imatrix.gguf"
         if not matrix.exists():
             text = self.text(data, "train")
             llama(
                 "imatrix", "-m", self.fp16, "-f", text, "--chunks", 32, "-o", matrix, "-t", THREADS
             )
-        if not file.exists():
+        if not (file := self.folder / f"{data}.{kind}.{embedding}.gguf").exists():
             draft = file.with_suffix(".draft")  # so that an interrupted run leaves no short file
-            llama("quantize", "--imatrix", matrix, self.fp16, draft, kind, THREADS)
+            options = "--imatrix", matrix, "--token-embedding-type", embedding
+            llama("quantize", *options, self.fp16, draft, kind, THREADS)
             draft.replace(file)
         return file
+
+    def fitting(self, mb):
+        """For each type of the embedding, the widest of the rest that fits to within a percent."""
+        found = {}
+        for embedding in EMBEDDING_TYPES:
+            if kinds := [kind for kind in PEER_TYPES if self._mb(kind, embedding) <= 1.01 * mb]:
+                found.setdefault(kinds[-1], embedding)
+        return found.items()
+
+    def _mb(self, kind, embedding):
+        options = "--dry-run", "--token-embedding-type", embedding
+        said = llama("quantize", *options, self.fp16, kind, stream="stderr")
+        before, after = (float(x) * 2**20 for x in re.findall(r"size += +(\S+) MiB \(", said)[-2:])
+        return (self.fp16.stat().st_size - before + after) / 1e6
 
     def kl(self, file, data):
         base, verdict = self.folder / f"{data}.logits", file.with_suffix(f".{data}.txt")
@@ -96,9 +114,8 @@ class Peer:
 
     def milliseconds(self, file):
         """For the request that a latency budget is of."""
-        runs = json.loads(
-            llama("bench", "-m", file, "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-o", "json")
-        )
+        request = "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-r", 1
+        runs = json.loads(llama("bench", "-m", file, *request, "-o", "json"))
         return runs[0]["avg_ns"] / 1e6
 
 
@@ -131,24 +148,25 @@ def judged(peer, file, *datasets):
     return {"mb": round(file.stat().st_size / 1e6, 1)} | {d: peer.kl(file, d) for d in datasets}
 
 
+def rivals(peer, mb, *datasets):
+    for kind, embedding in peer.fitting(mb):
+        file = peer.quantized(kind, "wikitext", embedding)
+        report(kind, embedding=embedding, **judged(peer, file, *datasets))
+
+
 def int4(peer, _):
     """Calibrated on WikiText, and scored on that and on GSM8K."""
     made = ours(peer.source, "wikitext", [INT4], file := peer.folder / "int4.gguf")
     report("int4", **made | judged(peer, file, *ARCHIVES))
-    for kind in ("IQ4_NL", "Q4_0"):
-        report(kind, **judged(peer, peer.quantized(kind, "wikitext"), *ARCHIVES))
+    rivals(peer, made["mb"], *ARCHIVES)
 
 
 def budgets(peer, options):
-    """Each against the largest of the peer's files that fits, to within a percent."""
     for mb in options.megabytes:
         steps = [{"type": "compress", "budget": {"size_mb": mb}, "minutes": options.minutes}]
         made = ours(peer.source, "wikitext", steps, file := peer.folder / f"{mb:g}.gguf")
         report(f"{mb:g} MB", **made | judged(peer, file, "wikitext"))
-        files = {kind: peer.quantized(kind, "wikitext") for kind in PEER_TYPES if kind != "Q4_0"}
-        fitting = [kind for kind in files if files[kind].stat().st_size <= 1.01e6 * mb]
-        kind = fitting[-1] if fitting else PEER_TYPES[0]
-        report(kind, fits=bool(fitting), **judged(peer, files[kind], "wikitext"))
+        rivals(peer, mb, "wikitext")
 
 
 def latency(peer, options):
@@ -157,13 +175,17 @@ def latency(peer, options):
     steps = [{"type": "compress", "budget": {"latency": 0.75}, "minutes": options.minutes}]
     source = int8.save(peer.folder / "int8.safetensors")
     made = ours(source, "gsm8k", steps, file := peer.folder / "latency.gguf")
-    usual = peer.milliseconds(peer.quantized("Q8_0", "gsm8k"))
-    report(
-        "latency 0.75", share=peer.milliseconds(file) / usual, **made | judged(peer, file, "gsm8k")
-    )
-    for kind in PEER_TYPES[:-1]:
-        file = peer.quantized(kind, "gsm8k")
-        report(kind, share=peer.milliseconds(file) / usual, **judged(peer, file, "gsm8k"))
+    usual = peer.quantized("Q8_0", "gsm8k")
+
+    def timed(file):
+        turns = (peer.milliseconds(file) / peer.milliseconds(usual) for _ in range(5))
+        return {"share": round(median(turns), 3)} | judged(peer, file, "gsm8k")
+
+    report("latency 0.75", **made | timed(file))
+    for kind in ("Q4_0", "IQ4_NL", "Q4_K_M"):
+        for embedding in ("Q8_0", "Q4_0"):
+            file = peer.quantized(kind, "gsm8k", embedding)
+            report(kind, embedding=embedding, **timed(file))
 
 
 def memory(peer, options):

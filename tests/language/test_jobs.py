@@ -72,6 +72,16 @@ def test_chats_are_read_as_they_are_saved(tmp_path):
         secateur.load_dataset(file)
 
 
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_a_text_file_is_read_with_its_layout(indent, ending, model, tmp_path):
+    code = f'def cat():\n{indent}if "dog": \n{indent * 2}return 1\n\n\ndef owl():\n{indent}pass'
+    (tmp_path / "test.txt").write_text(code + "\n", newline=ending)
+    corpus = Passages(model, secateur.load_dataset(tmp_path), 0, CPU, Reporter())
+    (passage,) = corpus.scored()
+    assert model.tokenizer.decode(passage.ids[len(model.opening) :]) == code
+
+
 def test_nothing_is_fitted_to_what_chooses_or_is_scored(model):
     marked = {"train": ["cat cat"] * 180 + ["dog dog"] * 20, "test": ["owl owl"] * 10}
     corpus = Passages(model, secateur.load_dataset(marked), 0, CPU, Reporter())

@@ -18,7 +18,9 @@ from secateur.spec.models import Card
 from secateur.spec.text import ENCODING_FIELDS
 
 CHUNK = 512
-_MARGIN = 16  # tokens; cutting a text may change how its last word is split
+MARGINS = "margins"
+"""The key, in the `named` of plain lines, of the white space before each."""
+_SPARE_TOKENS = 16  # cutting a text may change how its last word is split
 _SHOWN_CHARACTERS = 300
 
 
@@ -54,6 +56,12 @@ class Texts(Samples):
 
     def describe(self, index: int) -> str:
         return " | ".join(map(shortened, self.inputs[index]))
+
+    def joined(self) -> str:
+        """As one document. Lines of plain files are laid out as they were there."""
+        if MARGINS in self.named:
+            return "".join(self.named[MARGINS] + self.inputs[:, 0])[1:]
+        return "\n".join(self.inputs.flat)
 
     def label(self, index: int, classes: Sequence[str]) -> str | None:
         """One sample's label in words."""
@@ -179,7 +187,7 @@ def _trimmed(
     offsets = [each.offsets for each in tokenizer.encode_batch(pair, add_special_tokens=False)]
     trimmed = []
     for text, own, other in zip(pair, offsets, offsets[::-1], strict=True):
-        kept = longest + _MARGIN * (1 + (len(own) > len(other)))
+        kept = longest + _SPARE_TOKENS * (1 + (len(own) > len(other)))
         if len(own) > kept:
             text = text[: own[kept - 1][1]] if direction == "right" else text[own[-kept][0] :]
         trimmed.append(text)

@@ -133,7 +133,7 @@ class Passages:
         if texts.inputs.shape[1] == 2 and templated:
             pairs = texts.inputs[random.permutation(len(texts))]
             return (self._chat([_turn("user", q), _turn("assistant", a)]) for q, a in pairs)
-        return self._windows("\n".join(texts.inputs.flat), random)
+        return self._windows(texts.joined(), random)
 
     def _windows(self, text: str, random: np.random.Generator) -> Iterator[Passage]:
         """From all over the text. Only what is taken is tokenised."""

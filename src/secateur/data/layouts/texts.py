@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
@@ -21,7 +21,7 @@ from secateur.data.tables.labels import Cells, Entry, LabelReader
 from secateur.data.tables.numbers import number
 from secateur.data.tables.records import from_value
 from secateur.data.tables.table import NESTED, Hints, Table, heading
-from secateur.data.texts import Texts
+from secateur.data.texts import MARGINS, Texts, objects
 from secateur.settings import Settings
 from secateur.spec.class_names import listed
 from secateur.spec.datasets import DatasetOptions
@@ -135,7 +135,7 @@ def _from_tables(
     if not any(wanted <= {*table.headings} for table in tables):
         columns.named_columns(tables[0], stated)
     guess = not any(columns.headed(table, columns.LABEL) for table in tables)
-    reader, texts = LabelReader(options, remarks), list[Cells]()
+    reader, texts, margins = LabelReader(options, remarks), list[Cells](), list[str]()
     for table in tables:
         labels = columns.named_columns(table, stated) if wanted <= {*table.headings} else []
         split_column, splits = columns.row_splits(table, labels)
@@ -148,12 +148,14 @@ def _from_tables(
         if not stated and options.layout != "unlabelled":
             labels = _label_columns(table, [*own, split_column], guess or not table.titles, remarks)
         texts += zip(*(table.columns[column] for column in own), strict=True)
+        if table.margins:  # its first line follows the last of another file
+            margins += ["\n" + table.margins[0], *table.margins[1:]]
         rows = zip(reader.cells_of(table, labels), splits, table.lines, strict=True)
         reader.entries += [
             Entry(cells, split or table.split or "train", table.name, line)
             for cells, split, line in rows
         ]
-    return _contents(texts, reader)
+    return _contents(texts, reader, margins if len(margins) == len(texts) else ())
 
 
 def _label_columns(
@@ -188,12 +190,12 @@ def _check_texts(table: Table, texts: list[int]) -> None:
         raise InvalidDatasetError(f"{table.name} {problem}")
 
 
-def _contents(texts: list[Cells], reader: LabelReader) -> Contents:
+def _contents(texts: list[Cells], reader: LabelReader, margins: Sequence[str] = ()) -> Contents:
     labels, members = reader.read(), defaultdict(list)
     for place, entry in enumerate(reader.entries):
         members[entry.split].append(place)
     numbers = [number(name) for name in labels.classes]
-    whole = Texts(inputs=np.array(texts, object))
+    whole = Texts(inputs=np.array(texts, object), named={MARGINS: objects(margins)} if margins else {})
     if numbers and None not in numbers and not labels.task:
         whole = replace(whole, class_numbers=np.array(numbers))
     splits = {

@@ -6,6 +6,7 @@ readers of pyarrow, pandas and DuckDB can join or drop the rows after one withou
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -25,6 +26,7 @@ from secateur.spec.errors import InvalidDatasetError
 _SAMPLE = 200  # rows that the delimiter is chosen by
 _REGULAR = 0.8  # the share of them that it must cut alike, where no heading is known
 _NO_DELIMITER = "\0"
+_LINE = re.compile(r"\S(?:.*\S)?")
 
 
 def from_delimited(name: str, text: str, hints: Hints, *, plain: bool) -> list[Table]:
@@ -39,7 +41,10 @@ def from_delimited(name: str, text: str, hints: Hints, *, plain: bool) -> list[T
         rows = _cut(name, text, delimiter, plain)
     finally:
         csv.field_size_limit(limit)
-    return [replace(from_rows(name, rows, hints, strict=True), semicolons=delimiter == ";")]
+    table = from_rows(name, rows, hints, strict=True)
+    if plain and delimiter == _NO_DELIMITER:
+        return [replace(table, margins=_LINE.split(text)[len(rows) - len(table.lines) : -1])]
+    return [replace(table, semicolons=delimiter == ";")]
 
 
 def _delimiter(name: str, text: str, hints: Hints, plain: bool) -> tuple[str, int]:

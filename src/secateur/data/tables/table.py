@@ -51,6 +51,8 @@ class Table:
     """By title, the classes that the file declares for a column."""
     semicolons: bool = False
     """Whether they divide its cells, as they do where the comma is the decimal mark."""
+    margins: Sequence[str] = ()
+    """Of a file of plain lines: the line breaks and the indentation before each row."""
 
     @cached_property
     def headings(self) -> list[str]:
