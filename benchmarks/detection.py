@@ -28,9 +28,9 @@ import secateur
 from benchmarks import ort_peer
 from benchmarks.cases import SHARED
 from benchmarks.latency import file_shares
+from benchmarks.watching import show
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
-from secateur.spec.events import Event, Log
 
 DATA = SHARED / "data/coco_sample.zip"
 MAX_DROP = {"fastestdet": 0.015, "detr": 0.02}
@@ -131,11 +131,6 @@ def compare(files: dict[str, Path], model: secateur.Model, feed: Feed) -> None:
     for (title, file), share in zip(files.items(), shares, strict=True):
         ap, ap50 = coco_ap(file, model, names)
         print(f"| {title} | {ap:.2f} | {ap50:.2f} | {1 / share:.2f} |", flush=True)
-
-
-def show(event: Event) -> None:
-    if isinstance(event, Log):
-        print(f"  {time.process_time():5.0f} s: {event.message}", flush=True)
 
 
 def main() -> None:

@@ -12,7 +12,6 @@ import argparse
 import json
 import os
 import re
-import resource
 import subprocess
 import time
 import zipfile
@@ -26,6 +25,7 @@ import torch
 
 import secateur
 from benchmarks.cases import SHARED
+from benchmarks.watching import peak_gb, show
 
 DATA = SHARED / "data"
 ARCHIVES = {"wikitext": DATA / "wikitext2.zip", "gsm8k": DATA / "gsm8k.zip"}
@@ -122,16 +122,15 @@ class Peer:
 def job(source, data, steps, file):
     """Runs in a process of its own, so that its peak of memory is its own."""
     began, model = time.monotonic(), secateur.load_model(source)
-    result = secateur.run(
-        steps, model=model, dataset=data and secateur.load_dataset(ARCHIVES[data])
-    )
+    dataset = data and secateur.load_dataset(ARCHIVES[data])
+    result = secateur.run(steps, model=model, dataset=dataset, on_event=show)
     result.model.save(file)
     return {
         "mb": round(file.stat().st_size / 1e6, 1),
         "seconds": round(time.monotonic() - began),
         "cpu_seconds": round(sum(os.times()[:4])),
         "step_seconds": [round(step.seconds) for step in result.steps],
-        "peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2),
+        "peak_gb": round(peak_gb(), 2),
         "steps": [step["type"] for step in result.plan],
         "report_kl": result.after.metrics["kl"],
         "verdict": result.verdict,

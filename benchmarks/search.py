@@ -11,8 +11,7 @@ benchmarks.detection has DETR.
 """
 
 import argparse
-import resource
-import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -22,22 +21,9 @@ from benchmarks.bench.imagenet import logits_of, plain_resize
 from benchmarks.cases import SHARED, cifar10, cifar_resnet, context_for, imagenet, imagenet_model
 from benchmarks.latency import shares
 from benchmarks.text import CLASSIFIER, published
+from benchmarks.watching import peak_gb, show
 from secateur.prune.resolution import lower_resolution, smaller_sizes
-from secateur.spec.events import Event, Log
 from secateur.tasks.classification import paired_interval
-
-BEGAN = time.monotonic()
-
-
-def peak_gb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-
-
-def show(event: Event) -> None:
-    if isinstance(event, Log):
-        print(
-            f"  {time.monotonic() - BEGAN:5.0f} s, {peak_gb():.1f} GB: {event.message}", flush=True
-        )
 
 
 def search(goal: dict, replay: bool, **inputs) -> secateur.Result:
@@ -77,6 +63,10 @@ def short_of_time(arguments: argparse.Namespace) -> None:
 
 def half(arguments: argparse.Namespace) -> None:
     dense, data = imagenet_model(arguments.model or "resnet18"), imagenet()
+    if arguments.samples:
+        name = context_for(dense, data).data.report.name
+        some = np.random.default_rng(0).permutation(len(data.splits[name]))[: arguments.samples]
+        data = replace(data, splits={**data.splits, name: data.splits[name].take(some)})
     goal = {"budget": {"latency": 0.5}, "int8": False, "minutes": arguments.minutes or 15}
     ours = search(goal, arguments.replay, model=dense, dataset=data).model
     (latency,) = shares(dense, [ours])
@@ -136,6 +126,7 @@ def main() -> None:
     parser.add_argument("case", choices=by_name)
     parser.add_argument("model", nargs="?")
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--samples", type=int, help="how many images `half` scores on")
     parser.add_argument("--replay", action="store_true")
     arguments = parser.parse_args()
     by_name[arguments.case](arguments)

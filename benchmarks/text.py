@@ -10,13 +10,13 @@ Time the files of `compress` and `dense` with benchmarks/time_text.py.
 
 import argparse
 import os
-import resource
 import statistics
 import time
 from pathlib import Path
 
 import secateur
 from benchmarks.cases import SHARED
+from benchmarks.watching import peak_gb
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -37,11 +37,10 @@ def run(steps: list[dict], name: str, dataset: str, **options) -> secateur.Resul
     start, data = time.process_time(), secateur.load_dataset(SHARED / "data" / dataset)
     result = secateur.run(steps, model=published(name), dataset=data, **options)
     before, after = result.before, result.after
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
         f"{after.metric} on {after.split}: {before.score:.4f} -> {after.score:.4f} at "
         f"{after.macs / before.macs:.3f} of the MACs for {after.length} tokens, in "
-        f"{time.process_time() - start:.0f} CPU s and {peak:.1f} GB\n{result.verdict}",
+        f"{time.process_time() - start:.0f} CPU s and {peak_gb():.1f} GB\n{result.verdict}",
         flush=True,
     )
     return result

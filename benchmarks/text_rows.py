@@ -13,6 +13,7 @@ import secateur
 from benchmarks.cases import SHARED
 from benchmarks.text import published
 from benchmarks.text_peer import peers, runner
+from benchmarks.watching import show
 from secateur.data.feed import Feed
 from secateur.evaluation.paired import set_aside
 from secateur.evaluation.scoring import Scorer
@@ -43,7 +44,7 @@ def source(name: str, **options) -> secateur.Model:
 def beside_dynamic_int8(name: str, data: secateur.Dataset, given: argparse.Namespace) -> None:
     """The delivered file and the peer take turns on each row, alone and on one thread."""
     steps = [{"type": "compress", "max_drop": 0.01, "minutes": given.minutes}]
-    result = secateur.run(steps, model=source(name), dataset=data)
+    result = secateur.run(steps, model=source(name), dataset=data, on_event=show)
     result.save(given.out)
     print(result.verdict, result.plan, *result.notes, sep="\n", flush=True)
 
