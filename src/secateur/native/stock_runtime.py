@@ -1,6 +1,7 @@
 """`transformers` as a runtime: the model in its stock class, timed in torch."""
 
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from secateur.channels.analysis import FIXED, Channels, analyse
+from secateur.channels.analysis import Channels, analyse
 from secateur.channels.cutting import cut
 from secateur.channels.sampler import leaving
 from secateur.channels.scope import Bounds
@@ -69,17 +70,16 @@ def _shared_widths(model: Model) -> list[SharedWidth]:
         config, renumbered = with_fewer_layers(blueprint.kind, blueprint.config, state)
         fields = [*width_axes(blueprint.kind, config)]
     names = dict(zip(renumbered, state, strict=True))
+    padding = cache(partial(_padding, model))
     for axes in fields:
         width = frozenset((names[k], axis) for k, axis in axes if names.get(k) in channels.stored)
         is_new = width and all(width.isdisjoint(other) for other in found)
-        if is_new and _can_narrow(channels, width):
+        if is_new and _can_narrow(channels, width, padding):
             found.append(width)
     return found
 
 
-def _can_narrow(channels: Channels, width: SharedWidth) -> bool:
-    if any((channels.unit[channels.stored[key][axis]] == FIXED).any() for key, axis in width):
-        return False
+def _can_narrow(channels: Channels, width: SharedWidth, uncut_padding: Callable[[], int]) -> bool:
     bounds = Bounds.of(channels, shared=[width])
     if np.array_equal(bounds.floor, bounds.full):
         return False
@@ -87,20 +87,21 @@ def _can_narrow(channels: Channels, width: SharedWidth) -> bool:
     half = (bounds.full - bounds.floor).max() // move.max() // 2 + 1  # moves
     try:
         narrow = cut(channels, leaving(channels, bounds.full - half * move))
-        models = (without_pooling(each) for each in (narrow, channels.model))
-        after, before = (_in_stock_class(each).padding for each in models)
+        return _padding(narrow) <= uncut_padding()
     except (ExportError, RuntimeError):
         return False
-    return after <= before
+
+
+def _padding(model: Model) -> int:
+    return _in_stock_class(without_pooling(model)).padding
 
 
 def _spare_layers(model: Model, blueprint: Blueprint) -> Iterator[str]:
     """A layer can go if the others of its stack still fit their places once they move up."""
-    kind, state = blueprint.kind, stock_state(model)
-    for stack in stacks(kind, blueprint.config).values():
+    state, whole = stock_state(model), shapes_of(blueprint.kind, blueprint.config)
+    for stack in stacks(blueprint.kind, blueprint.config).values():
         inside = (key.removeprefix(f"{stack}.") for key in state if key.startswith(f"{stack}."))
         places = dict.fromkeys(key.partition(".")[0] for key in inside)
-        whole = shapes_of(kind, blueprint.config)
         layouts = [
             {k.removeprefix(prefix): shape for k, shape in whole.items() if k.startswith(prefix)}
             for prefix in (f"{stack}.{place}." for place in places)

@@ -93,30 +93,16 @@ class Allocation:
 
     def remove_tied(self, scorer: Importance, limits: Sequence[Limit]) -> None:
         """As `remove_cheapest`, where the bounds let groups shrink only together."""
-
-        def move(tie: Counts) -> Counts:
-            return tie * max(1, self.counts[tie.argmax()] // tie.max() // _MOVE_DIVISOR)
-
-        def units(sizes: Counts) -> list[tuple[int, NDArray[np.int64]]]:
-            return [(i, self._cheapest(i, n, scorer)) for i, n in enumerate(sizes.tolist()) if n]
-
-        def price(sizes: Counts) -> float:
-            assert worth
-            loss = sum(scorer.losses[each].sum() for _, each in units(sizes))
-            return float(loss / max(worth[0][sizes > 0].sum(), 1e-30))
-
-        while True:
-            ties = [
-                t for t in self._bounds.ties or () if (self.counts - t >= self._bounds.floor).all()
+        while (moves := self._tied_moves()) and (worth := self._savings(limits, np.sum(moves, 0))):
+            losses = [
+                sum(scorer.losses[units].sum() for units in self._units_of(move, scorer).values())
+                for move in moves
             ]
-            moves = [move(tie) for tie in ties]
-            worth = self._savings(limits, np.sum([np.zeros(len(self.counts)), *moves], 0))
-            if worth is None:
-                return
-            stops = len(self.path)
-            for index, each in units(min(moves, key=price)):
-                self._take(index, each)
-                scorer.remove(each)
+            saved = [max(worth[0][move > 0].sum(), 1e-30) for move in moves]
+            cheapest, stops = moves[np.divide(losses, saved).argmin()], len(self.path)
+            for index, units in self._units_of(cheapest, scorer).items():
+                self._take(index, units)
+                scorer.remove(units)
             del self.path[stops:-1]  # the runtime can load none of those between
 
     def remove_to_floor(self, scorer: Importance, progress: Callable[[float], None]) -> None:
@@ -146,6 +132,17 @@ class Allocation:
         """The number of units in the group's next move, and their summed loss."""
         size = self._move_size(index, max(1, self.counts[index] // _MOVE_DIVISOR))
         return size, float(scorer.losses[self._cheapest(index, size, scorer)].sum())
+
+    def _tied_moves(self) -> list[Counts]:
+        """For each tie that can still shrink, what its next move takes from each group."""
+        return [
+            tie * max(1, self.counts[tie.argmax()] // tie.max() // _MOVE_DIVISOR)
+            for tie in self._bounds.ties or ()
+            if (self.counts - tie >= self._bounds.floor).all()
+        ]
+
+    def _units_of(self, move: Counts, scorer: Importance) -> dict[int, NDArray[np.int64]]:
+        return {i: self._cheapest(i, size, scorer) for i, size in enumerate(move.tolist()) if size}
 
     def _move_size(self, index: int, wanted: int) -> int:
         """Round `wanted` up to reach an allowed width, but never go below the group's floor."""

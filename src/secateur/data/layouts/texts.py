@@ -195,7 +195,9 @@ def _contents(texts: list[Cells], reader: LabelReader, margins: Sequence[str] = 
     for place, entry in enumerate(reader.entries):
         members[entry.split].append(place)
     numbers = [number(name) for name in labels.classes]
-    whole = Texts(inputs=np.array(texts, object), named={MARGINS: objects(margins)} if margins else {})
+    whole = Texts(
+        inputs=np.array(texts, object), named={MARGINS: objects(margins)} if margins else {}
+    )
     if numbers and None not in numbers and not labels.task:
         whole = replace(whole, class_numbers=np.array(numbers))
     splits = {
