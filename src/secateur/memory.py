@@ -11,6 +11,7 @@ import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _MIB = 2**20
+_ON_GLIBC = platform.libc_ver()[0] == "glibc"
 # From the CPU allocator on Linux and on Windows, C++, the driver, and cuBLAS and its kin.
 _EXHAUSTED = re.compile(
     r"can't allocate memory|not enough memory|std::bad_alloc|error: out of memory"
@@ -33,7 +34,7 @@ def reusing_memory() -> Iterator[None]:
     end at the values where glibc's own adjustment tops out. A user's own settings are respected.
     """
     tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & set(os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc":
+    if tuned or not _ON_GLIBC:
         yield
         return
     libc = ctypes.CDLL(None)
@@ -43,4 +44,10 @@ def reusing_memory() -> Iterator[None]:
         yield
     finally:
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)
-        libc.malloc_trim(0)
+        release_memory()
+
+
+def release_memory() -> None:
+    """Give back the gaps that freed tensors leave in glibc's heap, where no whole model fits."""
+    if _ON_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)

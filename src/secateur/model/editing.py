@@ -22,11 +22,12 @@ class GraphEditor:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.tensors = model.tensors()
+        # The lambda must not hold `self`: such a cycle keeps the weights until a full collection.
+        self.tensors = tensors = model.tensors()
         self.shapes = Interpreter.start(
             model.graph,
             placeholders(model.card, SHAPE_BATCH),
-            lambda name: self.tensors[name].to("meta"),
+            lambda name: tensors[name].to("meta"),
         )
         """Of the new graph, as far as it has come."""
         self._nodes: list[Node] = []

@@ -38,6 +38,7 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
         model.card = model.card.model_copy(update={"weights": "derived"})
     names = dict.fromkeys(model.layer_of(node) for node in model.graph.nodes)
     exclude = select(names | model.layers(), step.exclude, "exclude")
+    float_bytes = len(onnx_file(model, checked=False))
     quantizer = Quantizer(model, context, step.images, step.precision, exclude)
     if not quantizer.layers and step.precision != "fp16":
         raise InvalidRequestError(
@@ -68,7 +69,7 @@ def quantize(model: Model, step: Quantize, context: Context) -> tuple[Model, Qua
         float_layers=tuple(name for name in quantizer.scheme.all_names if name in floats),
         macs_share=sum(macs.get(layer.node, 0) for layer in rounded) / max(1, count_macs(model)),
         expected_drop=drop,
-        float_bytes=len(onnx_file(model, checked=False)),
+        float_bytes=float_bytes,
         int8_bytes=size,
         saturates=form.saturates,
         training=training,

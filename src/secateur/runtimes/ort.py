@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from secateur.memory import release_memory
 from secateur.model.inputs import Inputs
 from secateur.model.module import Model
 from secateur.model.quantization import checksum, without_rounding
@@ -19,7 +20,7 @@ from secateur.runtimes.base import Call, Runtime
 from secateur.runtimes.checks import Expectation, exporting, for_inference
 from secateur.runtimes.onnx_export import export_onnx, serialise, translate_onnx
 from secateur.runtimes.pytorch import export_program
-from secateur.runtimes.weight_types import narrow_weights, unrounded
+from secateur.runtimes.weight_types import narrow_weights, unrounded_file
 from secateur.spec.errors import ExportError, MeterError
 from secateur.spec.quantization import file_name
 
@@ -78,6 +79,7 @@ def quantized_file(model: Model, *, checked: bool = True) -> bytes:
     form = model.quantization
     assert form is not None
     if form.file is None:
+        release_memory()
         with exporting(file_name(form.precision)):
             tensors = form.all_tensors(for_inference(model).tensors())
             proto = _rounding_graph(Model(form.graph, tensors, model.card), checked)
@@ -91,7 +93,7 @@ def _rounding_graph(model: Model, checked: bool) -> onnx.ModelProto:
     def check(proto: onnx.ModelProto) -> onnx.ModelProto:
         if checked:
             exact = Model(without_rounding(model.graph), model.tensors(), model.card)
-            Expectation(exact).check(load_onnx(unrounded(proto).SerializeToString()))
+            Expectation(exact).check(load_onnx(unrounded_file(proto)))
         return proto
 
     with suppress(Exception):  # no rule, or a case that a rule does not foresee
@@ -117,6 +119,7 @@ def onnx_file(
     state = checksum(model.tensors().values()), model.card.model_dump(), model.graph
     if (known := _checked.get(model)) and known[0] == state:
         return known[1]
+    release_memory()
     plain = in_float32(model)
     if not checked:
         with suppress(Exception):  # no rule: the checked way knows what to do
@@ -160,7 +163,11 @@ def open_session(
     options.log_severity_level = 4  # failures are raised; they need not be printed as well
     # An idle session's threads would otherwise spin on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    release_memory()
     session = onnxruntime.InferenceSession(file, options, providers=[_PROVIDERS[device]])
+    # It would keep the file for good, in case it has to fall back on another provider.
+    session.disable_fallback()
+    session._model_bytes = None
     if _PROVIDERS[device] not in session.get_providers():  # it falls back to the CPU by itself
         raise MeterError(
             f"target: ONNX Runtime could not load its {_PROVIDERS[device]}; install the CUDA and "

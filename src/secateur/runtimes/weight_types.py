@@ -6,6 +6,7 @@ rounds a weight: it is only written in a narrower type.
 
 import zlib
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -40,16 +41,19 @@ def narrow_weights(proto: onnx.ModelProto, quantization: Quantization) -> onnx.M
     return proto
 
 
-def unrounded(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy, not yet narrowed, that rounds no activation and so can be compared closely."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(proto)
-    for node in copy.graph.node:
+def unrounded_file(proto: onnx.ModelProto) -> bytes:
+    """A graph that is not yet narrowed, with no activation rounded, to be compared closely."""
+    graph = proto.graph
+    del graph.value_info[:]
+    nodes = deepcopy([*graph.node])  # and not the whole, whose weights may be large
+    for node in graph.node:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
             node.op_type = "Identity"
             del node.input[1:], node.attribute[:]
-    del copy.graph.value_info[:]
-    return copy
+    file = proto.SerializeToString()
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return file
 
 
 class _Narrower:
