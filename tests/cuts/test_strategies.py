@@ -152,6 +152,13 @@ def test_a_drop_is_spent_nearly_whole_and_then_again_after_a_recovery(scale):
     assert -log(taught.best.design.levels["channels"]) > depth
 
 
+def test_a_first_cut_needs_the_time_for_one_rounding_only():
+    world = World({"channels": 0.02}, {"int8": 2})
+    strategy, spent = world.search(25 + 65 + 25, max_drop=0.01)
+    assert names(strategy)[-1] == ("channels", "int8") and spent <= 115
+    assert strategy.best is strategy.trials[-1]
+
+
 def test_a_lucky_trial_does_not_pass_against_the_trend_of_the_others():
     world = World({"channels": 1.0})
     problem = world.problem(0, max_drop=0.01)

@@ -84,6 +84,13 @@ class Split:
             return self.of(random.permutation(samples.subset(self.indices, half, random))[:count])
         return self.of(samples.subset(self.indices, count, random))
 
+    def typical(self, count: int) -> Self:
+        """Those nearest to the length that the model's costs are counted at, which pad little."""
+        if self.lengths is None or not (length := self.card.dims.get("sequence")):
+            return self.subset(count, 0)
+        distances = np.abs(self.lengths[self.indices] - length)
+        return self.of(self.indices[distances.argsort(kind="stable")[:count]])
+
     def of(self, indices: Ints) -> Self:
         """These samples, by length where they have one, so that a plain pass pads little."""
         indices = np.sort(indices)

@@ -57,7 +57,7 @@ class CutContext:
         """What a pass of the input model takes, by the wall clock, on the device that computes."""
         context, predict = self.context, Predictor(self.dense, self.context.device)
         size = probing_batch(self.dense.card, context.device)
-        sample = context.data.train.subset(size, context.seed)  # or the texts would be the shortest
+        sample = context.data.train.typical(size)
         batch, times = next(sample.batches(size, device=context.device)), []
         for _ in range(3):  # the first calls prepare kernels and fault memory in
             start = time.monotonic()

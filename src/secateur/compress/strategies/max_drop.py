@@ -100,10 +100,11 @@ class WithinDrop(Strategy):
 
     @property
     def _for_rounding(self) -> float:
-        """The seconds that rounding the best float trial will take, and another after it."""
+        """The seconds for rounding the next float trial, and any cut that it may fall back on."""
         if self._rounding is None:
             return 0.0
-        return 2 * self._estimate(self._again(self._floats[0], rounding="int8", refined=False))
+        design = self._again(self._floats[0], rounding="int8", refined=False)
+        return min(2, len(self._floats)) * self._estimate(design)
 
     @cached_property
     def _floats(self) -> list[Trial]:
