@@ -1,9 +1,9 @@
 """Compress a detector, and score the delivered file with pycocotools, apart from the engine.
 
 python -m benchmarks.detection fastestdet [--steps '[{"type": "quantize"}]']
-python -m benchmarks.detection detr [--minutes 60] [--peer]
+python -m benchmarks.detection detr [--minutes 60] [--peer [SETTING ...]]
 
-`--peer` scores and times ONNX Runtime's own int8 too.
+`--peer` scores and times ONNX Runtime's own int8 too, by default in all of its settings.
 """
 
 import argparse
@@ -35,6 +35,7 @@ from secateur.evaluation.paired import set_aside
 DATA = SHARED / "data/coco_sample.zip"
 MAX_DROP = {"fastestdet": 0.015, "detr": 0.02}
 PEER_IMAGES = 64
+PEERS = "dynamic", "static", "convolutions", "convolutions+dynamic"
 
 
 class FastestDet(nn.Module):
@@ -106,20 +107,19 @@ def coco_ap(file: Path, model: secateur.Model, names: set[str]) -> tuple[float, 
     return 100 * evaluation.stats[0], 100 * evaluation.stats[1]
 
 
-def peer_files(source: Path, feed: Feed) -> dict[str, Path]:
+def peer_file(source: Path, feed: Feed, setting: str) -> Path:
     name = onnxruntime.InferenceSession(source).get_inputs()[0].name
     batches = feed.train.subset(PEER_IMAGES, 0).batches(1)
-    feeds, named = (
-        [{name: batch.main_input.contiguous().numpy()} for batch in batches],
-        source.with_stem,
-    )
-    convolutions = ort_peer.static(source, named("conv"), feeds, "minmax", ["Conv"])
-    return {
-        "dynamic": ort_peer.dynamic(source, named("dynamic")),
-        "static": ort_peer.static(source, named("static"), feeds, "minmax", ort_peer.PRODUCTS),
-        "static convolutions": convolutions,
-        "static convolutions, then dynamic": ort_peer.dynamic(convolutions, named("both")),
-    }
+    feeds = [{name: batch.main_input.contiguous().numpy()} for batch in batches]
+    for part in setting.split("+"):
+        if (made := source.with_stem(f"{source.stem}-{part}")).exists():
+            source = made
+        elif part == "dynamic":
+            source = ort_peer.dynamic(source, made)
+        else:
+            operators = ["Conv"] if part == "convolutions" else ort_peer.PRODUCTS
+            source = ort_peer.static(source, made, feeds, "minmax", operators)
+    return source
 
 
 def compare(files: dict[str, Path], model: secateur.Model, feed: Feed) -> None:
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("model", choices=MAX_DROP)
     parser.add_argument("--steps", type=json.loads, help="by default compress, with max_drop")
     parser.add_argument("--minutes", type=float, default=30)
-    parser.add_argument("--peer", action="store_true")
+    parser.add_argument("--peer", nargs="*", choices=PEERS)
     arguments = parser.parse_args()
     search = {"max_drop": MAX_DROP[arguments.model], "minutes": arguments.minutes}
     model, data, start = load(arguments.model), secateur.load_dataset(DATA), time.process_time()
@@ -158,9 +158,9 @@ def main() -> None:
             "Before": model.save(Path(folder, "before.onnx")),
             "After": result.model.save(Path(folder, f"after{suffix}")),
         }
-        if arguments.peer:
-            peers = peer_files(files["Before"], feed)
-            files |= {f"ONNX Runtime, {title}": file for title, file in peers.items()}
+        if arguments.peer is not None:
+            for setting in arguments.peer or PEERS:
+                files[f"ONNX Runtime, {setting}"] = peer_file(files["Before"], feed, setting)
         compare(files, model, feed)
 
 

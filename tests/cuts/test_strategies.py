@@ -23,6 +23,7 @@ class World:
     recovered: object = lambda samples: 0.5
     slowness: float = 1.0
     mistakes: dict = field(default_factory=dict)
+    ceiling: float | None = None
 
     def problem(self, seconds, **options):
         usual = {"kinds": tuple(self.scales), "roundings": tuple(self.speedups), "work": WORK}
@@ -39,7 +40,7 @@ class World:
 
     def strategy(self, problem, trials):
         ladders = {kind: LADDER for trial in trials for kind in trial.design.levels}
-        return strategy_for(problem, TrialLog(trials=trials, ladders=ladders))
+        return strategy_for(problem, TrialLog(trials=trials, ladders=ladders, ceiling=self.ceiling))
 
     def trial(self, asked, problem, allowed=0.0):
         levels, speedup = dict(asked.levels), self.speedups.get(asked.rounding, 1)
@@ -157,6 +158,22 @@ def test_a_first_cut_needs_the_time_for_one_rounding_only():
     strategy, spent = world.search(25 + 65 + 25, max_drop=0.01)
     assert names(strategy)[-1] == ("channels", "int8") and spent <= 115
     assert strategy.best is strategy.trials[-1]
+
+
+@pytest.mark.parametrize("left", [0, 3600])
+def test_a_refuted_trial_gives_way_to_a_rounded_cut_under_the_ceiling(left):
+    world = World({"channels": 0.05}, {"int8": 2})
+    first, _ = world.search(3600, max_drop=0.01)
+    world.ceiling = first.best.divergence / 2
+    best = world.search(left, first.trials, max_drop=0.01)[0].best
+    assert best.design.rounding and best.design.levels
+    assert (0.5 if left else 0) < best.divergence / world.ceiling < 1
+
+
+def test_no_cut_leaps_to_more_than_twice_the_speed_of_the_best():
+    strategy, _ = World({"channels": 1e-4, "ranks": 1e-4}).search(3600, max_drop=0.01)
+    shares = np.minimum.accumulate([trial.shares["latency"] for trial in strategy.trials])
+    assert shares[-1] < 0.01 and (shares[:-1] / shares[1:]).max() <= 2.01
 
 
 def test_a_lucky_trial_does_not_pass_against_the_trend_of_the_others():

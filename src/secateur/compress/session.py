@@ -102,6 +102,10 @@ class SearchSession:
         self.hurried |= outcome.out_of_time
         announce(self.log, self.runner.meter.units[0], self._reporter)
 
+    def limit(self, divergence: float) -> None:
+        """From now on, only a trial of less divergence keeps to `max_drop`."""
+        self.log, self._exhausted = self.log.model_copy(update={"ceiling": divergence}), False
+
     def _run_here(self, move: Move) -> None:
         self._own = move
         outcome = self.runner.run(move, self.log)

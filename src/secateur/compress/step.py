@@ -28,6 +28,8 @@ from secateur.spec.errors import Interrupted
 from secateur.spec.executors import Executor
 from secateur.spec.trials import Trial
 
+_REFUTING_CONFIDENCE = 0.8  # so a trial that just keeps to its drop is refuted one time in ten
+
 
 def check_compress(step: Compress, context: Context) -> None:
     if step.continue_from:
@@ -50,6 +52,8 @@ def compress(
         session = SearchSession(model, step, context, run_step, cache, executor)
         try:
             session.run()
+            while step.max_drop is not None and _is_refuted(session, model, step.max_drop, context):
+                session.run()
         except KeyboardInterrupt as interrupt:
             best = session.strategy.best
             if not (best and best.plan and (built := session.runner.builder.find(best.plan))):
@@ -87,7 +91,8 @@ def _hand_over(
     strategy, runner = session.strategy, session.runner
     meter, judge, builder = runner.meter, runner.judge, runner.builder
     context.reporter.progress("handing over the candidates", 1)
-    chosen, model = _choose(session, dense, step, context)
+    chosen = strategy.ranking()[0]
+    model = builder.build(chosen.plan).model
     points = {id(trial): candidate(trial, meter) for trial in strategy.trials if trial.scored}
     if chosen.plan and not context.readings:  # the job's last timing, which the report gives
         ratio = context.bench.recall(dense, model, "latency").ratio
@@ -118,23 +123,17 @@ def _hand_over(
     )
 
 
-def _choose(
-    session: SearchSession, dense: Model, step: Compress, context: Context
-) -> tuple[Trial, Model]:
-    """The best trial, unless the report's samples show beyond doubt that it loses too much."""
-    report, lost = context.data.report, float("inf")
-    for trial in session.strategy.ranking():
-        if (trial.divergence or 0.0) >= lost:
-            continue  # it is no safer than one that was rejected
-        model = session.runner.builder.build(trial.plan).model
-        if step.max_drop is None or not trial.plan:
-            break
-        scored = PairedEvaluator(dense, report, 0.95, context).compare(as_delivered(model))
-        if scored.interval[0] <= step.max_drop:
-            break
-        lost = trial.divergence or 1e-30
-        context.reporter.warn(note_of_rejection(session.log, trial, scored.drop, report))
-    return trial, model
+def _is_refuted(session: SearchSession, dense: Model, max_drop: float, context: Context) -> bool:
+    """Whether the report's samples show that the best trial loses too much. The log is told."""
+    report, best = context.data.report, session.strategy.best
+    if not (best and best.plan):
+        return False
+    model = as_delivered(session.runner.builder.build(best.plan).model)
+    scored = PairedEvaluator(dense, report, _REFUTING_CONFIDENCE, context).compare(model)
+    if refuted := min(scored.drop, scored.interval[0]) > max_drop:
+        context.reporter.warn(note_of_rejection(session.log, best, scored.drop, report))
+        session.limit((best.divergence or 0.0) * max_drop / scored.drop)
+    return refuted
 
 
 def _savings(trial: Trial, unit: str) -> dict[str, float]:

@@ -72,13 +72,17 @@ class Surrogate:
                 designs.append(self._at(grid, harms.argmin(), like))
         return designs
 
-    def cheapest(self, divergence: float, unit: str, like: Design) -> list[Design]:
-        """For each set of kinds that can keep to the divergence, its mix of least cost."""
-        designs = []
+    def fastest(self, divergence: float, least: float) -> list[Design]:
+        """For each set of kinds that can keep to the divergence, its fastest mix in float.
+
+        None has less than the `least` share of the latency.
+        """
+        designs, like = [], Design()
         for grid in self._grids():
-            if (fits := self._divergence(self._fit, like, grid) <= divergence).any():
-                costs = np.where(fits, self._log_share(like.rounding, grid, unit), np.inf)
-                designs.append(self._at(grid, costs.argmin(), like))
+            logs = self._log_share(None, grid, "latency")
+            fits = (self._divergence(self._fit, like, grid) <= divergence) & (logs >= np.log(least))
+            if fits.any():
+                designs.append(self._at(grid, np.where(fits, logs, np.inf).argmin(), like))
         return designs
 
     def _at(self, grid: Mapping[CutKind, Floats], place: np.intp, like: Design) -> Design:

@@ -91,6 +91,8 @@ class TrialLog(Record):
     """The processor, and any GPU, that the timings hold for."""
     budget: str = ""
     """What their last cuts were aimed at."""
+    ceiling: float | None = None
+    """The divergence that a drop allows at most, once the report's samples have refuted a trial."""
     trials: tuple[Trial, ...] = ()
     """The input model comes first."""
     ladders: dict[CutKind, tuple[float, ...]] = Field(default_factory=dict)

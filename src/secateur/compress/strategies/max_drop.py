@@ -17,6 +17,7 @@ _ORDER: tuple[CutKind, ...] = ("resolution", "tokens", "channels", "blocks", "ra
 _FIRST_LEVEL = 0.6
 _AIM = 0.85  # of the drop, which leaves room for the margin
 _BOLDEST, _MOST_TIMID = 4.0, 1.5  # from the divergence of a trial that passed, to the next one's
+_FURTHEST = 2.0  # times the speed of the best trial, beyond which no law is trusted
 _NEAR_MISS = 1.3  # a recovery is tried where it is foreseen to miss by no more than this
 _TIPPED = 2.5  # changed² / (wrong · lost): 2 to 2.5 for normal margins, 2.6 for DistilBERT
 _SENSITIVE: Rounding = "int8 but the sensitive layers"
@@ -63,7 +64,8 @@ class WithinDrop(Strategy):
         def promise(design: Design) -> float:
             return surrogate.share(design, "latency") * MIXING_COST ** (len(design.levels) - 1)
 
-        for design in sorted(surrogate.cheapest(divergence, "latency", Design()), key=promise):
+        least = _latency(self._floats[0]) / _FURTHEST
+        for design in sorted(surrogate.fastest(divergence, least), key=promise):
             if promise(design) * WORTHWHILE >= to_beat or self._was_tried(design):
                 return
             if design.levels.keys() <= {*self.kinds}:
@@ -131,7 +133,7 @@ class WithinDrop(Strategy):
         assert self.problem.max_drop is not None
         good = self._floats[0].divergence or 0.0
         failed = (t.divergence or 0.0 for t in self._cut if not self._passes(t))
-        bad = min((harm for harm in failed if harm > good), default=inf)
+        bad = min((harm for harm in (*failed, self._ceiling) if harm > good), default=inf)
         slope = self._slope
         if bad == inf and (scored := self._floats[0].scored) and good:
             # Until a trial has gone too far, its drop is taken at a standard error's discount.
@@ -143,6 +145,10 @@ class WithinDrop(Strategy):
         least = max(good, bad / _BOLDEST**2)
         return min(max(aim, least**0.75 * bad**0.25), least**0.25 * bad**0.75)
 
+    @property
+    def _ceiling(self) -> float:
+        return inf if self.log.ceiling is None else self.log.ceiling
+
     def _passes(self, trial: Trial) -> bool:
         """With a margin, since the fastest trial that passes is likely to have been lucky.
 
@@ -150,7 +156,8 @@ class WithinDrop(Strategy):
         foresees beyond the trial's own drop.
         """
         limit, scored = self.problem.max_drop or 0.0, trial.scored
-        if scored is None or not self.allows(trial):
+        refuted = trial is not self.trials[0] and (trial.divergence or 0.0) >= self._ceiling
+        if scored is None or refuted or not self.allows(trial):
             return False
         luck = max(0.0, self._slope * (trial.divergence or 0.0) - scored.drop)
         margin = min(_standard_error(scored) / 4 + luck / 2, limit / 2)
