@@ -103,6 +103,7 @@ def check(name: str, formats: tuple[str, ...] = FORMATS, refit: bool = False) ->
         for suffix in formats:
             path = pruned.save(Path(folder, f"model.{suffix}"))
             assert_same(load_and_run(path, inputs), narrow)
+        torch.save(pruned, Path(folder, "pickled"))  # as a search keeps its trials
     train_one_step(pruned, inputs[:2])
     faults = sum("trial cut" in group.frozen for group in pruning.frozen)
     smallest = analysis.smallest_budget["macs"]

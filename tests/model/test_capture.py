@@ -42,6 +42,13 @@ def test_forwards_as_people_write_them(forward):
     assert_same(capture(net, inputs(1)), net)
 
 
+@pytest.mark.parametrize("form", [torch.contiguous_format, torch.channels_last])
+def test_a_model_that_names_a_memory_format_goes_through_torch_save(form, tmp_path):
+    net = Net(lambda net, x: x.transpose(2, 3).clone(memory_format=form).contiguous() + 1)
+    torch.save(capture(net, inputs()), tmp_path / "model.pt")
+    assert_same(torch.load(tmp_path / "model.pt", weights_only=False), net)
+
+
 def test_squeeze_spares_a_batch_of_one():
     model = capture(Net(lambda net, x: F.adaptive_avg_pool2d(x, 1).squeeze()), inputs())
     assert model(inputs(1)).shape == (1, 3)

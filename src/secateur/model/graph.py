@@ -1,5 +1,6 @@
 """The declarative graph: ATen calls in running order, with no code and no tensors."""
 
+import copyreg
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from math import gcd
+from pkgutil import resolve_name
 from typing import Any, Literal, TypeGuard
 
 import torch
@@ -18,6 +20,9 @@ SIZE_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "sym_min": torch.sym_min,
     "sym_max": torch.sym_max,
 }
+
+# A node may hold a memory format, which torch's own `save` cannot pickle.
+copyreg.pickle(torch.memory_format, lambda form: (resolve_name, (str(form),)))
 
 Role = Literal["parameter", "buffer", "constant"]
 """A constant is a tensor that `state_dict` leaves out."""
