@@ -176,6 +176,15 @@ def test_no_cut_leaps_to_more_than_twice_the_speed_of_the_best():
     assert shares[-1] < 0.01 and (shares[:-1] / shares[1:]).max() <= 2.01
 
 
+@pytest.mark.parametrize(
+    "goal", [{"limits": {"latency": 0.5}, "refines": True}, {"max_drop": 0.01}]
+)
+def test_a_cut_that_loses_nothing_is_chosen(goal):
+    strategy, _ = World({"resolution": 1.0, "channels": 0.0}).search(3600, **goal)
+    assert "channels" in strategy.best.design.levels and strategy.best.shares["latency"] <= 0.6
+    assert "max_drop" in goal or strategy.best is strategy.trials[-1]
+
+
 def test_a_lucky_trial_does_not_pass_against_the_trend_of_the_others():
     world = World({"channels": 1.0})
     problem = world.problem(0, max_drop=0.01)

@@ -25,6 +25,7 @@ _PRIORS = {
     "recovery": (np.log(0.55), 0.5),
 }
 _NOISE = 0.08  # of a trial's log divergence
+_LOSSLESS = 1e-12  # stands for no divergence at all, as where only dead channels go
 _GRID = 40_000  # mixes that are compared for one set of kinds
 _SLACK = 0.04  # of a log share
 _MILDEST = 0.94  # in a mix, a milder cut is not worth its repair
@@ -38,7 +39,7 @@ class Surrogate:
         self._trials = [
             trial
             for trial in log.trials[1:]
-            if trial.divergence
+            if trial.divergence is not None
             and ("resolution" not in trial.design.levels or trial.design.crop == crop)
         ]
         self.kinds = [
@@ -133,7 +134,7 @@ class Surrogate:
         return cuts + np.exp(fit.get(f"{design.rounding} scale", -np.inf))
 
     def _fitted(self) -> dict[str, float]:
-        logs = np.log([trial.divergence or 0.0 for trial in self._trials])
+        logs = np.log([max(trial.divergence or 0.0, _LOSSLESS) for trial in self._trials])
         usual = float(np.mean(logs)) if len(logs) else 0.0
         roundings = dict.fromkeys(t.design.rounding for t in self._trials if t.design.rounding)
         priors = {name: prior for name, prior in _PRIORS.items() if name != "power"}

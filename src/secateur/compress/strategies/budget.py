@@ -32,7 +32,7 @@ class WithinBudget(Strategy):
         return sorted(held, key=lambda trial: (trial.expected_drop > most, _harm(trial)))
 
     def _ideas(self, left: float) -> Iterator[Move]:
-        if self.best is self.trials[0]:
+        if self.best and not self.best.divergence:  # the input, or a cut that loses nothing
             return
         yield from self._inherited()
         yield from self._tricks()
