@@ -61,7 +61,7 @@ class Peer:
             name = next(name for name in archive.namelist() if name.startswith(split))
             content = archive.read(name).decode()
         if name.endswith(".jsonl"):
-            chats = (json.loads(line)["messages"] for line in content.splitlines())
+            chats = (json.loads(line)["messages"] for line in content.strip().split("\n"))
             content = "\n\n".join("\n".join(turn["content"] for turn in chat) for chat in chats)
         (file := self.folder / f"{data}.{split}.txt").write_text(content[:200_000])
         return file
