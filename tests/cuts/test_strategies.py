@@ -181,8 +181,9 @@ def test_no_cut_leaps_to_more_than_twice_the_speed_of_the_best():
 )
 def test_a_cut_that_loses_nothing_is_chosen(goal):
     strategy, _ = World({"resolution": 1.0, "channels": 0.0}).search(3600, **goal)
-    assert "channels" in strategy.best.design.levels and strategy.best.shares["latency"] <= 0.6
-    assert "max_drop" in goal or strategy.best is strategy.trials[-1]
+    best = strategy.best
+    assert "channels" in best.design.levels
+    assert best.shares["latency"] < 0.1 if "max_drop" in goal else best is strategy.trials[-1]
 
 
 def test_a_lucky_trial_does_not_pass_against_the_trend_of_the_others():

@@ -51,9 +51,7 @@ def compress(
     ):
         session = SearchSession(model, step, context, run_step, cache, executor)
         try:
-            session.run()
-            while step.max_drop is not None and _is_refuted(session, model, step.max_drop, context):
-                session.run()
+            chosen, made = _search(session, model, step.max_drop, context)
         except KeyboardInterrupt as interrupt:
             best = session.strategy.best
             if not (best and best.plan and (built := session.runner.builder.find(best.plan))):
@@ -61,7 +59,7 @@ def compress(
             raise interrupted(built.model) from interrupt
         for note in notes_on_time(session, step):
             context.reporter.warn(note)
-        return _hand_over(session, model, step, context)
+        return _hand_over(session, chosen, made, model, step, context)
 
 
 @contextmanager
@@ -85,14 +83,36 @@ def interrupted(best: Model) -> Interrupted:
     return Interrupted(best, lambda folder: deliver(best, folder).files)
 
 
+def _search(
+    session: SearchSession, dense: Model, max_drop: float | None, context: Context
+) -> tuple[Trial, Model]:
+    """The best trial. It goes on for as long as the report's samples refute that one's drop."""
+    report = context.data.report
+    while True:
+        session.run()
+        best = session.strategy.ranking()[0]
+        model = session.runner.builder.build(best.plan).model
+        if max_drop is None or not best.plan:
+            return best, model
+        evaluator = PairedEvaluator(dense, report, _REFUTING_CONFIDENCE, context)
+        scored = evaluator.compare(as_delivered(model))
+        if min(scored.drop, scored.interval[0]) <= max_drop:
+            return best, model
+        context.reporter.warn(note_of_rejection(session.log, best, scored.drop, report))
+        session.limit((best.divergence or 0.0) * max_drop / scored.drop)
+
+
 def _hand_over(
-    session: SearchSession, dense: Model, step: Compress, context: Context
+    session: SearchSession,
+    chosen: Trial,
+    model: Model,
+    dense: Model,
+    step: Compress,
+    context: Context,
 ) -> tuple[Model, CompressResult]:
     strategy, runner = session.strategy, session.runner
     meter, judge, builder = runner.meter, runner.judge, runner.builder
     context.reporter.progress("handing over the candidates", 1)
-    chosen = strategy.ranking()[0]
-    model = builder.build(chosen.plan).model
     points = {id(trial): candidate(trial, meter) for trial in strategy.trials if trial.scored}
     if chosen.plan and not context.readings:  # the job's last timing, which the report gives
         ratio = context.bench.recall(dense, model, "latency").ratio
@@ -121,19 +141,6 @@ def _hand_over(
         unused=unused_cuts(session, chosen, step, context.reporter),
         log=session.log,
     )
-
-
-def _is_refuted(session: SearchSession, dense: Model, max_drop: float, context: Context) -> bool:
-    """Whether the report's samples show that the best trial loses too much. The log is told."""
-    report, best = context.data.report, session.strategy.best
-    if not (best and best.plan):
-        return False
-    model = as_delivered(session.runner.builder.build(best.plan).model)
-    scored = PairedEvaluator(dense, report, _REFUTING_CONFIDENCE, context).compare(model)
-    if refuted := min(scored.drop, scored.interval[0]) > max_drop:
-        context.reporter.warn(note_of_rejection(session.log, best, scored.drop, report))
-        session.limit((best.divergence or 0.0) * max_drop / scored.drop)
-    return refuted
 
 
 def _savings(trial: Trial, unit: str) -> dict[str, float]:

@@ -17,6 +17,9 @@ from secateur.spec.trials import REPAIRED, CutKind, Design, Rounding, Trial, Tri
 
 Floats = NDArray[np.float64]
 
+LOSSLESS = 1e-12
+"""Stands for no divergence at all, as where only dead channels go, in ratios and logarithms."""
+
 # Means and standard deviations. The last two are logarithms of factors on the divergence.
 _PRIORS = {
     "power": (1.7, 0.5),
@@ -25,7 +28,6 @@ _PRIORS = {
     "recovery": (np.log(0.55), 0.5),
 }
 _NOISE = 0.08  # of a trial's log divergence
-_LOSSLESS = 1e-12  # stands for no divergence at all, as where only dead channels go
 _GRID = 40_000  # mixes that are compared for one set of kinds
 _SLACK = 0.04  # of a log share
 _MILDEST = 0.94  # in a mix, a milder cut is not worth its repair
@@ -134,7 +136,7 @@ class Surrogate:
         return cuts + np.exp(fit.get(f"{design.rounding} scale", -np.inf))
 
     def _fitted(self) -> dict[str, float]:
-        logs = np.log([max(trial.divergence or 0.0, _LOSSLESS) for trial in self._trials])
+        logs = np.log([max(trial.divergence or 0.0, LOSSLESS) for trial in self._trials])
         usual = float(np.mean(logs)) if len(logs) else 0.0
         roundings = dict.fromkeys(t.design.rounding for t in self._trials if t.design.rounding)
         priors = {name: prior for name, prior in _PRIORS.items() if name != "power"}

@@ -10,6 +10,7 @@ from functools import cached_property
 from math import inf
 
 from secateur.compress.strategies.base import MIXING_COST, WORTHWHILE, Move, Strategy
+from secateur.compress.surrogate import LOSSLESS
 from secateur.spec.trials import CutKind, Design, Rounding, Score, Trial
 
 _ORDER: tuple[CutKind, ...] = ("resolution", "tokens", "channels", "blocks", "ranks")
@@ -131,11 +132,11 @@ class WithinDrop(Strategy):
     def _tolerable(self) -> float:
         """The divergence for the next cuts to cause: by the slope, within what trials show."""
         assert self.problem.max_drop is not None
-        good = self._floats[0].divergence or 0.0
+        good = self._floats[0].divergence or LOSSLESS
         failed = (t.divergence or 0.0 for t in self._cut if not self._passes(t))
         bad = min((harm for harm in (*failed, self._ceiling) if harm > good), default=inf)
         slope = self._slope
-        if bad == inf and (scored := self._floats[0].scored) and good:
+        if bad == inf and (scored := self._floats[0].scored):
             # Until a trial has gone too far, its drop is taken at a standard error's discount.
             slope = max(0.0, self._likely(scored) - _standard_error(scored)) / good
         aim = _AIM * self.problem.max_drop / slope if slope else inf
