@@ -153,6 +153,17 @@ def test_a_drop_is_spent_nearly_whole_and_then_again_after_a_recovery(scale):
     assert -log(taught.best.design.levels["channels"]) > depth
 
 
+@pytest.mark.parametrize("left", [1.0, 0.9])
+def test_another_cut_is_distilled_only_if_the_first_gained(left):
+    world = World({"channels": 0.2}, recovered=lambda samples: left)
+    problem = world.problem(3600, max_drop=0.01, first_recovery=4000)
+    designs = [Design(levels=x) for x in ({}, *({"channels": x} for x in (0.55, 0.495, 0.4)))]
+    designs.append(Design(levels={"channels": 0.4}, base=3, recovery=4000))
+    trials = [world.trial(design, problem) for design in designs]
+    strategy, _ = world.search(3600, trials, max_drop=0.01, first_recovery=4000)
+    assert any(trial.design.recovery for trial in strategy.trials[5:]) == (left < 1)
+
+
 def test_a_first_cut_needs_the_time_for_one_rounding_only():
     world = World({"channels": 0.02}, {"int8": 2})
     strategy, spent = world.search(25 + 65 + 25, max_drop=0.01)

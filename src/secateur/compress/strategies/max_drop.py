@@ -38,7 +38,7 @@ class WithinDrop(Strategy):
             if not any(kind in trial.asked.levels for trial in self.trials):
                 yield Move(Design(levels={kind: _FIRST_LEVEL}), reserve=cutting)
             yield from self._mixes(self._tolerable, _latency(self._floats[0]), cutting)
-        if self.problem.first_recovery:
+        if self.problem.first_recovery and self._surrogate.recovery * WORTHWHILE < 1:
             yield from self._recoveries(left - reserve, reserve)
         yield from self._mixes(self._tolerable, _latency(self._floats[0]), reserve)
         yield from self._finishes()
