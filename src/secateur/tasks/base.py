@@ -71,6 +71,8 @@ class Task(ABC):
     """The largest default batch for training."""
     matches_features: ClassVar[bool] = False
     """Whether distillation should also match the feature map that the head pools."""
+    learnt_by_heart: ClassVar[bool] = False
+    """Whether a sample has so short an answer that a trained model knows its training set's."""
     decisions: ClassVar[tuple[str, ...]] = ()
     """Each `Readout.decision` that a model of this task may end in."""
 

@@ -24,7 +24,7 @@ _MOST_RANKED_CLASSES = 100  # AUROC keeps every probability
 
 
 class Classification(ClassScores):
-    matches_features = True
+    matches_features = learnt_by_heart = True
     decisions: ClassVar[tuple[str, ...]] = ("argmax",)
 
     @classmethod

@@ -41,7 +41,7 @@ class Multilabel(Task):
     label_smoothing: float = 0.0
     class_weights: Tensor | None = None
 
-    matches_features = True
+    matches_features = learnt_by_heart = True
     decisions = ("threshold",)
 
     @classmethod

@@ -34,7 +34,7 @@ class Regression(Task):
     keeps_scale: bool = False
     """Whether a teacher fixes the outputs' scale, so that labels on another give only an order."""
 
-    matches_features = True
+    matches_features = learnt_by_heart = True
 
     @classmethod
     def fits(cls, model: Model) -> bool:

@@ -281,6 +281,8 @@ class Learner:
         if alpha := self.plan.options.mixup:
             return MixedBatch.of(batch, random.beta(alpha, alpha))
         chance, share, *place = random.random(4).tolist()
+        if self.plan.splicer and chance < self.plan.loss.teacher_weight:
+            return MixedBatch.of(self.plan.splicer(batch, random))
         if self.plan.mixes and chance < _MIXED_SHARE / 2:
             return MixedBatch.cut(batch, share, place)
         return MixedBatch.of(batch, share if self.plan.mixes and chance < _MIXED_SHARE else 1)

@@ -8,6 +8,7 @@ import torch
 
 from secateur.context import Context
 from secateur.data.image_shape import SMALL
+from secateur.data.splicing import Splicer
 from secateur.data.split import Split
 from secateur.data.stream_split import StreamSplit
 from secateur.evaluation.inference import positions
@@ -79,6 +80,8 @@ class TrainingPlan:
     """Whether the norms' statistics, the head and embedding tables stay, and dropout is off."""
     mixes: bool
     """Whether most batches are blended, by CutMix or mixup."""
+    splicer: Splicer | None = None
+    """For the teacher's share of the batches, since labels do not hold for spliced texts."""
     answers: dict[Any, Any] | None = None
     """The teacher's, by batch. Where there is this table, every epoch has the same batches."""
 
@@ -132,8 +135,10 @@ def plan_training(
     varied = repeated and step.augment is True and _bears_hard_crops(split, loss)
     streamed = isinstance(split, StreamSplit)  # its own transforms may change a sample each time
     augmented = streamed or step.mixup or (split.has_images and step.augment is not False)
+    stale = recovery and loss.task.learnt_by_heart
+    splicer = split.modality.splicer() if stale and step.augment is True else None
     answers = None
-    if recovery and not augmented:
+    if recovery and not (augmented or splicer):
         key = "answers", teacher, len(split), step_size, hint and hint.pooled
         answers = context.cache.memo(key)
     return TrainingPlan(
@@ -153,6 +158,7 @@ def plan_training(
         augment=_STRONG if varied else step.augment,
         recovery=recovery,
         mixes=varied and not step.mixup and len(feed.card.signature) == 1,
+        splicer=splicer,
         answers=answers,
     )
 

@@ -8,6 +8,7 @@ from secateur.data.batch import Batch
 from secateur.data.dataset import Dataset
 from secateur.data.image_shape import ImageShape, check_reshape
 from secateur.data.samples import Ints, Samples
+from secateur.data.splicing import Splicer
 from secateur.spec.datasets import Augmentation, DatasetSummary
 from secateur.spec.models import Card
 from secateur.spec.previews import Previews
@@ -43,6 +44,10 @@ class Modality:
 
     def augmentation(self, wanted: Augmentation) -> AugmentationPolicy | None:
         """The random changes that training makes."""
+        return None
+
+    def splicer(self) -> Splicer | None:
+        """What makes new samples of a batch's own, for a teacher to label."""
         return None
 
     def shown(self, batch: Batch, indices: Ints) -> list[dict[str, str]]:

@@ -1,10 +1,11 @@
-"""Texts. Their task's `encoder` makes tokens of them, and nothing augments them."""
+"""Texts. Their task's `encoder` makes tokens of them, and splicing makes new ones."""
 
 import numpy as np
 
 from secateur.data.dataset import Dataset
 from secateur.data.modalities.base import Modality, spread
 from secateur.data.samples import Ints
+from secateur.data.splicing import Splicer
 from secateur.data.texts import Texts
 from secateur.spec.previews import Previews, SampleText
 
@@ -23,6 +24,10 @@ class TextModality(Modality):
             for n in spread(np.arange(len(samples)))
         )
         return Previews(texts=tuple(texts))
+
+    def splicer(self) -> Splicer:
+        assert self.card.tokenizer
+        return Splicer.of(self.card.tokenizer)
 
     def likely_fault(self, lengths: Ints | None) -> str:
         assert self.card.text
