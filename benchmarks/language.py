@@ -113,8 +113,11 @@ class Peer:
         return float(re.search(r"Mean +KLD: +(\S+)", verdict.read_text())[1])
 
     def milliseconds(self, file):
-        """For the request that a latency budget is of."""
-        request = "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-r", 1
+        """For the request that a latency budget is of.
+
+        With flash attention, which `llama-server` and `llama-cli` use unasked and this does not.
+        """
+        request = "-p", 0, "-n", 0, "-pg", "64,32", "-t", 1, "-r", 2, "--flash-attn", 1
         runs = json.loads(llama("bench", "-m", file, *request, "-o", "json"))
         return runs[0]["avg_ns"] / 1e6
 
