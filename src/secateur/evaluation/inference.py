@@ -13,6 +13,7 @@ from secateur.data.split import Split
 from secateur.memory import is_out_of_memory
 from secateur.model.inputs import channels_last
 from secateur.model.module import Model
+from secateur.model.products import quick_linears
 from secateur.span import Span
 from secateur.spec.models import Card
 from secateur.tasks.base import concatenate, map_tensors
@@ -72,7 +73,8 @@ class Predictor:
 
     def _run(self, batch: Batch) -> Any:
         inputs = tuple(tensor.to(self.device) for tensor in batch.inputs)
-        return in_float32(self.model(*channels_last(inputs)))
+        with quick_linears():
+            return in_float32(self.model(*channels_last(inputs)))
 
     def sweep(
         self, split: Split, progress: Span, augment_seed: int | None = None

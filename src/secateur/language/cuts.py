@@ -16,7 +16,8 @@ from secateur.language.families import EMBEDDING, DecoderShape
 from secateur.language.forward import ATTENTION, BRANCHES, DecoderLayer, Sublayer, embed
 from secateur.language.model import LanguageModel
 from secateur.language.reconstruction import LayerEdit, Reconstruction
-from secateur.language.rounding import Hessian, add_products
+from secateur.language.rounding import Hessian
+from secateur.model.products import gram
 from secateur.spec.errors import InvalidRequestError
 
 _ROUNDS = 8  # in which units are removed; what is left is scored again after each
@@ -119,7 +120,7 @@ class _Narrowing(LayerEdit):
         weight = layer.weights[f"{branch.writer}.weight"]
         products, tokens = weight.new_zeros(weight.shape[1], weight.shape[1]), 0
         for (x,) in mixed:
-            add_products(products, x)
+            gram(x, into=products)
             tokens += len(x)
         units = _most_useful(weight, Hessian.of(products, tokens), before, after)
         _keep_units(layer.weights, branch, units, before)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from secateur.language.decoder import Decoder
 from secateur.language.families import EMBEDDING, POSITIONS, SLIDING, DecoderShape
+from secateur.model.products import linear
 from secateur.spec.events import Reporter
 
 
@@ -60,7 +61,7 @@ class _Part:
         return f"{module}.weight" in self.weights
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        y = F.linear(x, self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias"))
+        y = linear(x, self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias"))
         return self.tap(f"{module}.weight", x, y) if self.tap else y
 
     def norm(self, module: str, x: Tensor) -> Tensor:

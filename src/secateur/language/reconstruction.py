@@ -14,7 +14,8 @@ from secateur.language.context import LanguageContext
 from secateur.language.corpus import Passage
 from secateur.language.decoder import Decoder
 from secateur.language.forward import BRANCHES, DecoderLayer, FinalNorm, Sublayer, embed
-from secateur.language.rounding import Hessian, add_products, mirrored
+from secateur.language.rounding import Hessian, mirrored
+from secateur.model.products import gram, linear, product
 
 _CHECKING = 4  # one passage in so many checks the refit that the others suggest
 
@@ -53,17 +54,17 @@ class LeastSquares:
 
     def add(self, place: int, inputs: Tensor, targets: Tensor) -> None:
         part, inputs = int(place % _CHECKING == _CHECKING - 1), inputs.flatten(0, 1)
-        add_products(self.products[part], inputs)
-        self.pulls[part].addmm_(targets.flatten(0, 1).T, inputs)
+        gram(inputs, into=self.products[part])
+        self.pulls[part] += product(targets.flatten(0, 1).T, inputs)
         self.tokens[part] += len(inputs)
 
     def refit_reader(self, weight: Tensor) -> tuple[Tensor, Hessian]:
         """Where the targets are what its inputs lack of the teacher's."""
-        return self._refit(weight, weight @ self.pulls)
+        return self._refit(weight, torch.stack([product(weight, each) for each in self.pulls]))
 
     def refit_writer(self, weight: Tensor) -> tuple[Tensor, Hessian]:
         """Where the targets are its outputs."""
-        given = torch.stack([weight @ mirrored(each) for each in self.products])
+        given = torch.stack([linear(weight, mirrored(each)) for each in self.products])
         return self._refit(weight, self.pulls - given)
 
     def _refit(self, weight: Tensor, pulls: Tensor) -> tuple[Tensor, Hessian]:
@@ -73,7 +74,8 @@ class LeastSquares:
         layer. So the change is scaled to what a fit on one set gains on the other.
         """
         trial = Hessian.of(self.products[0], self.tokens[0]).solve(pulls[0])
-        gain, cost = (trial * pulls[1]).sum(), (trial @ mirrored(self.products[1]) * trial).sum()
+        gain = (trial * pulls[1]).sum()
+        cost = (linear(trial, mirrored(self.products[1])) * trial).sum()
         trust = (gain / cost).nan_to_num(1).clamp(0, 1)
         hessian = Hessian.of(self.products.sum(0), sum(self.tokens))
         return weight + trust * hessian.solve(pulls.sum(0)), hessian

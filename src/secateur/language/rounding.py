@@ -14,16 +14,9 @@ from torch import Tensor
 from secateur.language.grids import Grid, Rounded
 
 _PANEL = 64  # columns that are rounded between two products of matrices
-_ROWS, _BAND = 4096, 192
+_ROWS = 4096
 _CACHED_WEIGHTS = 2**17  # whose steps are searched at once
 _SHRINKAGE = 0.5  # toward the diagonal, where there are as many tokens as columns
-
-
-def add_products(total: Tensor, inputs: Tensor) -> None:
-    """Add each token's x xᵀ to the lower triangle, which takes little over half the arithmetic."""
-    for start in range(0, len(total), _BAND):
-        end = start + _BAND
-        total[start:end, :end].addmm_(inputs[:, start:end].T, inputs[:, :end])
 
 
 def mirrored(lower: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ from secateur.language.decoder import Decoder
 from secateur.language.families import EMBEDDING
 from secateur.language.forward import DecoderLayer, FinalNorm, OutputLayer, embed, embedding_scale
 from secateur.language.grids import FLOAT, GRIDS
-from secateur.language.rounding import Hessian, add_products, round_matrix
+from secateur.language.rounding import Hessian, round_matrix
 from secateur.language.sampling import draw
+from secateur.model.products import gram
 
 Losses = dict[str, dict[str, float]]
 """For each matrix, the KL that it is expected to add in each type that it can have."""
@@ -50,7 +51,7 @@ class _Curvature:
         if not self.tokens:
             self.products = x.new_zeros(x.shape[1], x.shape[1])
         self.rows = self.rows + squares.sum(0)
-        add_products(self.products, x * squares.sum(1, keepdim=True).sqrt())
+        gram(x * squares.sum(1, keepdim=True).sqrt(), into=self.products)
         self.tokens += len(x)
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from secateur.model import operators
+from secateur.model.products import linear
 
 # These reject channels-last images: a 3D pool, for one, takes a batch of them for one volume.
 _CONTIGUOUS_ONLY = re.compile(r"\w*pool3d\w*\.\w+|view_as_complex\.default|view\.dtype")
@@ -27,6 +28,8 @@ def kernel(op: str) -> Callable[..., Any]:
         return lambda x, *args, **kwargs: operator(x.contiguous(), *args, **kwargs)
     if op == "conv2d.default":
         return _convolve
+    if op == "linear.default":
+        return linear
     return partial(_recur, operator) if _OVER_SEQUENCES.fullmatch(op) else operator
 
 

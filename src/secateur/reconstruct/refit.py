@@ -18,6 +18,7 @@ from secateur.model.graph import Graph, Value
 from secateur.model.inputs import real_positions
 from secateur.model.module import Model
 from secateur.model.origin import Selection, narrow
+from secateur.model.products import product
 from secateur.reconstruct.activation_cache import activation_caches
 from secateur.reconstruct.calibration import Calibration
 from secateur.reconstruct.correspondence import Correspondence
@@ -156,7 +157,7 @@ class _Regression:
             at = sample_rows(positions, ceil(rows * ours.batch / images), generator, real)
             whole = reader.patches(ours[reader.source], self._weight, output.shape, at)
             patches.append(whole[:, :, self._taps].contiguous())
-            products.append(whole.flatten(2) @ weights)
+            products.append(product(whole.flatten(2), weights))
             outputs.append(reader.rows(output)[at][:, self._kept])
             if self._branch and self._teacher_branch:
                 ours_added.append(reader.rows(ours[self._branch.shortcut])[at])

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from secateur.model.products import gram, product
+
 _RIDGE = 0.01  # as a share of the inputs' mean variance
 _RIDGE_FOR_FEW_ROWS = 0.1  # and this much more for each column per row
 # A convolution's patches overlap, so on a small map it overfits long before that ratio reaches 1.
@@ -15,7 +17,6 @@ _ROWS_PER_COLUMN = 14
 _MOST_FLOATS = 2**27
 _CONJUGATE_STEPS = 25
 _LEEWAY_ROUNDS = 2
-_PANEL = 192
 
 
 def wanted_rows(matrix: Tensor) -> int:
@@ -55,17 +56,6 @@ def input_ranges(matrix: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, inputs, width)]
 
 
-def gram(x: Tensor, into: Tensor | None = None) -> Tensor:
-    """The lower triangle of xᵀx for each group, which takes half the work and is all we read."""
-    groups, _, columns = x.shape
-    into = x.new_zeros(groups, columns, columns) if into is None else into
-    panel = max(_PANEL, -(-columns // 8))
-    for start in range(0, columns, panel):
-        stop = start + panel
-        into[:, start:stop, :stop] += x[..., start:stop].mT @ x[..., :stop]
-    return into
-
-
 def damped_factor(moment: Tensor, rows: int, *, convolves: bool) -> Tensor:
     """The Cholesky factor of a second moment with a ridge. `moment` is overwritten."""
     variance = moment.diagonal(0, 1, 2)
@@ -102,12 +92,12 @@ def regress(
         x -= mean
         factor, goal = damped_factor(gram(x).div_(rows), rows, convolves=convolves), errors
         for _ in range(_LEEWAY_ROUNDS if leeway else 1):
-            shift, target = goal.mean(1, keepdim=True) * intercept, x.mT @ goal / rows
+            shift, target = goal.mean(1, keepdim=True) * intercept, product(goal.mT, x).mT / rows
             if mask is None:
                 solution = torch.cholesky_solve(target, factor)  # (groups, columns, outputs)
             else:
                 solution = _solve_masked(factor @ factor.mT, target, mask[..., part].flatten(2).mT)
-            miss = torch.baddbmm(shift - errors, x, solution)
+            miss = product(x, solution).add_(shift - errors)
             goal = miss.clamp(*leeway).add_(errors) if leeway else goal
         change[..., part] = solution.mT.unflatten(2, (taps, -1))
         offset += shift - mean @ solution

@@ -22,10 +22,10 @@ from secateur.channels.analysis import Channels
 from secateur.channels.columns import mixing_readers
 from secateur.channels.gates import recurrent_gate_hooks
 from secateur.channels.weighted_layers import WeightedLayer
+from secateur.model.products import gram
 from secateur.reconstruct.calibration import Calibration, fisher_probe
 from secateur.reconstruct.regression import (
     damped_factor,
-    gram,
     input_ranges,
     sample_rows,
     wanted_rows,
