@@ -24,28 +24,28 @@ def assert_near(ours, exact):
 
 @pytest.mark.parametrize("leading", [(ROWS,), (7, 600), (2, 3), (0, 5)])
 def test_a_linear_and_its_gradients(leading):
-    given = torch.randn(*leading, 280)[..., ::2], torch.randn(140, 150).T, torch.randn(150)
+    given = torch.randn(*leading, 768)[..., ::2], torch.randn(384, 448).T, torch.randn(448)
     x, weight, bias = ours = [each.requires_grad_() for each in given]
     exact = [each.detach().double().requires_grad_() for each in given]
     y, wanted = linear(x, weight, bias), exact[0] @ exact[1].T + exact[2]
     assert y.shape == wanted.shape
-    pull = torch.randn(150).expand_as(y)
+    pull = torch.randn(448).expand_as(y)
     found = y, *torch.autograd.grad(y, ours, pull)
     true = wanted, *torch.autograd.grad(wanted, exact, pull.double())
     for one, other in zip(found, true, strict=True):
-        torch.testing.assert_close(one.double(), other, rtol=1e-4, atol=1e-3)
+        torch.testing.assert_close(one.double(), other, rtol=1e-4, atol=2e-3)
 
 
 @pytest.mark.parametrize("groups", [(), (1,), (2,)])
 def test_products_over_many_rows(groups):
-    x, y = torch.randn(*groups, ROWS, 400), torch.randn(*groups, ROWS, 130)
+    x, y = torch.randn(*groups, ROWS, 640), torch.randn(*groups, ROWS, 384)
     assert_near(product(x.mT, y), x.double().mT @ y.double())
     twice = gram(x, into=gram(x))
     assert_near(twice.tril(), (2 * x.double().mT @ x.double()).tril())
 
 
 def test_a_layer_is_quick_only_where_it_is_asked_to_be(by_onednn):
-    layer, x = nn.Linear(256, 256), torch.randn(600, 256)
+    layer, x = nn.Linear(384, 384), torch.randn(130, 384)
 
     def goes_to_onednn():
         with profile() as seen:

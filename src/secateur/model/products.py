@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from secateur.host import cpu_info
 
-# Smaller products do not repay the copy into oneDNN's layout.
-_LEAST_SIDE, _LEAST_MACS = 128, 2**25
+_LEAST_ROWS, _LEAST_WIDTH = 128, 384  # smaller products do not repay the copy into its layout
+# oneDNN keeps 0.7 MB for each of the last thousand shapes. Round widths are few, and cut ones many.
+_ROUND = 64
 _CHUNK = 2048  # rows whose products are summed at once, which bounds that copy
 _PANEL = 192  # the fewest columns of a Gram matrix that are computed at once
 
@@ -33,9 +34,12 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, for matrices or for batches of them. A transposed `left` is copied."""
     if right.ndim == left.ndim == 3 and len(right) == 1:
         right = right[0]
-    if not _repays(left, right.mT):
+    whole = left.shape[-1] // _ROUND * _ROUND
+    if not _repays(left, right.mT[..., :whole]):
         return left @ right
-    return reduce(Tensor.add_, map(linear, left.split(_CHUNK, -1), right.mT.split(_CHUNK, -1)))
+    cuts = [at for at in (*range(_CHUNK, whole, _CHUNK), whole) if at < left.shape[-1]]
+    parts = map(linear, left.tensor_split(cuts, -1), right.mT.tensor_split(cuts, -1))
+    return reduce(Tensor.add_, parts)
 
 
 def gram(x: Tensor, into: Tensor | None = None) -> Tensor:
@@ -87,9 +91,8 @@ def _repays(x: Tensor, weight: Tensor) -> bool:
         return False
     if not (x.is_cpu and x.dtype == weight.dtype == torch.float32 and weight.ndim == 2):
         return False
-    sides = x.shape[:-1].numel(), *weight.shape
-    large = min(sides) >= _LEAST_SIDE and sides[0] * weight.numel() >= _LEAST_MACS
-    return large and _mkl_holds_back()
+    suits = all(width >= _LEAST_WIDTH and width % _ROUND == 0 for width in weight.shape)
+    return suits and x.shape[:-1].numel() >= _LEAST_ROWS and _mkl_holds_back()
 
 
 @cache
