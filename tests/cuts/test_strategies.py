@@ -164,6 +164,15 @@ def test_another_cut_is_distilled_only_if_the_first_gained(left):
     assert any(trial.design.recovery for trial in strategy.trials[5:]) == (left < 1)
 
 
+@pytest.mark.parametrize("speedups", [{}, {"int8": 2.5}])
+def test_factors_wait_for_a_recovery_where_the_winner_will_be_rounded(speedups):
+    world = World({"channels": 0.1, "ranks": 0.1}, speedups)
+    strategy, _ = world.search(7200, max_drop=0.01, first_recovery=4000)
+    designs = [trial.design for trial in strategy.trials]
+    factored = next(n for n, design in enumerate(designs) if "ranks" in design.levels)
+    assert any(design.recovery for design in designs[:factored]) == bool(speedups)
+
+
 def test_a_first_cut_needs_the_time_for_one_rounding_only():
     world = World({"channels": 0.02}, {"int8": 2})
     strategy, spent = world.search(25 + 65 + 25, max_drop=0.01)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import nn
 
 from secateur.data.batch import Batch
 from secateur.data.split import Split
@@ -52,10 +53,11 @@ def full_precision() -> Iterator[None]:
 
 
 class Predictor:
-    """A frozen copy of a model, on the device that computes."""
+    """A frozen copy of a model, on the device that computes. There it may share the weights."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.model = copy.deepcopy(model).to(device).eval().requires_grad_(False)
+        shared = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
+        self.model = copy.deepcopy(model, shared).to(device).eval().requires_grad_(False)
         self.device = device
         self._most = 2**31  # images in one pass; falls when memory runs out
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,9 +37,11 @@ class Probe:
     def __init__(self, split: Split, context: Context) -> None:
         self.split, self._context, self._task = split, context, task_of(split.card)
         size = probing_batch(split.card, context.device)
-        # A model may know these by heart, so they are moved and mirrored. They are not zoomed,
-        # which would flatter a lower resolution.
+        # A model may know these by heart, so texts are spliced, and images moved and mirrored.
+        # Those are not zoomed, which would flatter a lower resolution.
         batches = split.batches(size, seed=context.seed, augment=Augmentation(area=1))
+        if self._task.learnt_by_heart and (splicer := split.modality.splicer()):
+            batches = map(partial(splicer, random=np.random.default_rng(context.seed)), batches)
         self._batches = [replace(batch, labels=None) for batch in batches]
 
     def outputs(self, model: Model) -> Outputs:

@@ -5,7 +5,7 @@ the fastest mix of cuts for it. It then cuts deeper than that, and distils the d
 Cuts are tried in float, which is quicker, and only the best are rounded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from math import inf
 
@@ -34,12 +34,12 @@ class WithinDrop(Strategy):
         cutting = reserve + self._for_recovery * (not all(map(self._passes, self._cut)))
         yield from self._roundings()
         yield from self._inherited(reserve)
-        for kind in (kind for kind in _ORDER if kind in self.kinds):
-            if not any(kind in trial.asked.levels for trial in self.trials):
-                yield Move(Design(levels={kind: _FIRST_LEVEL}), reserve=cutting)
-            yield from self._mixes(self._tolerable, _latency(self._floats[0]), cutting)
+        # Each factor rounds its own input, so a rounding takes back much of what factors gain.
+        late = [kind for kind in self.kinds if kind == "ranks" and self._rounding]
+        yield from self._cuts([kind for kind in _ORDER if kind not in late], cutting)
         if self.problem.first_recovery and self._surrogate.recovery * WORTHWHILE < 1:
             yield from self._recoveries(left - reserve, reserve)
+        yield from self._cuts(late, reserve)
         yield from self._mixes(self._tolerable, _latency(self._floats[0]), reserve)
         yield from self._finishes()
 
@@ -58,6 +58,12 @@ class WithinDrop(Strategy):
             rivals = self.ranking() if trial.design.rounding else self._floats
             if likely and _latency(trial) * WORTHWHILE < _latency(rivals[0]):
                 yield Move(self._again(trial), reserve=reserve)
+
+    def _cuts(self, kinds: Sequence[CutKind], reserve: float) -> Iterator[Move]:
+        for kind in (kind for kind in kinds if kind in self.kinds):
+            if not any(kind in trial.asked.levels for trial in self.trials):
+                yield Move(Design(levels={kind: _FIRST_LEVEL}), reserve=reserve)
+            yield from self._mixes(self._tolerable, _latency(self._floats[0]), reserve)
 
     def _mixes(self, divergence: float, to_beat: float, reserve: float) -> Iterator[Move]:
         surrogate = self._surrogate
