@@ -17,6 +17,7 @@ import time
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import cached_property
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -26,6 +27,7 @@ import torch
 import secateur
 from benchmarks.cases import SHARED
 from benchmarks.watching import peak_gb, show
+from secateur.spec.events import Progress
 
 DATA = SHARED / "data"
 ARCHIVES = {"wikitext": DATA / "wikitext2.zip", "gsm8k": DATA / "gsm8k.zip"}
@@ -126,13 +128,21 @@ def job(source, data, steps, file):
     """Runs in a process of its own, so that its peak of memory is its own."""
     began, model = time.monotonic(), secateur.load_model(source)
     dataset = data and secateur.load_dataset(ARCHIVES[data])
-    result = secateur.run(steps, model=model, dataset=dataset, on_event=show)
+    layers = {}
+
+    def watch(event):
+        show(event)
+        if isinstance(event, Progress) and event.phase.startswith("layer "):
+            layers.setdefault(event.phase, time.monotonic())
+
+    result = secateur.run(steps, model=model, dataset=dataset, on_event=watch)
     result.model.save(file)
     return {
         "mb": round(file.stat().st_size / 1e6, 1),
         "seconds": round(time.monotonic() - began),
         "cpu_seconds": round(sum(os.times()[:4])),
         "step_seconds": [round(step.seconds) for step in result.steps],
+        "layer_seconds": [round(end - start) for start, end in pairwise(layers.values())],
         "peak_gb": round(peak_gb(), 2),
         "steps": [step["type"] for step in result.plan],
         "report_kl": result.after.metrics["kl"],

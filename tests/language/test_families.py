@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import secateur
+from secateur.language import sampling
 from secateur.language.sampling import continued
 from secateur.spec.errors import ExportError, InvalidModelError, InvalidRequestError, MismatchError
 from secateur.spec.events import Reporter
@@ -45,6 +46,20 @@ def test_a_family_gives_the_tokens_and_logits_of_transformers(variant, tmp_path)
     chosen = network(written).logits[..., : len(model.tokenizer)].argmax(2)
     assert torch.equal(written[:, 7:], chosen[:, 6:-1])
     assert torch.equal(written[1, :7], ids[:7])
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_model_too_large_for_float32_writes_as_a_small_one(has_bfloat16, tmp_path, monkeypatch):
+    model = secateur.load_model(kit.save(kit.trained().bfloat16(), tmp_path))
+
+    def written():
+        prompts, random = [[n] for n in range(10, 90)], torch.Generator().manual_seed(0)
+        return continued(model, prompts, 4, torch.device("cpu"), Reporter(), random)
+
+    exact = written()
+    monkeypatch.setattr(sampling, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(sampling, "cpu_has_bfloat16", lambda: has_bfloat16)
+    assert (written() == exact).all(1).float().mean() >= (0.7 if has_bfloat16 else 1)
 
 
 def test_weights_keep_their_precision_and_an_adapter_is_merged(tmp_path):

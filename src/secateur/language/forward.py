@@ -49,11 +49,17 @@ class KeyValueCache:
 
 
 class _Part:
-    """The tensors under one prefix, on a device."""
+    """The tensors under one prefix, on a device. The matrices of a `rough` one are in bfloat16."""
 
-    def __init__(self, model: Decoder, names: dict[str, str], device: torch.device) -> None:
+    def __init__(
+        self, model: Decoder, names: dict[str, str], device: torch.device, *, rough: bool = False
+    ) -> None:
+        def tensor(name: str) -> Tensor:
+            stored = model.weights[name]
+            return stored.bfloat16() if rough and stored.ndim == 2 else model.tensor(name)
+
         self.architecture = model.architecture
-        self.weights = {own: model.tensor(name).to(device) for own, name in names.items()}
+        self.weights = {own: tensor(name).to(device) for own, name in names.items()}
         self.tap: Callable[[str, Tensor, Tensor], Tensor] | None = None
         """Is given each matrix's name, input and output, and gives the output to go on with."""
 
@@ -61,7 +67,8 @@ class _Part:
         return f"{module}.weight" in self.weights
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        y = linear(x, self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias"))
+        weight, bias = self.weights[f"{module}.weight"], self.weights.get(f"{module}.bias")
+        y = linear(x.to(weight), weight, None if bias is None else bias.to(weight)).float()
         return self.tap(f"{module}.weight", x, y) if self.tap else y
 
     def norm(self, module: str, x: Tensor) -> Tensor:
@@ -77,10 +84,12 @@ class _Part:
 class DecoderLayer(_Part):
     """Maps hidden states, (batch, tokens, width), to the next."""
 
-    def __init__(self, model: Decoder, index: int, device: torch.device) -> None:
+    def __init__(
+        self, model: Decoder, index: int, device: torch.device, *, rough: bool = False
+    ) -> None:
         self.prefix = f"blk.{index}."
         names = {n.removeprefix(self.prefix): n for n in model.weights if n.startswith(self.prefix)}
-        super().__init__(model, names, device)
+        super().__init__(model, names, device, rough=rough)
         kind = self.architecture.kinds[index]
         self.window = self.architecture.window if kind == SLIDING else None
         rotary = self.architecture.family.ropes

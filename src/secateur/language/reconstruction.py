@@ -15,6 +15,7 @@ from secateur.language.corpus import Passage
 from secateur.language.decoder import Decoder
 from secateur.language.forward import BRANCHES, DecoderLayer, FinalNorm, Sublayer, embed
 from secateur.language.rounding import Hessian, mirrored
+from secateur.memory import release_memory
 from secateur.model.products import gram, linear, product
 
 _CHECKING = 4  # one passage in so many checks the refit that the others suggest
@@ -73,6 +74,7 @@ class LeastSquares:
         Much of a miss is noise that no weights foresee, and fitting it would add error at every
         layer. So the change is scaled to what a fit on one set gains on the other.
         """
+        release_memory()  # the peak is here, on top of the gaps that the passages have left
         trial = Hessian.of(self.products[0], self.tokens[0]).solve(pulls[0])
         gain = (trial * pulls[1]).sum()
         cost = (linear(trial, mirrored(self.products[1])) * trial).sum()

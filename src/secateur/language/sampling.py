@@ -7,6 +7,7 @@ from torch import Tensor
 
 from secateur.language.decoder import Decoder
 from secateur.language.forward import DecoderLayer, FinalNorm, KeyValueCache, OutputLayer, embed
+from secateur.model.products import cpu_has_bfloat16
 from secateur.spec.events import Reporter
 
 _RESIDENT_BYTES = 2**30
@@ -26,7 +27,10 @@ def continued(
     shape, norm, output = model.architecture, FinalNorm(model, device), OutputLayer(model, device)
     room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _RESIDENT_BYTES
     count = min(shape.layers, shape.layers * room // (4 * model.params))
-    resident = [DecoderLayer(model, index, device) for index in range(count)]
+    # Converting takes most of the time, and a sample has no need of float32.
+    rough = count < shape.layers and bool(random) and _runs_as_stored(model, device)
+    count = shape.layers if rough else count
+    resident = [DecoderLayer(model, index, device, rough=rough) for index in range(count)]
     size = 2, len(prompts), shape.groups, length, shape.head_size
     caches = [KeyValueCache(torch.empty(size, device=device)) for _ in range(shape.layers)]
     ids = torch.tensor([[*prompt, *[-1] * (length - len(prompt))] for prompt in prompts])
@@ -42,6 +46,12 @@ def continued(
         ids[:, end] = chosen.where(ids[:, end] < 0, ids[:, end])
         reporter.progress("writing text", end / length)
     return ids
+
+
+def _runs_as_stored(model: Decoder, device: torch.device) -> bool:
+    types = {model.weights[name].dtype for name in model.matrices}
+    plain = types == {torch.bfloat16} and not model.rounded
+    return plain and device.type == "cpu" and cpu_has_bfloat16()
 
 
 def draw(logits: Tensor, random: torch.Generator) -> Tensor:

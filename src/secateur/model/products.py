@@ -75,6 +75,12 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
+def cpu_has_bfloat16() -> bool:
+    return bool(
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
 def quick_linears() -> AbstractContextManager[Any]:
     """Have `nn.Linear` compute by `linear`. Never for a timing, since a user's torch would not."""
     return _QuickLinears() if _mkl_holds_back() else nullcontext()

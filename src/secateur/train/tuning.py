@@ -18,6 +18,7 @@ import torch
 from secateur.data.batch import Batch
 from secateur.evaluation.inference import positions
 from secateur.model.module import Model
+from secateur.model.products import cpu_has_bfloat16
 from secateur.settings import read_settings
 from secateur.span import Span
 from secateur.spec.training import Layout, Precision
@@ -61,7 +62,7 @@ def _candidates(plan: TrainingPlan, device: torch.device) -> list[Mode]:
     elif device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         precisions.append("bfloat16" if native else "float16")
-    elif torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    elif cpu_has_bfloat16():
         precisions.append("bfloat16")
     return [Mode(layout, precision) for precision in precisions for layout in layouts]
 
