@@ -27,7 +27,8 @@ class Splicer:
     def __call__(self, batch: Batch, random: np.random.Generator) -> Batch:
         """The batch has no labels afterwards."""
         ids = batch.main_input  # (N, L)
-        words = ~torch.isin(ids, ids.new_tensor(self.special))
+        special = torch.tensor(self.special, dtype=ids.dtype).to(ids.device, non_blocking=True)
+        words = ~torch.isin(ids, special)
         words = words if batch.mask is None else words & batch.mask
         # Each word's place in its text, and the run that is replaced, all as shares: (N, L), (N, 1)
         places = (words.cumsum(1) - 0.5) / words.sum(1, keepdim=True)
